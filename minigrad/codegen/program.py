@@ -1,0 +1,46 @@
+"""What codegen hands to a runtime."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from minigrad.dtype import DType
+
+# Every buffer starts at a multiple of this, so kernels may use wide loads and descriptors.
+ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class Target:
+    """The facts about a device that shape its kernels."""
+
+    kind: Literal["cpu", "cuda", "numpy"]
+    processors: int = 1  # threads of a CPU, multiprocessors of a GPU
+    capability: int = 0  # 90 for sm_90
+    shared_bytes: int = 0  # the most shared memory that a GPU block may have
+    vector_bytes: int = 16  # the width of a CPU's vector registers
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """One kernel. Sizes are part of its source, so its only arguments are pointers.
+
+    c       `void name(void **arguments, long begin, long end, char *scratch)` does the work items
+            [begin, end) out of `grid[0]`, on any thread, with `scratch_bytes` of its own.
+    cuda    `extern "C" __global__ void name(...)` takes the pointers in order, singly or as one
+            struct of arrays, and runs as `grid` blocks of `threads` threads.
+    triton  the source is a module whose `@triton.jit` function `name` takes the pointers. It runs
+            as `grid` programs of `threads // 32` warps, pipelined `stages` deep.
+    """
+
+    name: str
+    language: Literal["c", "cuda", "triton"]
+    source: str
+    parameters: tuple[DType, ...]  # the element type behind each pointer
+    grid: tuple[int, int, int]
+    threads: int = 1
+    stages: int = 1
+    scratch_bytes: int = 0  # c: memory for each thread; cuda: dynamic shared memory for each block
+    # The kernel waits for its predecessor itself (griddepcontrol.wait), so it may be launched early.
+    dependent_launch: bool = False

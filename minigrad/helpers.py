@@ -1,0 +1,193 @@
+"""Settings, counters and small utilities that every layer shares."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any, ClassVar, Generic, TypeVar, overload
+
+T = TypeVar("T")
+
+
+class SettingError(ValueError):
+    """An environment variable or a `Context` value that cannot be read."""
+
+
+def prod(values: Iterable[Any]) -> Any:
+    return math.prod(values)
+
+
+def flatten(groups: Iterable[Iterable[T]]) -> list[T]:
+    return [item for group in groups for item in group]
+
+
+def dedup(items: Iterable[T]) -> list[T]:
+    """The items in order of first appearance."""
+    return list(dict.fromkeys(items))
+
+
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+def next_power_of_two(value: int) -> int:
+    return 1 << max(value - 1, 0).bit_length()
+
+
+_SWITCH_WORDS = {"true": 1, "yes": 1, "on": 1, "false": 0, "no": 0, "off": 0}
+
+
+@overload
+def getenv(key: str) -> int: ...
+@overload
+def getenv(key: str, default: T) -> T: ...
+def getenv(key: str, default: Any = 0) -> Any:
+    """The environment variable `key`, read as the type of `default`. Blank means unset."""
+    text = os.environ.get(key, "").strip()
+    if not text:
+        return default
+    if default is None or isinstance(default, str):
+        return text
+    try:
+        if isinstance(default, int):
+            word = text.lower()
+            return type(default)(_SWITCH_WORDS[word] if word in _SWITCH_WORDS else int(text))
+        return type(default)(text)
+    except ValueError:
+        expected = "a whole number" if isinstance(default, int) else "a number"
+        raise SettingError(f"{key}={text!r}: expected {expected}") from None
+
+
+class ContextVar(Generic[T]):
+    """A setting: read from the environment once, and overridden by `Context`."""
+
+    registry: ClassVar[dict[str, ContextVar[Any]]] = {}
+
+    def __init__(self, key: str, default_value: T) -> None:
+        if key in ContextVar.registry:
+            raise RuntimeError(f"ContextVar: the setting {key} already exists")
+        self.key = key
+        self.value: T = getenv(key, default_value)
+        ContextVar.registry[key] = self
+
+    def __bool__(self) -> bool:
+        return bool(self.value)
+
+    def __ge__(self, other: Any) -> bool:
+        return self.value >= other
+
+    def __gt__(self, other: Any) -> bool:
+        return self.value > other
+
+    def __le__(self, other: Any) -> bool:
+        return self.value <= other
+
+    def __lt__(self, other: Any) -> bool:
+        return self.value < other
+
+
+DEV = ContextVar("DEV", "")
+CPU = ContextVar("CPU", 0)
+CUDA = ContextVar("CUDA", 0)
+DEFAULT_FLOAT: ContextVar[Any] = ContextVar("DEFAULT_FLOAT", "FLOAT32")
+ALLOW_TF32 = ContextVar("ALLOW_TF32", 0)
+DEBUG = ContextVar("DEBUG", 0)
+JIT = ContextVar("JIT", 1)
+BEAM = ContextVar("BEAM", 0)
+PROFILE = ContextVar("PROFILE", 0)
+FUSE = ContextVar("FUSE", 1)
+
+# Switches of tinygrad's compiler, accepted so that its programs run.
+_IGNORED_SETTINGS = frozenset(
+    """ALLOW_DEVICE_USAGE AMX CACHELEVEL CAPTURE_PROCESS_REPLAY CAPTURING DEVECTORIZE
+    DISABLE_COMPILER_CACHE DONT_GROUP_REDUCES DONT_REALIZE_EXPAND FUSE_ARANGE FUSE_CONV_BW
+    IGNORE_BEAM_CACHE IGNORE_OOB IMAGE LRU NOLOCALS NOOPT NO_MEMORY_PLANNER PICKLE_BUFFERS QUANTIZE
+    RING SPLIT_REDUCEOP TC TC_OPT TC_SELECT TRACEMETA TRACK_MATCH_STATS TRANSCENDENTAL
+    VALIDATE_WITH_CPU VIZ WINO""".split()
+)
+
+
+class Context(contextlib.ContextDecorator):
+    """Overrides settings for a block or a function: `with Context(DEBUG=2): ...`."""
+
+    def __init__(self, **settings: Any) -> None:
+        for key in settings:
+            if key not in ContextVar.registry and key not in _IGNORED_SETTINGS:
+                known = ", ".join(sorted(ContextVar.registry))
+                raise SettingError(f"Context: unknown setting {key}; the settings are {known}")
+        self.settings = {k: v for k, v in settings.items() if k in ContextVar.registry}
+        self._saved: list[dict[str, Any]] = []
+
+    def __enter__(self) -> Context:
+        self._saved.append({key: ContextVar.registry[key].value for key in self.settings})
+        self._apply(self.settings)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._apply(self._saved.pop())
+
+    @staticmethod
+    def _apply(values: dict[str, Any]) -> None:
+        for key, value in values.items():
+            ContextVar.registry[key].value = value
+
+
+class GlobalCounters:
+    """Work done since `reset`, replays included. `mem_used` is a level, so it is never reset."""
+
+    global_ops: ClassVar[int] = 0
+    global_mem: ClassVar[int] = 0
+    time_sum_s: ClassVar[float] = 0.0
+    kernel_count: ClassVar[int] = 0
+    mem_used: ClassVar[int] = 0
+
+    @staticmethod
+    def reset() -> None:
+        GlobalCounters.global_ops = GlobalCounters.global_mem = GlobalCounters.kernel_count = 0
+        GlobalCounters.time_sum_s = 0.0
+
+
+class Timing(contextlib.ContextDecorator):
+    """Prints how long a block took. `on_exit` gets the nanoseconds and returns text to append."""
+
+    def __init__(
+        self, prefix: str = "", on_exit: Callable[[int], str] | None = None, enabled: bool = True
+    ) -> None:
+        self.prefix, self.on_exit, self.enabled = prefix, on_exit, enabled
+
+    def __enter__(self) -> Timing:
+        self.st = time.perf_counter_ns()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.et = time.perf_counter_ns() - self.st
+        if self.enabled:
+            suffix = self.on_exit(self.et) if self.on_exit else ""
+            print(f"{self.prefix}{self.et / 1e6:6.2f} ms{suffix}")
+
+
+@contextlib.contextmanager
+def atomic_write(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+    """A binary file that takes the place of `path` only once it is whole."""
+    target = Path(os.path.realpath(path))
+    partial = target.with_name(f".{target.name[:64]}.{os.urandom(6).hex()}.partial")
+    try:
+        file = open(partial, "xb")
+    except OSError as error:
+        raise type(error)(error.errno, error.strerror, os.fspath(path)) from None
+    try:
+        with file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, target)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,72 @@
+"""What the engine asks of a device."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from minigrad.codegen.program import Program, Target
+
+
+class Launch(NamedTuple):
+    program: Program
+    addresses: Sequence[int]
+    after: Sequence[int] = ()  # in a graph, the earlier launches that must finish first
+
+
+class Graph(ABC):
+    """Launches recorded once and replayed with one call."""
+
+    @abstractmethod
+    def rebind(self, position: int, addresses: Sequence[int]) -> None:
+        """Gives one launch new pointers. Replays already queued keep the old ones."""
+
+    @abstractmethod
+    def replay(self) -> None: ...
+
+
+class Backend(ABC):
+    """One device. Its work runs in the order given, and perhaps after the call returns."""
+
+    name: str
+    target: Target
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> int:
+        """An address that is a multiple of `ALIGNMENT`. Raises MemoryError with the sizes."""
+
+    @abstractmethod
+    def release(self, address: int, nbytes: int) -> None:
+        """Takes memory back for later work. Finalizers call this, on any thread at any moment."""
+
+    @abstractmethod
+    def write(self, address: int, data: np.ndarray) -> None:
+        """Copies contiguous bytes in. The caller may change `data` as soon as this returns."""
+
+    @abstractmethod
+    def read(self, address: int, into: np.ndarray) -> None:
+        """Waits for earlier work, then fills a contiguous array."""
+
+    @abstractmethod
+    def copy(self, destination: int, source: int, nbytes: int) -> None:
+        """Copies within this device."""
+
+    @abstractmethod
+    def prepare(self, programs: Sequence[Program]) -> None:
+        """Compiles, in parallel, and loads those of `programs` that are not yet loaded."""
+
+    @abstractmethod
+    def launch(self, program: Program, addresses: Sequence[int]) -> None: ...
+
+    @abstractmethod
+    def graph(self, launches: Sequence[Launch]) -> Graph: ...
+
+    @abstractmethod
+    def measure(self, work: Callable[[], None]) -> float:
+        """The seconds that the device spends on what `work` gives it."""
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
