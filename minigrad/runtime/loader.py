@@ -1,0 +1,93 @@
+"""From programs to loaded kernels: through the disk cache, and compiling in parallel."""
+
+from __future__ import annotations
+
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Generic, Protocol, TypeVar
+
+from minigrad.codegen.program import Program
+from minigrad.runtime.cache import DiskCache
+
+Kernel = TypeVar("Kernel")
+
+_BINARIES = DiskCache("kernels")
+_QUIET_SECONDS = 2.0  # a compile shorter than this shows no progress
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Compiler(Protocol):
+    def key(self, program: Program) -> str:
+        """Everything that the binary depends on. Finding it must not run the compiler."""
+
+    def compile(self, program: Program) -> bytes:
+        """Called on several threads at once."""
+
+
+def binaries(compiler: Compiler, programs: dict[str, Program]) -> Iterator[tuple[str, bytes]]:
+    """The binary for each key, from the cache or the compiler, in the order they become ready."""
+
+    def build(key: str) -> tuple[str, bytes]:
+        binary = compiler.compile(programs[key])
+        _BINARIES.put(key, binary)
+        return key, binary
+
+    missing = []
+    for key in programs:
+        if (binary := _BINARIES.get(key)) is None:
+            missing.append(key)
+        else:
+            yield key, binary
+    if len(missing) <= 1:
+        yield from map(build, missing)
+        return
+    missing.sort(key=len, reverse=True)  # long sources first, so that none is left to finish alone
+    pool = ThreadPoolExecutor(usable_cores(), "minigrad-compile")
+    try:
+        done = as_completed([pool.submit(build, key) for key in missing])
+        if sys.stderr is not None and sys.stderr.isatty():
+            from tqdm import tqdm
+
+            done = tqdm(
+                done, "compiling", len(missing), leave=False, unit="kernel", delay=_QUIET_SECONDS
+            )
+        for future in done:
+            yield future.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+class Loader(Generic[Kernel]):
+    """A device's loaded kernels. Programs with equal keys share one."""
+
+    def __init__(self, compiler: Compiler, load: Callable[[Program, bytes], Kernel]) -> None:
+        self._compiler, self._load = compiler, load
+        self._by_key: dict[str, Kernel] = {}
+        self._by_program: weakref.WeakKeyDictionary[Program, Kernel] = weakref.WeakKeyDictionary()
+
+    def prepare(self, programs: Sequence[Program]) -> None:
+        keys = {each: self._compiler.key(each) for each in programs if each not in self._by_program}
+        missing = {key: program for program, key in keys.items() if key not in self._by_key}
+        for key, binary in binaries(self._compiler, missing):
+            self._by_key[key] = self._load(missing[key], binary)
+        for program, key in keys.items():
+            self._by_program[program] = self._by_key[key]
+
+    def __getitem__(self, program: Program) -> Kernel:
+        if (kernel := self._by_program.get(program)) is None:
+            self.prepare([program])
+            return self._by_program[program]
+        return kernel
+
+
+def check_arguments(program: Program, addresses: Sequence[int]) -> None:
+    if len(addresses) != len(program.parameters):
+        raise ValueError(
+            f"launch: {program.name} takes {len(program.parameters)} pointers, got {len(addresses)}"
+        )
