@@ -98,7 +98,7 @@ class Allocator:
             self._shrink(0)
 
     def enforce_limit(self) -> None:
-        """Applies `idle_limit` now, not at the next miss. It never waits, so finalizers may call."""
+        """Applies `idle_limit` now, not at the next miss. Never waits, so finalizers may call."""
         if _lock.acquire(blocking=False):
             try:
                 self._shrink(self.idle_limit)

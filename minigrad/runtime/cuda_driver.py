@@ -1,0 +1,195 @@
+"""Every call into the CUDA driver. Handles are opaque to the callers, and addresses are integers."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from minigrad.runtime.errors import DeviceError, NoDeviceError
+
+INSTALL_ADVICE = (
+    'run `pip install ".[cuda]"` in minigrad\'s folder, or ".[cuda12]" if the driver is older '
+    "than release 580"
+)
+
+Handle = Any
+
+
+class KernelCall(NamedTuple):
+    function: Handle
+    grid: tuple[int, int, int]
+    threads: int
+    shared_bytes: int
+    parameters: int  # the address of an array of pointers to the arguments
+
+
+class Driver:
+    """One GPU's primary context and one stream in it, through cuda-bindings.
+
+    The context is current only during a call. So any thread may call, and PyTorch or another GPU
+    in the same process finds its own context as it left it.
+    """
+
+    def __init__(self, ordinal: int) -> None:
+        try:
+            ctypes.CDLL("libcuda.so.1")
+        except OSError:
+            raise NoDeviceError(
+                "CUDA: no NVIDIA driver was found (libcuda.so.1); install one from "
+                "https://www.nvidia.com/drivers, or use DEV=CPU"
+            ) from None
+        try:
+            from cuda.bindings import __version__, driver
+        except ImportError as error:
+            raise DeviceError(f"CUDA needs cuda-bindings ({error}); {INSTALL_ADVICE}") from None
+        self.api = api = driver
+        started = api.cuInit(0)
+        if started[0] in (
+            api.CUresult.CUDA_ERROR_NO_DEVICE,
+            api.CUresult.CUDA_ERROR_STUB_LIBRARY,
+        ):
+            raise NoDeviceError("CUDA: the NVIDIA driver sees no GPU")
+        self._check(api.cuInit, started)
+        self.version: int = self._query(api.cuDriverGetVersion) // 1000
+        if self.version < int(__version__.split(".")[0]):
+            raise DeviceError(
+                f"the NVIDIA driver supports CUDA {self.version}, but cuda-bindings is "
+                f"{__version__}; update the driver, or {INSTALL_ADVICE}"
+            )
+        if ordinal >= (count := self._query(api.cuDeviceGetCount)):
+            raise NoDeviceError(f"CUDA:{ordinal} does not exist: the driver sees {count} GPU(s)")
+        self._device = self._query(api.cuDeviceGet, ordinal)
+        self.context = self._query(api.cuDevicePrimaryCtxRetain, self._device)
+        self.stream = self._call(
+            api.cuStreamCreate, api.CUstream_flags.CU_STREAM_NON_BLOCKING.value
+        )
+
+    def _check(self, function: Callable[..., Any], result: tuple[Any, ...]) -> Any:
+        if status := result[0].value:
+            meaning = (self.api.cuGetErrorString(result[0])[1] or b"unknown").decode()
+            raise DeviceError(f"{function.__name__}: {meaning} ({result[0].name}, {status})")
+        return result[-1] if len(result) <= 2 else result[1:]
+
+    def _query(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return self._check(function, function(*arguments))
+
+    def _in_context(self, function: Callable[..., Any], *arguments: Any) -> tuple[Any, ...]:
+        self._query(self.api.cuCtxPushCurrent, self.context)
+        try:
+            return function(*arguments)
+        finally:
+            self.api.cuCtxPopCurrent()
+
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return self._check(function, self._in_context(function, *arguments))
+
+    def attribute(self, name: str) -> int:
+        key = self.api.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+        return self._query(self.api.cuDeviceGetAttribute, key, self._device)
+
+    def synchronize(self) -> None:
+        self._call(self.api.cuStreamSynchronize, self.stream)
+
+    # Memory
+
+    def memory_info(self) -> tuple[int, int]:
+        return self._call(self.api.cuMemGetInfo)
+
+    def allocate(self, nbytes: int) -> int:
+        result = self._in_context(self.api.cuMemAlloc, nbytes)
+        if result[0] == self.api.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+            raise MemoryError
+        return int(self._check(self.api.cuMemAlloc, result))
+
+    def free(self, address: int) -> None:
+        self._call(self.api.cuMemFree, address)
+
+    def allocate_pinned(self, nbytes: int) -> int:
+        return int(self._call(self.api.cuMemHostAlloc, nbytes, 0))
+
+    def copy_in(self, address: int, host: int, nbytes: int) -> None:
+        self._call(self.api.cuMemcpyHtoDAsync, address, host, nbytes, self.stream)
+
+    def copy_out(self, host: int, address: int, nbytes: int) -> None:
+        self._call(self.api.cuMemcpyDtoHAsync, host, address, nbytes, self.stream)
+
+    def copy(self, destination: int, source: int, nbytes: int) -> None:
+        self._call(self.api.cuMemcpyDtoDAsync, destination, source, nbytes, self.stream)
+
+    # Events
+
+    def create_event(self, timed: bool) -> Handle:
+        flags = 0 if timed else self.api.CUevent_flags.CU_EVENT_DISABLE_TIMING.value
+        return self._call(self.api.cuEventCreate, flags)
+
+    def record(self, event: Handle) -> None:
+        self._call(self.api.cuEventRecord, event, self.stream)
+
+    def wait(self, event: Handle) -> None:
+        self._call(self.api.cuEventSynchronize, event)
+
+    def seconds_between(self, start: Handle, end: Handle) -> float:
+        return self._call(self.api.cuEventElapsedTime, start, end) / 1000
+
+    def destroy_event(self, event: Handle) -> None:
+        self._call(self.api.cuEventDestroy, event)
+
+    # Kernels
+
+    def load_function(self, cubin: bytes, name: str, shared_bytes: int) -> Handle:
+        module = self._call(self.api.cuModuleLoadData, cubin)
+        function = self._call(self.api.cuModuleGetFunction, module, name.encode())
+        if shared_bytes:
+            limit = self.api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            self._call(self.api.cuFuncSetAttribute, function, limit, shared_bytes)
+        return function
+
+    def launch(self, call: KernelCall) -> None:
+        shape = *call.grid, call.threads, 1, 1, call.shared_bytes
+        self._call(self.api.cuLaunchKernel, call.function, *shape, self.stream, call.parameters, 0)
+
+    # Graphs
+
+    def _node_parameters(self, call: KernelCall) -> Handle:
+        node = self.api.CUDA_KERNEL_NODE_PARAMS()
+        node.func = call.function
+        node.gridDimX, node.gridDimY, node.gridDimZ = call.grid
+        node.blockDimX, node.blockDimY, node.blockDimZ = call.threads, 1, 1
+        node.sharedMemBytes = call.shared_bytes
+        node.kernelParams = call.parameters
+        return node
+
+    def create_graph(self) -> Handle:
+        return self._call(self.api.cuGraphCreate, 0)
+
+    def add_node(self, graph: Handle, call: KernelCall, after: Sequence[Handle]) -> Handle:
+        parameters = self._node_parameters(call)
+        return self._call(self.api.cuGraphAddKernelNode, graph, after, len(after), parameters)
+
+    def add_programmatic_edge(self, graph: Handle, earlier: Handle, later: Handle) -> None:
+        """Lets `later` start when `earlier` says so, or ends. It must then wait by itself."""
+        edge = self.api.CUgraphEdgeData()
+        edge.from_port = self.api.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+        edge.type = self.api.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC.value
+        # CUDA 13 gave the plain name to the call that CUDA 12 marks with _v2.
+        add = getattr(self.api, "cuGraphAddDependencies_v2", self.api.cuGraphAddDependencies)
+        self._call(add, graph, [earlier], [later], [edge], 1)
+
+    def instantiate(self, graph: Handle) -> Handle:
+        executable = self._call(self.api.cuGraphInstantiate, graph, 0)
+        self._call(self.api.cuGraphUpload, executable, self.stream)
+        return executable
+
+    def update_node(self, executable: Handle, node: Handle, call: KernelCall) -> None:
+        parameters = self._node_parameters(call)
+        self._call(self.api.cuGraphExecKernelNodeSetParams, executable, node, parameters)
+
+    def launch_graph(self, executable: Handle) -> None:
+        self._call(self.api.cuGraphLaunch, executable, self.stream)
+
+    def destroy_graph(self, graph: Handle, executable: Handle | None) -> None:
+        """Replays already queued still finish."""
+        if executable is not None:
+            self._call(self.api.cuGraphExecDestroy, executable)
+        self._call(self.api.cuGraphDestroy, graph)
