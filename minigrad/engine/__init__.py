@@ -1,0 +1,1 @@
+"""Runs graphs: cells and their versions, plans, TinyJit."""

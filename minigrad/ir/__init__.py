@@ -1,0 +1,1 @@
+"""The graph: nodes, their gradients, and what they mean in NumPy."""

@@ -1,0 +1,93 @@
+"""Mutable state over immutable nodes."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from minigrad.ir.node import Node
+from minigrad.ir.ops import Op
+
+
+class _Active(threading.local):
+    recording: Any = None  # the Recording of the TinyJit call that this thread is inside
+
+
+active = _Active()
+# Held while cells take storage or give it up, so that several threads can realize at once.
+lock = threading.RLock()
+
+
+class Cell:
+    """What a tensor and its views share. An assign gives it a new node.
+
+    `home` is the last node that was put in memory. A cell keeps one buffer for life, so that a
+    captured graph can go on using it: realizing a newer node overwrites `home` in place.
+    """
+
+    __slots__ = ("node", "home", "generation", "birth", "__weakref__")
+
+    def __init__(self, node: Node) -> None:
+        self.generation = 0  # goes up when a tensor leaves this cell for another
+        self.birth: object = None
+        self._take(node)
+        self.home = self.node if self.node.buffer is not None else None
+        if recording := active.recording:
+            self.birth = recording.token
+            recording.born.add(self)
+
+    def _take(self, node: Node) -> None:
+        self.node = node if node.cell is None else node.mark(Op.IDENTITY)
+        self.node.cell = weakref.ref(self)
+
+    @property
+    def realized(self) -> bool:
+        return self.node is self.home
+
+    def assign(self, node: Node) -> None:
+        if recording := active.recording:
+            recording.before_write(self)
+        with lock:
+            self._take(node.mark(Op.IDENTITY))
+
+    def settle(self, buffer: Any) -> None:
+        """Records that `buffer` holds this cell's node, and no longer any earlier one."""
+        node = self.node
+        if self.home is not None:
+            self.home.buffer = None
+        self.home, node.buffer = node, buffer
+        if node.op is Op.DETACH or not (node.tracked and any(s.tracked for s in node.sources)):
+            for source in node.sources:
+                assert source.users is not None
+                source.users.discard(weakref.ref(node))
+            node.op, node.sources, node.arg = Op.BUFFER, (), None
+
+    def renew(self) -> None:
+        """Starts a new version in the same buffer, which a replay is about to overwrite."""
+        old = self.node
+        self._take(Node(Op.BUFFER, old.dtype, old.shape, device=old.device))
+        self.settle(old.buffer)
+
+
+def holder(node: Node) -> Cell | None:
+    """The live cell whose present value is `node`."""
+    cell = node.cell() if node.cell else None
+    return cell if cell is not None and cell.node is node else None
+
+
+def lazy_readers(nodes: Iterable[Node]) -> list[Cell]:
+    """The cells that would lose their value if the memory of `nodes` were overwritten now."""
+    found, seen, stack = [], set(), list(nodes)
+    while stack:
+        for reference in list(stack.pop().users or ()):
+            user = reference()
+            if user is None or user.buffer is not None or user in seen:
+                continue
+            seen.add(user)
+            if cell := holder(user):
+                found.append(cell)
+            else:
+                stack.append(user)
+    return sorted(found, key=lambda cell: cell.node.serial)

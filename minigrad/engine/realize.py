@@ -1,0 +1,152 @@
+"""Turns lazy cells into stored ones."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import signal
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from minigrad.engine.cell import Cell, active, holder, lazy_readers, lock
+from minigrad.engine.execute import Step, run_steps, scalar_addresses
+from minigrad.engine.plan import plan_for
+from minigrad.ir.node import Node, needed_sources, toposort
+from minigrad.ir.ops import ELEMENTWISE, MARKERS, VIEWS, Op
+from minigrad.runtime.buffer import Buffer
+from minigrad.runtime.devices import Device
+from minigrad.schedule.outline import outline
+
+_PASSING = ELEMENTWISE | VIEWS | MARKERS - {Op.CONTIGUOUS}
+
+
+def _gather(wanted: list[Cell]) -> tuple[list[Cell], list[Node]]:
+    """Every cell that is stored along with `wanted`, and all that they depend on, sources first.
+
+    A live cell met on the way is kept, so that later work does not compute it again, unless only a
+    broadcast makes it large. One with a pending assign is written in place, which in turn brings in
+    every lazy reader of its old value.
+    """
+    cells = dict.fromkeys(wanted)
+    order: list[Node] = []
+    extent: dict[Node, int] = {}  # the most elements of real data behind a node
+    while wanted:
+        met = []
+        for node in toposort([c.node for c in wanted], lambda n: _unseen_sources(n, extent)):
+            if node in extent:
+                continue
+            order.append(node)
+            if node.buffer is None and node.op in _PASSING:
+                extent[node] = max([extent[source] for source in needed_sources(node)])
+            else:
+                extent[node] = 0 if node.op is Op.CONSTANT else math.prod(node.shape)
+            if node.cell and node.buffer is None and (cell := holder(node)) and cell not in cells:
+                if cell.home is not None or math.prod(node.shape) <= extent[node]:
+                    met.append(cell)
+        cells.update(dict.fromkeys(met))
+        overwritten = [cell.home for cell in wanted + met if cell.home is not None]
+        wanted = [cell for cell in lazy_readers(overwritten) if cell not in cells]
+        cells.update(dict.fromkeys(wanted))
+    order += [cell.home for cell in cells if cell.home is not None and cell.home not in extent]
+    return list(cells), order
+
+
+def _unseen_sources(node: Node, seen: dict[Node, int]) -> Any:
+    return () if node in seen else needed_sources(node)
+
+
+class Schedule(list[Step]):
+    """The steps that compute some cells, bound to buffers. It can be run any number of times."""
+
+    def __init__(self, wanted: list[Cell]) -> None:
+        self.cells, order = _gather(wanted)
+        structure, stored, variables = outline(order, [(c.node, c.home) for c in self.cells])
+        self.plan = plan_for(structure)
+        super().__init__(self.plan.steps)
+        self.inputs: list[Buffer] = [node.buffer for node in stored]
+        self.scalars = [(node.device, node.arg) for node in variables]
+        self.fresh: list[Buffer] = []
+        self.results = []
+        for cell in self.cells:
+            if cell.home is None:
+                self.fresh.append(Buffer(Device[cell.node.device], cell.node.nbytes))
+            self.results.append(self.fresh[-1] if cell.home is None else cell.home.buffer)
+
+    def commit(self) -> None:
+        for cell, buffer in zip(self.cells, self.results, strict=True):
+            cell.settle(buffer)
+        self.cells, self.results = [], []
+
+    def run(self) -> None:
+        # Whatever can fail comes first, so that a failure leaves every cell as it was.
+        self.plan.prepare()
+        addresses = [buffer.address for buffer in self.inputs]
+        scalar_buffers, places = scalar_addresses([(d, s.value) for d, s in self.scalars])
+        addresses += places + [buffer.address for buffer in self.fresh]
+        arenas = {name: Buffer(Device[name], size) for name, size in self.plan.arenas.items()}
+        addresses += [arenas[device].address + offset for device, offset in self.plan.places]
+        with uninterrupted() if self.plan.overwrites else contextlib.nullcontext():
+            run_steps(self, addresses)
+            self.commit()
+        del scalar_buffers
+        if active.recording:
+            active.recording.record(self)
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Holds Ctrl-C back, since stopping halfway through in-place updates would corrupt them."""
+    previous = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(previous):
+        yield
+        return
+    caught: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *details: caught.append(details))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    if caught:
+        previous(*caught[0])
+
+
+# Schedules handed out and not yet run. Their cells count as stored, so any other work runs them.
+_owed: list[Schedule] = []
+
+
+def run_owed() -> None:
+    while _owed:
+        _owed[0].run()
+        del _owed[0]
+
+
+def _unrealized(cells: Iterable[Cell]) -> list[Cell]:
+    return list(dict.fromkeys(cell for cell in cells if not cell.realized))
+
+
+def realize(cells: Iterable[Cell]) -> None:
+    with lock:
+        run_owed()
+        if wanted := _unrealized(cells):
+            Schedule(wanted).run()
+
+
+def create_schedule(cells: Iterable[Cell]) -> Schedule:
+    with lock:
+        schedule = Schedule(_unrealized(cells))
+        schedule.commit()
+        _owed.append(schedule)
+        return schedule
+
+
+def run_schedule(schedule: Schedule, var_vals: Any = None, do_update_stats: bool = True) -> None:
+    """Runs what `Tensor.schedule` returned. Variables keep the values that they were bound to."""
+    if not isinstance(schedule, Schedule):
+        kind = type(schedule).__name__
+        raise TypeError(f"run_schedule: expected a whole schedule from Tensor.schedule, got {kind}")
+    with lock:
+        owed = any(each is schedule for each in _owed)
+        run_owed()
+        if not owed:
+            schedule.run()

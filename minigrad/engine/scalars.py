@@ -1,0 +1,186 @@
+"""Integers that the host supplies for each run: Variables and random keys.
+
+Kernels read them from memory, so a new value needs neither a new kernel nor a new capture.
+"""
+
+from __future__ import annotations
+
+import operator
+import os
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from minigrad.dtype import dtypes
+from minigrad.engine.cell import active
+from minigrad.ir.node import Node, constant
+from minigrad.ir.ops import Op, Scalar
+from minigrad.ir.random import mix
+
+Bindings = Mapping[int, int]  # the id of a bound Variable, and the value to use in place of its own
+
+
+def _as_number(operation: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    return lambda self, other: (
+        operation(self.val, other) if isinstance(other, int | float | Symbol) else NotImplemented
+    )
+
+
+class Symbol:
+    """A constant plus multiples of Variables.
+
+    As the start of a slice or inside a Tensor it stays symbolic. Wherever Python needs the number
+    itself (a length, a comparison) it gives it, and TinyJit then captures once for each value.
+    """
+
+    def __init__(self, terms: tuple[tuple[Variable, int], ...], offset: int) -> None:
+        self.terms, self.offset = terms, offset
+
+    def __repr__(self) -> str:
+        return " + ".join([*(f"{k}*{variable!r}" for variable, k in self.terms), str(self.offset)])
+
+    @property
+    def vmin(self) -> int:
+        return self.offset + sum(min(k * v.low, k * v.high) for v, k in self.terms)
+
+    @property
+    def vmax(self) -> int:
+        return self.offset + sum(max(k * v.low, k * v.high) for v, k in self.terms)
+
+    def evaluate(self, bindings: Bindings) -> int:
+        return self.offset + sum(k * bindings.get(id(v), v.bound_value()) for v, k in self.terms)
+
+    def within(self, low: int, high: int) -> bool:
+        """Whether the value is in [low, high]. If so, replays are only used while it still is."""
+        inside = low <= self.evaluate({}) <= high
+        if active.recording:
+            value = self.evaluate({})
+            active.recording.ranges.append((self, low, high) if inside else (self, value, value))
+        return inside
+
+    @property
+    def val(self) -> int:
+        value = self.evaluate({})
+        self.within(value, value)
+        return value
+
+    def node(self, device: str) -> Node:
+        fits = max(-self.vmin, self.vmax) + abs(self.offset) <= dtypes.int32.max
+        dtype = dtypes.int32 if fits else dtypes.int64
+        total = constant(self.offset, dtype, device)
+        for variable, factor in self.terms:
+            arg = Scalar(variable.low, variable.high, variable.bound_value(), variable)
+            total = total + Node(Op.VARIABLE, dtype, (), (), arg, device) * factor
+        return total
+
+    def __index__(self) -> int:
+        return self.val
+
+    def __bool__(self) -> bool:
+        return self.within(1, self.vmax) or self.val != 0
+
+    def __hash__(self) -> int:
+        return hash(self.val)
+
+    def __add__(self, other: Any) -> Any:
+        if isinstance(other, int):
+            return Symbol(self.terms, self.offset + other)
+        if not isinstance(other, Symbol):
+            return self.val + other if isinstance(other, float) else NotImplemented
+        merged: dict[int, tuple[Variable, int]] = {}
+        for variable, factor in self.terms + other.terms:
+            merged[id(variable)] = variable, factor + merged.get(id(variable), (variable, 0))[1]
+        terms = tuple(term for term in merged.values() if term[1])
+        return Symbol(terms, self.offset + other.offset) if terms else self.offset + other.offset
+
+    def __mul__(self, other: Any) -> Any:
+        if not isinstance(other, int):
+            return self.val * other if isinstance(other, float | Symbol) else NotImplemented
+        return other and Symbol(tuple((v, k * other) for v, k in self.terms), self.offset * other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __sub__(self, other: Any) -> Any:
+        return self + -other if isinstance(other, int | float | Symbol) else NotImplemented
+
+    def __rsub__(self, other: Any) -> Any:
+        return -self + other
+
+    __floordiv__, __mod__ = _as_number(operator.floordiv), _as_number(operator.mod)
+    __rfloordiv__, __rmod__ = _as_number(lambda a, b: b // a), _as_number(lambda a, b: b % a)
+    __truediv__, __rtruediv__ = _as_number(operator.truediv), _as_number(lambda a, b: b / a)
+    __eq__, __ne__ = _as_number(operator.eq), _as_number(operator.ne)
+    __lt__, __le__ = _as_number(operator.lt), _as_number(operator.le)
+    __gt__, __ge__ = _as_number(operator.gt), _as_number(operator.ge)
+
+
+class Variable(Symbol):
+    """A named integer in [min_val, max_val]. `bind` gives it a value for one call."""
+
+    def __init__(self, name: str, min_val: int, max_val: int, value: int | None = None) -> None:
+        self.name, self.low, self.high = name, operator.index(min_val), operator.index(max_val)
+        if self.low > self.high:
+            raise ValueError(f"Variable {name!r}: the range [{min_val}, {max_val}] is empty")
+        if value is not None and not self.low <= value <= self.high:
+            raise ValueError(f"Variable {name!r}: {value} is outside [{min_val}, {max_val}]")
+        self._value, self.offset = value, 0
+
+    @property
+    def terms(self) -> tuple[tuple[Variable, int], ...]:  # type: ignore[override]
+        return ((self, 1),)
+
+    def __repr__(self) -> str:
+        bound = "" if self._value is None else f".bind({self._value})"
+        return f"Variable({self.name!r}, {self.low}, {self.high}){bound}"
+
+    def bind(self, value: int) -> Variable:
+        return Variable(self.name, self.low, self.high, operator.index(value))
+
+    def unbind(self) -> tuple[Variable, int]:
+        return Variable(self.name, self.low, self.high), self.val
+
+    def bound_value(self) -> int:
+        if self._value is None:
+            raise ValueError(f"Variable {self.name!r} has no value: use .bind(value)")
+        return self._value
+
+
+class Draw(NamedTuple):
+    """A place in the stream of random keys."""
+
+    seeding: int  # how many times the stream has been seeded
+    seed: int
+    position: int
+
+    @property
+    def key(self) -> int:
+        key = mix(mix(self.seed, 1), self.position + 1)
+        return key - (key >> 63 << 64)
+
+
+class _Stream:
+    def __init__(self) -> None:
+        self.next = Draw(0, int.from_bytes(os.urandom(8), "little"), 0)
+        self._lock = threading.Lock()
+
+    def seed(self, seed: int, position: int = 0) -> None:
+        self.next = Draw(self.next.seeding + 1, operator.index(seed), position)
+
+    def advance(self, count: int) -> Draw:
+        with self._lock:
+            first = self.next
+            self.next = Draw(first.seeding, first.seed, first.position + count)
+        return first
+
+    def draw(self, device: str) -> Node:
+        """The key for one random tensor."""
+        draw, int64 = self.advance(1), dtypes.int64
+        if active.recording:
+            active.recording.draws.append(draw)
+        return Node(Op.VARIABLE, int64, (), (), Scalar(int64.min, int64.max, draw.key, draw), device)
+
+
+random_stream = _Stream()

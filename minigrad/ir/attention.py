@@ -1,0 +1,186 @@
+"""Attention as one node: how it is built, recognised, differentiated and spelled in plain ops.
+
+Its sources are query [..., S, D], key [..., T, D] and value [..., T, E], then three lazy
+[..., S, T] nodes that kernels compute in place: `allowed`, a `bias` to add to the scaled scores,
+and the weights that dropout `keep`s. A gradient also has the output's gradient, the log-sum-exp of
+each row, and each row's sum of output times gradient.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from minigrad.dtype import dtypes
+from minigrad.ir.node import Node, accumulator, broadcast_shape, constant
+from minigrad.ir.ops import Attention, Op
+
+
+def attention(
+    query: Node,
+    key: Node,
+    value: Node,
+    scale: float,
+    allowed: Node | None = None,
+    bias: Node | None = None,
+    keep: Node | None = None,
+    keep_scale: float = 1.0,
+    empty: str = "zero",
+) -> Node:
+    wide, device = accumulator(query.dtype), query.device
+    everything = constant(True, dtypes.bool, device)
+    bias = constant(0, wide, device) if bias is None else bias.cast(wide)
+    holes = (allowed or everything, bias, keep or everything)
+    batch = broadcast_shape(*(node.shape[:-2] for node in (query, key, value, *holes)))
+    scores = (*batch, query.shape[-2], key.shape[-2])
+    sources = (
+        *(node.expand(batch + node.shape[-2:]) for node in (query, key, value)),
+        *(node.expand(scores) for node in holes),
+    )
+    arg = Attention("output", scale, keep_scale, empty)
+    return Node(Op.ATTENTION, query.dtype, (*scores[:-1], value.shape[-1]), sources, arg)
+
+
+def gradients(node: Node, gradient: Node) -> list[Node | None]:
+    wide, inputs = accumulator(node.dtype), node.sources
+    statistic = node.arg._replace(part="logsumexp")
+    logsumexp = Node(Op.ATTENTION, wide, (*node.shape[:-1], 1), inputs, statistic)
+    sources = (*inputs, gradient, logsumexp, (node.cast(wide) * gradient.cast(wide)).sum(-1))
+    parts = [
+        Node(Op.ATTENTION, source.dtype, source.shape, sources, node.arg._replace(part=part))
+        for source, part in zip(inputs, ("query", "key", "value"), strict=False)
+    ]
+    # The bias's gradient is as large as the scores, so a fused kernel would save nothing.
+    return [*parts, None, _plain_backward(sources, node.arg)[1], None]
+
+
+def _scores(sources: tuple[Node, ...], arg: Attention) -> Node:
+    query, key, _, allowed, bias = sources[:5]
+    return allowed.where(query.matmul(key.swap(), bias.dtype) * arg.scale + bias, -math.inf)
+
+
+def _plain_backward(sources: tuple[Node, ...], arg: Attention) -> tuple[Node, Node]:
+    """The weights after dropout, and the gradient of the scores."""
+    _, _, value, allowed, bias, keep, gradient, logsumexp, row_sum = sources
+    weights = (_scores(sources, arg) - logsumexp).apply(Op.EXP)
+    spread = keep.where(gradient.matmul(value.swap(), bias.dtype) * arg.keep_scale, 0)
+    return keep.where(weights * arg.keep_scale, 0), allowed.where(weights * (spread - row_sum), 0)
+
+
+def plain(node: Node) -> Node:
+    """The same value without ATTENTION, for devices and shapes that have no fused kernel."""
+    arg, (query, key, value, _, _, keep) = node.arg, node.sources[:6]
+    if arg.part in ("output", "logsumexp"):
+        scores = _scores(node.sources, arg)
+        largest = scores.reduce(Op.MAX, [-1])
+        if arg.empty == "zero":
+            largest = largest.equals(-math.inf).where(0, largest)
+        weights = (scores - largest).apply(Op.EXP)
+        total = weights.sum(-1)
+        if arg.part == "logsumexp":
+            return total.equals(0).where(math.inf, largest + total.apply(Op.LOG))
+        weights = weights * total.equals(0).where(0, arg.keep_scale / total)
+        return keep.where(weights, 0).cast(value.dtype).matmul(value)
+    weights, scores = _plain_backward(node.sources, arg)
+    if arg.part == "value":
+        return weights.cast(value.dtype).swap().matmul(node.sources[6])
+    scores = (scores * arg.scale).cast(query.dtype)
+    return scores.matmul(key) if arg.part == "query" else scores.swap().matmul(query)
+
+
+class _Trail(NamedTuple):
+    """What lies between a softmax and `node`, on the way down to a product of queries and keys."""
+
+    node: Node
+    passed: tuple[int, ...]
+    scale: float = 1.0
+    biases: tuple[tuple[Node, float], ...] = ()
+    conditions: tuple[tuple[Node, bool], ...] = ()
+
+
+_LONGEST_TRAIL = 12
+
+
+def _number(node: Node) -> float | None:
+    while node.op in (Op.EXPAND, Op.RESHAPE, Op.IDENTITY, Op.CAST) and node.dtype.is_float:
+        node = node.sources[0]
+    return node.arg if node.op is Op.CONSTANT and node.dtype.is_float else None
+
+
+def _steps(trail: _Trail) -> list[_Trail]:
+    node = trail.node
+    if node.buffer is not None or not node.dtype.is_float or len(trail.passed) > _LONGEST_TRAIL:
+        return []
+    trail = trail._replace(passed=(*trail.passed, node.serial))
+    if node.op in (Op.CAST, Op.IDENTITY):
+        return [trail._replace(node=node.sources[0])]
+    if node.op not in (Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.WHERE):
+        return []
+    left, right = node.sources[-2:]
+    steps = []
+    for inner, other in ((left, right), (right, left)):
+        number, first = _number(other), inner is left
+        if node.op is Op.WHERE and number == -math.inf:
+            conditions = (*trail.conditions, (node.sources[0], first))
+            steps.append(trail._replace(node=inner, conditions=conditions))
+        elif node.op is Op.ADD or (node.op is Op.SUB and first):
+            factor = trail.scale if node.op is Op.ADD else -trail.scale
+            steps.append(trail._replace(node=inner, biases=(*trail.biases, (other, factor))))
+        elif number is not None and 0 < number < math.inf:
+            if node.op is Op.MUL:
+                steps.append(trail._replace(node=inner, scale=trail.scale * number))
+            elif node.op is Op.DIV and first:
+                steps.append(trail._replace(node=inner, scale=trail.scale / number))
+    return steps
+
+
+def _matmul_operands(node: Node) -> tuple[Node, Node] | None:
+    if node.op is not Op.RESHAPE or node.sources[0].op is not Op.DOT:
+        return None
+    dot = node.sources[0]
+    left, right = dot.sources
+    if dot.arg != (len(node.shape) - 1,) or dot.shape[:-2] + dot.shape[-1:] != node.shape:
+        return None
+    if len(node.shape) < 2 or left.shape[-1] != 1 or right.shape[-3] != 1:
+        return None
+    return left.reshape(left.shape[:-1]), right.reshape(right.shape[:-3] + right.shape[-2:]).swap()
+
+
+def recognise(weights: Node, value: Node, product: Node) -> Node:
+    """`product`, which is `weights` times `value`, as attention if that is what it spells."""
+    passed: list[int] = []
+    keep, keep_scale = None, 1.0
+    while weights.buffer is None and weights.dtype.is_float:
+        passed.append(weights.serial)
+        name = weights.arg[0] if weights.op is Op.COMPOSITE else None
+        if weights.op in (Op.CAST, Op.IDENTITY):
+            weights = weights.sources[0]
+        elif name == "dropout" and keep is None:
+            keep, keep_scale, weights = weights.sources[2], weights.arg[1], weights.sources[1]
+        elif name == "softmax" and weights.arg[1] == (len(weights.shape) - 1,):
+            trails = [_Trail(weights.sources[1], tuple(passed))]
+            while trails:
+                trail = trails.pop()
+                operands = _matmul_operands(trail.node)
+                if operands and operands[0].dtype is value.dtype is product.dtype:
+                    fused = _fuse(trail, *operands, value, keep, keep_scale)
+                    bypassed = (*trail.passed, trail.node.serial)
+                    return Node(Op.SHORTCUT, fused.dtype, fused.shape, (fused, product), bypassed)
+                trails += reversed(_steps(trail))
+            break
+        else:
+            break
+    return product
+
+
+def _fuse(
+    trail: _Trail, query: Node, key: Node, value: Node, keep: Node | None, keep_scale: float
+) -> Node:
+    allowed = bias = None
+    for condition, wanted in trail.conditions:
+        condition = condition if wanted else ~condition
+        allowed = condition if allowed is None else allowed & condition
+    for term, factor in trail.biases:
+        term = term.cast(accumulator(query.dtype)) * factor
+        bias = term if bias is None else bias + term
+    return attention(query, key, value, trail.scale, allowed, bias, keep, keep_scale, "nan")

@@ -1,0 +1,131 @@
+"""The operations of the graph, and the arguments that they carry."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum, auto
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Op(IntEnum):
+    # Leaves.
+    BUFFER = auto()  # stored data
+    CONSTANT = auto()  # arg: the value of every element
+    VARIABLE = auto()  # arg: Scalar, an integer that the host supplies for each run
+    IOTA = auto()  # 0, 1, 2, ...
+
+    # Elementwise. Operands have the node's shape. Half types compute in float32, then round.
+    CAST = auto()
+    BITCAST = auto()
+    NEG = auto()
+    NOT = auto()
+    ABS = auto()
+    TRUNC = auto()
+    FLOOR = auto()
+    ROUND = auto()  # ties to even
+    SQRT = auto()
+    EXP = auto()
+    EXP2 = auto()
+    LOG = auto()
+    SIN = auto()
+    COS = auto()
+    TANH = auto()
+    ERF = auto()
+    ADD = auto()
+    SUB = auto()
+    MUL = auto()
+    DIV = auto()  # on integers: towards zero, and 0 when dividing by 0
+    MOD = auto()  # the remainder of DIV, with the dividend's sign
+    POW = auto()  # floats only
+    MAX = auto()  # NaN wins
+    MIN = auto()
+    AND = auto()
+    OR = auto()
+    XOR = auto()
+    SHL = auto()  # a count outside the type's width shifts every bit out
+    SHR = auto()
+    LT = auto()
+    LE = auto()
+    EQ = auto()
+    WHERE = auto()
+
+    # Views: they only say which element of their source is meant.
+    RESHAPE = auto()
+    PERMUTE = auto()  # arg: the source axis of each axis
+    EXPAND = auto()
+    SLICE = auto()  # arg: (start, step) for each axis
+    PAD = auto()  # arg: how many zeros come first on each axis
+    WINDOW = auto()  # arg: (axis, stride, dilation); the place within a window is a new last axis
+
+    # Markers: the value of their first source.
+    IDENTITY = auto()
+    DETACH = auto()
+    CONTIGUOUS = auto()  # is put in memory
+    CONTIGUOUS_BACKWARD = auto()  # its gradient is put in memory
+    SHORTCUT = auto()  # (fused, as written); arg: serials of the nodes that fusing bypassed
+    COMPOSITE = auto()  # (result in plain ops, *inputs); arg: (name of a gradient rule, *settings)
+
+    REDUCE = auto()  # arg: (ADD, MUL or MAX, axes); reduced axes stay, with size 1
+    SCAN = auto()  # arg: (ADD, MUL or MAX, axis); inclusive
+    GATHER = auto()  # (table, an index for each of its axes); out of range reads 0
+    SCATTER = auto()  # (base, values, an index for each axis); arg: ADD, MAX or None to overwrite
+    DOT = auto()  # (left, right) of equal rank; arg: axes over which their product is summed
+    ATTENTION = auto()  # see ir/attention.py
+    COPY = auto()  # its source, on this node's device
+    CALL = auto()  # arg: External
+
+    # Made by the scheduler.
+    CHUNK = auto()  # a [rows, columns] source; arg: (op, n); reduces each run of n rows to one
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+ELEMENTWISE = frozenset(op for op in Op if Op.CAST <= op <= Op.WHERE)
+VIEWS = frozenset(op for op in Op if Op.RESHAPE <= op <= Op.WINDOW)
+MARKERS = frozenset(op for op in Op if Op.IDENTITY <= op <= Op.COMPOSITE)
+COMPARISONS = frozenset({Op.LT, Op.LE, Op.EQ})
+FLOAT_ONLY = frozenset(op for op in Op if Op.TRUNC <= op <= Op.ERF) | {Op.POW}
+BITWISE = frozenset({Op.NOT, Op.AND, Op.OR, Op.XOR, Op.SHL, Op.SHR})
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A VARIABLE's range and value. Kernels depend on the range alone."""
+
+    low: int
+    high: int
+    value: int = field(default=0, compare=False)
+    origin: Any = field(default=None, compare=False)  # tells TinyJit how to get the next value
+
+
+class Attention(NamedTuple):
+    part: str  # "output", "logsumexp", or the gradient of "query", "key" or "value"
+    scale: float  # of the scores
+    keep_scale: float  # of the weights that dropout keeps
+    empty: str  # "zero" or "nan": the output of a row with no key allowed
+
+
+class External(ABC):
+    """Work that the compiler does not generate: a collective, or a user's own kernel.
+
+    Equal instances share a cached schedule, and calls run in the order that they were written.
+    """
+
+    name: str
+    in_graph = False  # whether `launch` only queues device work, which a graph can record
+
+    @abstractmethod
+    def launch(self, backend: Any, output: int, inputs: Sequence[int]) -> None:
+        """Fills the contiguous output from the contiguous inputs, given their addresses."""
+
+    def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
+        raise NotImplementedError(f"{self.name} cannot run in the NumPy interpreter")
+
+    def gradient(self, node: Any, gradient: Any) -> Sequence[Any]:
+        """A node, or None, for each source of `node`."""
+        raise NotImplementedError(f"{self.name} has no gradient")

@@ -1,0 +1,65 @@
+"""A graph's structure without its data: what is scheduled, and the key under which it is cached."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from minigrad.ir.node import Node, needed_sources
+from minigrad.ir.ops import MARKERS, Op, Scalar
+
+
+class Outline(NamedTuple):
+    """Slots are numbered: buffers read, then variables, then the outputs that need new buffers."""
+
+    # (op, dtype, shape, places of the sources, arg, device, label), sources first.
+    entries: tuple[tuple[Any, ...], ...]
+    # The place of each output, and that of the buffer which it overwrites, if it does.
+    outputs: tuple[tuple[int, int | None], ...]
+
+
+class StaleValueError(RuntimeError):
+    pass
+
+
+def outline(
+    order: Sequence[Node], outputs: Sequence[tuple[Node, Node | None]]
+) -> tuple[Outline, list[Node], list[Node]]:
+    """The outline of `order`, a toposort, with its stored nodes and its variables."""
+    entries: list[tuple[Any, ...]] = []
+    places: dict[Node, int] = {}
+    buffers: list[Node] = []
+    variables: list[Node] = []
+    calls = sorted(node.serial for node in order if node.op is Op.CALL and node.buffer is None)
+    call_rank = {serial: rank for rank, serial in enumerate(calls)}
+    known_variables: dict[Any, int] = {}
+    for node in order:
+        op, arg = node.op, node.arg
+        if node.buffer is not None:
+            op, arg = Op.BUFFER, len(buffers)
+            buffers.append(node)
+        elif op is Op.BUFFER:
+            raise StaleValueError(
+                f"backward needs the value that a {node.dtype.name} tensor of shape {node.shape} "
+                "had before it was overwritten by an assign, an optimizer step or a TinyJit replay"
+            )
+        elif op in MARKERS and op is not Op.CONTIGUOUS:
+            places[node] = places[node.sources[0]]
+            continue
+        elif op is Op.VARIABLE:
+            identity = (id(arg.origin), node.dtype, node.device)
+            if identity in known_variables:
+                places[node] = known_variables[identity]
+                continue
+            known_variables[identity] = len(entries)
+            arg = (len(variables), Scalar(arg.low, arg.high))
+            variables.append(node)
+        elif op is Op.CONSTANT and node.dtype.is_float:
+            arg = arg.hex()  # -0.0 must differ from 0.0, and NaN must equal NaN
+        elif op is Op.CALL:
+            arg = (arg, call_rank[node.serial])
+        places[node] = len(entries)
+        sources = tuple([places[source] for source in needed_sources(node)])
+        entries.append((op, node.dtype, node.shape, sources, arg, node.device, node.label))
+    wanted = tuple((places[node], home and places[home]) for node, home in outputs)
+    return Outline(tuple(entries), wanted), buffers, variables

@@ -1,0 +1,267 @@
+"""What a Tensor is: a cell, perhaps seen through views. How it is made, written and read."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from minigrad.dtype import ConstType, DType, DTypeLike, dtypes, from_numpy, to_dtype
+from minigrad.engine.cell import Cell, active, lock
+from minigrad.engine.realize import Schedule, create_schedule, realize
+from minigrad.engine.scalars import Symbol
+from minigrad.ir import interpreter
+from minigrad.ir.node import Node, Shape, constant, stored
+from minigrad.ir.ops import Op
+from minigrad.runtime.buffer import Buffer
+from minigrad.runtime.devices import Device
+from minigrad.tensor import views
+from minigrad.tensor.host import to_array
+
+
+def _nobody() -> None:
+    """Stands as the cell of a view's nodes, so that no cell takes them as its own."""
+
+
+class TensorCore:
+    """The base of `Tensor`. Each other topic is a subclass in a file of its own.
+
+    An operation reads `self.node`, builds nodes, and returns `self._computed(result)`, or
+    `self._viewed(result)` if the result should alias `self`.
+    """
+
+    training: ClassVar[bool] = False
+    no_grad: ClassVar[bool] = False
+    __array_priority__ = 1000  # makes `array + tensor` call Tensor.__radd__
+
+    _cell: Cell
+    # For a view: the cell's node when it was last read, and the view of that node.
+    _view: tuple[Node, Node] | None = None
+    _requires_grad: bool | None = None
+    _is_leaf = True  # whether gradients end here
+    _grad: Any = None
+    _birth: object = None  # the TinyJit recording in which it was made
+
+    def __init__(
+        self,
+        data: Any = None,
+        device: str | None = None,
+        dtype: DTypeLike | None = None,
+        requires_grad: bool | None = None,
+    ) -> None:
+        wanted = None if dtype is None else to_dtype(dtype)
+        if isinstance(data, TensorCore):
+            node = data.node.mark(Op.DETACH).to(Device.canonicalize(device or data.device))
+        elif isinstance(data, Symbol):
+            node = data.node(Device.canonicalize(device))
+        elif isinstance(data, bool | int | float):
+            node = constant(data, wanted or dtypes.from_py(data), Device.canonicalize(device))
+        else:
+            array, device = to_array(data, wanted), Device.canonicalize(device)
+            buffer = Buffer.from_host(Device[device], array)
+            node = stored(buffer, from_numpy(array.dtype), array.shape, device)
+        self._start(Cell(node.cast(wanted or node.dtype)), None)
+        self.requires_grad = requires_grad
+
+    def _start(self, cell: Cell, view: tuple[Node, Node] | None) -> Self:
+        self._cell, self._view = cell, view
+        if active.recording:
+            self._birth = active.recording.token
+        return self
+
+    @classmethod
+    def _computed(cls, node: Node, requires_grad: bool | None = None) -> Self:
+        """A tensor with a cell of its own. Creation functions pass their `requires_grad` on."""
+        if node.tracked and cls.no_grad:
+            node = node.mark(Op.DETACH)
+        result = cls.__new__(cls)._start(Cell(node), None)
+        if node.tracked:
+            result._requires_grad, result._is_leaf = True, False
+        elif requires_grad is not None:
+            result.requires_grad = requires_grad
+        return result
+
+    def _viewed(self, node: Node) -> Self:
+        """A tensor that aliases this one. `node` leads to `self.node` through first sources."""
+        base, top = self._view or (self._cell.node, self._cell.node)
+        if node is top:
+            return self
+        if node.tracked and self.no_grad:
+            node = node.mark(Op.DETACH)
+        node.cell = _nobody
+        result = type(self).__new__(type(self))._start(self._cell, (base, node))
+        if node.tracked:
+            result._requires_grad, result._is_leaf = True, False
+        return result
+
+    @classmethod
+    def _deferred(
+        cls, load: Callable[[], np.ndarray], dtype: DType, shape: Shape, device: str | None = None
+    ) -> Self:
+        """A tensor whose data is fetched from the host when a kernel first needs it."""
+        device = Device.canonicalize(device)
+        buffer = Buffer.deferred(Device[device], math.prod(shape) * dtype.itemsize, load)
+        return cls._computed(stored(buffer, dtype, shape, device))
+
+    @property
+    def node(self) -> Node:
+        """The present value."""
+        recording = active.recording
+        if recording and self._birth is not recording.token:
+            recording.touch(self._cell)
+        node = self._cell.node
+        if self._view:
+            if self._view[0] is not node:
+                self._view = (node, views.reapply(*self._view, node))
+                self._view[1].cell = _nobody
+            node = self._view[1]
+        if self._requires_grad:
+            node.tracked = node.tracked or self._is_leaf
+            node.owner = weakref.ref(self)
+        return node
+
+    @property
+    def shape(self) -> Shape:
+        return (self._view[1] if self._view else self._cell.node).shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._cell.node.dtype
+
+    @property
+    def device(self) -> str:
+        return self._cell.node.device
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def __repr__(self) -> str:
+        return f"<Tensor {self.dtype.name}{list(self.shape)} on {self.device}>"
+
+    @property
+    def requires_grad(self) -> bool | None:
+        return self._requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool | None) -> None:
+        if wanted and not self.dtype.is_float:
+            raise TypeError(f"requires_grad: only floats have gradients, and this is {self!r}")
+        if self._requires_grad and not wanted and self._is_leaf:
+            (self._view[1] if self._view else self._cell.node).tracked = False
+        self._requires_grad = wanted
+        if wanted:
+            node = self._view[1] if self._view else self._cell.node
+            node.tracked, node.owner = True, weakref.ref(self)
+
+    def _same_device(self, operation: str, *others: TensorCore) -> None:
+        for other in others:
+            if other.device != self.device:
+                raise RuntimeError(
+                    f"{operation}: {self!r} and {other!r} are on different devices; use .to()"
+                )
+
+    def assign(self, x: Any) -> Self:
+        """Gives this tensor, and whatever it is a view of, a new value. `x` may broadcast."""
+        if not isinstance(x, TensorCore):
+            x = type(self)(x, self.device, self.dtype)
+        if x.dtype is not self.dtype:
+            raise TypeError(f"assign: cannot write {x!r} into {self!r}; cast it first")
+        self._same_device("assign", x)
+        sizes = zip(reversed(x.shape), reversed(self.shape), strict=False)
+        if x.ndim > self.ndim or any(size not in (1, own) for size, own in sizes):
+            raise ValueError(f"assign: {x!r} does not broadcast to {self!r}")
+        return self._write(x.node.expand(self.shape))
+
+    def _write(self, value: Node) -> Self:
+        """Assigns a node of this tensor's shape and dtype."""
+        with lock:
+            current, base = self.node, self._cell.node
+            owner = base.owner() if base.owner else None
+            # A parameter's new value starts a new history.
+            fresh_start = any(
+                each is not None and each._requires_grad and each._is_leaf for each in (self, owner)
+            )
+            value = views.write_through(base, current, value)
+            self._cell.assign(value.mark(Op.DETACH) if fresh_start or self.no_grad else value)
+            if self._cell.node.tracked:
+                self._requires_grad, self._is_leaf = True, False
+        return self
+
+    def replace(self, x: Self, allow_shape_mismatch: bool = False) -> Self:
+        """Makes this tensor another name for `x`, whose dtype and device may differ."""
+        if x.shape != self.shape and not allow_shape_mismatch:
+            raise ValueError(f"replace: {x!r} has another shape than {self!r}")
+        node = x.node
+        if x._cell is not self._cell or x._view is not self._view:
+            self._cell.generation += 1
+        self._cell, self._view = x._cell, x._view
+        if self._requires_grad and not node.dtype.is_float:
+            self._requires_grad = False
+        return self
+
+    def _touched_cell(self) -> Cell:
+        self.node  # noqa: B018 (reading it tells TinyJit that the tensor is used)
+        return self._cell
+
+    def realize(self, *others: TensorCore, do_update_stats: bool = True) -> Self:
+        """Computes these tensors together, and keeps them in memory."""
+        realize([tensor._touched_cell() for tensor in (self, *others)])
+        return self
+
+    def schedule(self, *others: TensorCore) -> Schedule:
+        """The steps that `realize` would run, for `run_schedule`."""
+        return create_schedule([tensor._touched_cell() for tensor in (self, *others)])
+
+    def schedule_with_vars(self, *others: TensorCore) -> tuple[Schedule, dict[Any, int]]:
+        return self.schedule(*others), {}
+
+    def _dense(self) -> Cell:
+        """A cell that holds exactly this tensor's elements, in order."""
+        node = self.node
+        if not self._view:
+            return self._cell
+        if self._cell.realized and not active.recording:
+            start = views.contiguous_start(self._cell.node, node)
+            if start is not None:  # a plain copy needs no kernel, whose source would hold `start`
+                realize([])
+                source, backend = self._cell.node.buffer, Device[self.device]
+                buffer = Buffer(backend, node.nbytes)
+                address = source.address + start * node.dtype.itemsize
+                backend.copy(buffer.address, address, node.nbytes)
+                return Cell(stored(buffer, node.dtype, node.shape, node.device))
+        return Cell(node.mark(Op.DETACH))
+
+    def _read(self) -> np.ndarray:
+        """A copy of the elements, with bfloat16 as ml_dtypes has it."""
+        if active.recording:
+            active.recording.before_host_read()
+        with lock:
+            if self._view and self._cell.node.nbytes <= views.SMALL_BYTES:
+                realize([self._touched_cell()])  # cheaper to apply the view here than to compile it
+                return np.array(interpreter.evaluate([self.node])[0], order="C")
+            cell = self._dense()
+            realize([cell])
+            return cell.node.buffer.read(self.dtype.numpy, self.shape)
+
+    def numpy(self) -> np.ndarray:
+        """A copy of the elements. bfloat16, which NumPy lacks, becomes float32."""
+        array = self._read()
+        return array.astype(np.float32) if self.dtype is dtypes.bfloat16 else array
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def item(self) -> Any:
+        if self.numel() != 1:
+            raise ValueError(f"item: {self!r} has {self.numel()} elements, not one")
+        return self.numpy().item()
+
+    def _constant(self, value: ConstType, dtype: DType | None = None) -> Node:
+        return constant(value, dtype or self.dtype, self.device)

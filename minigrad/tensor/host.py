@@ -1,0 +1,47 @@
+"""Python and NumPy data on its way into a Tensor."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from minigrad.dtype import DType, dtypes, from_numpy
+from minigrad.ir.interpreter import cast
+
+
+def to_array(data: Any, dtype: DType | None) -> np.ndarray:
+    """`data` as a contiguous array of `dtype`, or of the dtype that it gets by default."""
+    if isinstance(data, bytes | bytearray | memoryview):
+        return np.frombuffer(data, (dtype or dtypes.uint8).numpy)
+    if isinstance(data, np.ndarray | np.generic):
+        array = np.asarray(data)
+        dtype = dtype or from_numpy(array.dtype)
+    elif data is None or isinstance(data, list | tuple | range):
+        array = _from_lists([] if data is None else data)
+        if dtype is None:
+            dtype = {"b": dtypes.bool, "i": dtypes.default_int, "u": dtypes.default_int}.get(
+                array.dtype.kind, dtypes.default_float
+            )
+            if dtype.is_int and array.size and not _fits(array, dtype):
+                dtype = dtypes.int64 if _fits(array, dtypes.int64) else dtypes.uint64
+    else:
+        raise TypeError(f"Tensor: cannot make a tensor from a {type(data).__name__}")
+    if array.dtype != dtype.numpy:
+        with np.errstate(all="ignore"):
+            array = cast(array.astype(from_numpy(array.dtype).numpy, copy=False), dtype)
+    return np.asarray(array, order="C")
+
+
+def _fits(array: np.ndarray, dtype: DType) -> bool:
+    return dtype.min <= int(array.min()) and int(array.max()) <= dtype.max
+
+
+def _from_lists(data: Any) -> np.ndarray:
+    try:
+        array = np.array(data)
+    except ValueError as error:
+        raise ValueError(f"Tensor: the nested lists have unequal lengths ({error})") from None
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"Tensor: the list holds {array.dtype} items, not numbers of at most 64 bits")
+    return array
