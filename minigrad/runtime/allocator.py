@@ -64,8 +64,8 @@ class Allocator:
     ) -> None:
         self.device, self._reserve, self._free = device, reserve, free
         self._memory_info = memory_info
-        self._pooled = bool(getenv("MEMORY_POOL", 1))
-        self.idle_limit = idle_limit if self._pooled else 0
+        self.pooled = bool(getenv("MEMORY_POOL", 1))
+        self.idle_limit = idle_limit if self.pooled else 0
         self.reserved_bytes = self.idle_bytes = 0
         self._live: dict[int, tuple[int, _Segment]] = {}  # by address: the size and the home
         self._cached: defaultdict[int, dict[int, _Segment]] = defaultdict(dict)  # by size, address
@@ -106,10 +106,10 @@ class Allocator:
                 _lock.release()
 
     def _take(self, nbytes: int) -> int:
-        size = size_class(nbytes) if self._pooled else nbytes or 1
+        size = size_class(nbytes) if self.pooled else nbytes or 1
         with _lock:
             self._collect_released()
-            if self._pooled and (blocks := self._cached.get(size)):
+            if self.pooled and (blocks := self._cached.get(size)):
                 address, segment = blocks.popitem()
             else:
                 self._shrink(self.idle_limit)
@@ -124,7 +124,7 @@ class Allocator:
             return address
 
     def _segment_with_room(self, size: int) -> _Segment:
-        if size > LARGEST_SMALL or not self._pooled:
+        if size > LARGEST_SMALL or not self.pooled:
             return self._new_segment(size)
         if self._slab is None or self._slab.carved + size > SLAB_BYTES:
             self._slab = self._new_segment(SLAB_BYTES)

@@ -118,7 +118,7 @@ def _compile_cuda(program: Program, capability: int) -> Cubin:
 
 def _triton_environment() -> dict[str, str]:
     ours = {"TRITON_INTERPRET": "0", "TRITON_DUMP_PTXAS_LOG": "1"}
-    return {"TRITON_DISABLE_LINE_INFO": "1", **os.environ, **ours}
+    return {"TRITON_DISABLE_LINE_INFO": "1", "TRITON_DEFAULT_FP_FUSION": "1", **os.environ, **ours}
 
 
 @functools.cache

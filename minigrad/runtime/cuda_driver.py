@@ -1,4 +1,4 @@
-"""Every call into the CUDA driver. Handles are opaque to the callers, and addresses are integers."""
+"""Every call into the CUDA driver. Callers see opaque handles and integer addresses."""
 
 from __future__ import annotations
 

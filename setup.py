@@ -1,0 +1,50 @@
+from pathlib import Path
+
+from setuptools import find_namespace_packages, setup
+
+README = Path(__file__).with_name("README.md")
+
+# Kernels are compiled by these packages, so a GPU needs its driver and no CUDA toolkit.
+CUDA = ["cuda-bindings>=13.0.3,<14", "nvidia-cuda-nvrtc>=13,<14", "triton>=3.6"]
+CUDA_12 = ["cuda-bindings>=12.9.4,<13", "nvidia-cuda-nvrtc-cu12>=12.8", "triton>=3.6"]
+
+setup(
+    name="minigrad",
+    version="0.1.0",
+    description="A small lazy tensor framework that compiles for CPUs and NVIDIA GPUs",
+    long_description=README.read_text(encoding="utf-8") if README.exists() else "",
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11",
+    packages=find_namespace_packages(
+        include=["minigrad", "minigrad.*", "extra", "extra.*"], exclude=["*.__pycache__"]
+    ),
+    package_data={"": ["py.typed", "*.c", "*.h", "*.cu", "*.html"]},
+    install_requires=[
+        "numpy>=2",
+        "ml_dtypes>=0.5",
+        "tqdm",
+        "safetensors",
+        "gguf",
+        "huggingface_hub",
+        "sentencepiece",
+        "tokenizers",
+        "jinja2",
+    ],
+    extras_require={
+        "cuda": CUDA,
+        "cuda12": CUDA_12,
+        "distributed": ["mpi4py>=4"],
+        "test": [
+            "pytest",
+            "pytest-timeout",
+            "pytest-xdist",
+            "hypothesis",
+            "torch",
+            "transformers>=5",
+            "protobuf",
+            "ruff",
+            "mypy",
+        ],
+    },
+    entry_points={"console_scripts": ["minigrad=extra.cli:main"]},
+)

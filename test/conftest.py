@@ -1,0 +1,29 @@
+"""Devices for tests. EMULATE_GPU=1 makes the emulated GPU the default for the whole run."""
+
+import pytest
+from support import emulator
+
+from minigrad.device import Device
+from minigrad.helpers import getenv
+
+
+def has_real_gpu():
+    return not getenv("EMULATE_GPU") and Device.best == "CUDA"
+
+
+def pytest_configure(config):
+    if getenv("EMULATE_GPU"):
+        emulator.install(default=True)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_real_gpu():
+        pytest.skip("needs a real GPU")
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    """The name of a GPU: the real one where there is one, otherwise the emulator."""
+    if not has_real_gpu():
+        emulator.install()
+    return "CUDA"

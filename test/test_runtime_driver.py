@@ -1,0 +1,159 @@
+"""The CUDA backend and the real bindings, over a stand-in for the driver's library."""
+
+import ctypes
+import dataclasses
+import functools
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.handwritten import cuda, python, triton
+
+from minigrad.codegen.program import Target
+from minigrad.device import Device
+from minigrad.runtime.backend import Launch
+from minigrad.runtime.buffer import Buffer
+from minigrad.runtime.cuda import CUDABackend
+from minigrad.runtime.errors import CompileError, DeviceError
+
+DEFAULT = "from minigrad.device import Device; print(Device.DEFAULT, Device.DEFAULT)"
+PLAIN = cuda("a[0] = b[0];", grid=3, threads=64, scratch_bytes=65536)
+DESCRIPTOR = """
+    rows = tl.make_tensor_descriptor(b, [16, 16], [16, 1], [16, 16])
+    tl.store(a, tl.sum(rows.load([0, 0])))
+"""
+
+
+@pytest.fixture(scope="module")
+def with_driver(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("driver")
+    source = Path(__file__).parent / "support" / "emulator_driver.c"
+    flags = "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"
+    subprocess.run(["cc", *flags, source, "-o", folder / "libcuda.so.1", "-ldl"], check=True)
+    return functools.partial(python, LD_LIBRARY_PATH=str(folder))
+
+
+def calls():
+    """What the driver was asked for since the last look."""
+    log = (ctypes.c_char * (1 << 20)).in_dll(ctypes.CDLL("libcuda.so.1"), "driver_log")
+    lines, log.value = log.value.decode().splitlines(), b""
+    return lines
+
+
+def log_arguments(count):
+    ctypes.c_int.in_dll(ctypes.CDLL("libcuda.so.1"), "logged_arguments").value = count
+
+
+def check_memory():
+    backend = Device[None]
+    assert backend.name == "CUDA" and backend.target == Target("cuda", 132, 90, 232448)
+    assert backend.memory_info() == (1 << 29, 1 << 30)
+    for count in (0, 3, 20_000, 10_000_001):
+        values = np.arange(count, dtype=np.int32)
+        source, copy = Buffer.from_host(backend, values), Buffer(backend, values.nbytes)
+        backend.copy(copy.address, source.address, values.nbytes)
+        assert calls() == []  # no write waits for the stream
+        assert (copy.read(np.int32, (count,)) == values).all()
+        calls()
+    del source, copy
+    with pytest.raises(MemoryError, match="CUDA .* 2.00 GiB.* 512.00 MiB of 1.00 GiB is free"):
+        backend.allocate(2 << 30)
+    assert calls() == ["synchronize", "free"] * 3
+
+
+def check_launches():
+    backend = Device["CUDA"]
+    with ThreadPoolExecutor() as pool:
+        pool.submit(backend.launch, PLAIN, [256, 1 << 47]).result()
+    assert calls() == [f"launch kernel 3x1x1 64 65536 256 {1 << 47}"]
+    assert backend.measure(lambda: backend.launch(PLAIN, [0, 0])) == 0.25
+    assert [line.split()[1] for line in calls()] == ["delay", "kernel"]
+    with pytest.raises(DeviceError, match=r"\(1, 70000, 1\).*cuLaunchKernel.*INVALID_VALUE"):
+        backend.launch(dataclasses.replace(PLAIN, grid=(1, 70000, 1)), [0, 0])
+    with pytest.raises(CompileError, match="300000 bytes of shared memory"):
+        backend.prepare([dataclasses.replace(PLAIN, scratch_bytes=300_000)])
+
+    log_arguments(4)
+    program = triton(DESCRIPTOR, grid=5)
+    backend.launch(program, [256, 512])
+    graph = backend.graph([Launch(program, [256, 512])] * 2)
+    graph.rebind(1, [256, 512])
+    arguments = [list(map(int, line.split()[-4:])) for line in calls() if "kernel" in line]
+    assert all(each[:2] == [256, 512] and each[2] and not each[3] for each in arguments)
+    _, first, second, rebound = (each[2] for each in arguments)
+    assert abs(first - second) >= 5 * 128 and rebound == second
+
+
+def check_graphs():
+    backend = Device["CUDA"]
+    early = dataclasses.replace(PLAIN, dependent_launch=True)
+    empty = dataclasses.replace(PLAIN, grid=(0, 1, 1))
+    steps = [(early, []), (early, [0]), (empty, [1]), (PLAIN, [2]), (early, [0, 3, 3])]
+    graph = backend.graph([Launch(each, [1, 2], after) for each, after in steps])
+    graph.rebind(3, [3, 4])
+    graph.replay()
+    del graph
+    node = "node kernel 3x1x1 64 65536 1 2"
+    hopper = backend.target.capability == 90
+    assert calls() == [
+        node,
+        *([node, "programmatic 1 2"] if hopper else ["edge 1 2", node]),
+        *["edge 2 3", node, "edge 1 4", "edge 3 4", node, "upload"],
+        *["3 becomes kernel 3x1x1 64 65536 3 4", "replay", "destroy"],
+    ]
+    backend.graph([]).replay()
+    assert calls() == ["destroy"]
+
+
+def test_memory_launches_and_graphs(with_driver):
+    script = f"import {__name__} as t; t.check_memory(); t.check_graphs(); t.check_launches()"
+    assert with_driver(script).stderr == ""
+
+
+def test_graphs_before_hopper_have_plain_edges(with_driver):
+    assert with_driver(f"import {__name__} as t; t.check_graphs()", FAKE_MAJOR="8").stderr == ""
+
+
+def test_a_warm_start_runs_no_compiler(with_driver, tmp_path):
+    script = f"""
+        import subprocess, sys, {__name__} as t
+        from cuda.bindings import nvrtc
+        {{}}
+        t.Device["CUDA"].prepare([t.PLAIN, t.triton(t.DESCRIPTOR)])
+        print("triton" in sys.modules)
+    """
+    for sabotage in ("", "subprocess.Popen = nvrtc.nvrtcCreateProgram = None"):
+        folders = {"MINIGRAD_CACHE": str(tmp_path / "cache"), "TRITON_HOME": str(tmp_path)}
+        assert with_driver(script.format(sabotage), **folders).stdout == "False\n"
+    assert [each.name for each in tmp_path.iterdir()] == ["cache"]
+
+
+@pytest.mark.parametrize(
+    "hidden, settings, advice",
+    [
+        ("cuda.bindings", {}, 'pip install ".[cuda]"'),
+        ("triton", {}, "needs the triton package"),
+        ("nothing", {"FAKE_VERSION": "11080"}, "update the driver"),
+        ("nothing", {"FAKE_MAJOR": "7"}, "sm_80 or later"),
+    ],
+)
+def test_an_unusable_gpu_falls_back_with_one_warning(with_driver, hidden, settings, advice):
+    result = with_driver(f"import sys; sys.modules[{hidden!r}] = None; {DEFAULT}", **settings)
+    assert result.stdout == "CPU CPU\n"
+    assert result.stderr.count(advice) == 1
+
+
+def test_a_driver_without_a_gpu_falls_back_quietly(with_driver):
+    result = with_driver(DEFAULT, FAKE_GPUS="0")
+    assert (result.stdout, result.stderr) == ("CPU CPU\n", "")
+
+
+def test_a_missing_driver_says_what_to_install(monkeypatch):
+    def refuse(name):
+        raise OSError(name)
+
+    monkeypatch.setattr(ctypes, "CDLL", refuse)
+    with pytest.raises(DeviceError, match="no NVIDIA driver.*install"):
+        CUDABackend("CUDA")
