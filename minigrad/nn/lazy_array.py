@@ -40,7 +40,7 @@ class OpenFile:
             raise CheckpointError(f"{self.path} was changed after it was opened; load it again")
         if start < 0 or count < 0 or start + count > self.size:
             raise CheckpointError(
-                f"{self.path} is cut short: it has {self.size} bytes, and {start + count} are needed"
+                f"{self.path} is cut short: it has {self.size} bytes, not {start + count}"
             )
         if not count:
             return np.empty(0, np.uint8)

@@ -1,0 +1,249 @@
+"""Optimizers. They compute, and keep their state, in at least float32."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from minigrad.dtype import DType, dtypes, least_upper_dtype
+from minigrad.helpers import flatten
+from minigrad.tensor import Tensor
+
+__all__ = ["LAMB", "LARS", "SGD", "Adam", "AdamW", "Optimizer", "OptimizerGroup"]
+
+
+def _wide(*tensors: Tensor) -> DType:
+    return least_upper_dtype(dtypes.float32, *(tensor.dtype for tensor in tensors))
+
+
+def _zeros(param: Tensor) -> Tensor:
+    return Tensor.zeros(*param.shape, dtype=_wide(param), device=param.device, requires_grad=False)
+
+
+def _scalar(value: Tensor, param: Tensor) -> Tensor:
+    """A shared one-element tensor, fit for arithmetic with `param` whatever its rank and device."""
+    return value.reshape(()).to(param.device)
+
+
+def _norm(x: Tensor) -> Tensor:
+    return (x * x).sum().sqrt()
+
+
+def _check(name: str, value: float, below: float = float("inf")) -> None:
+    if not 0 <= value < below:
+        raise ValueError(f"optimizer: {name} must be in [0, {below}), got {value}")
+
+
+def allocate(tensors: Iterable[Tensor]) -> None:
+    """Stores those that are still only a formula, so the first step compiles as later ones do."""
+    if fresh := [tensor for tensor in tensors if tensor._cell.home is None]:
+        Tensor.realize(*fresh)
+
+
+class Optimizer:
+    """The base class. A subclass writes its update in `schedule_step_with_grads`.
+
+    Floats whose `requires_grad` is unset become parameters. The other tensors are `buffers`, which
+    each step realizes but does not train.
+    """
+
+    def __init__(self, params: Iterable[Tensor], lr: float) -> None:
+        if isinstance(params, Tensor):
+            raise TypeError(f"optimizer: expected a list of tensors, got {params!r} alone")
+        tensors = list({id(tensor): tensor for tensor in params}.values())
+        for tensor in tensors:
+            if not isinstance(tensor, Tensor):
+                kind = type(tensor).__name__
+                raise TypeError(f"optimizer: got a {kind}; pass nn.state.get_parameters(model)")
+        _check("lr", lr)
+        for tensor in tensors:
+            if tensor.requires_grad is None and tensor.dtype in dtypes.floats:
+                tensor.requires_grad = True
+        self.params = [tensor for tensor in tensors if tensor.requires_grad]
+        self.buffers = [tensor for tensor in tensors if not tensor.requires_grad]
+        if not self.params:
+            raise ValueError(f"optimizer: none of the {len(tensors)} tensors can be trained")
+        self.device = self.params[0].device
+        self.lr = Tensor([lr], self.device, _wide(*self.params), requires_grad=False)
+
+    def zero_grad(self) -> None:
+        for param in self.params:
+            param.grad = None
+
+    def step(self) -> None:
+        """Updates every parameter that has a gradient."""
+        Tensor.realize(*self.schedule_step())
+
+    def schedule_step(self) -> list[Tensor]:
+        """Assigns the update lazily, and returns the tensors to realize, perhaps with the loss."""
+        if not Tensor.training:
+            raise RuntimeError(
+                "optimizer: Tensor.training is off; step inside `with Tensor.train():`"
+            )
+        grads = [param.grad for param in self.params]
+        return self.schedule_step_with_grads(grads) + self.params + self.buffers
+
+    def schedule_step_with_grads(self, grads: Sequence[Tensor | None]) -> list[Tensor]:
+        """Assigns to the parameters and to the optimizer's state, and returns that state."""
+        raise NotImplementedError(f"{type(self).__name__} must define schedule_step_with_grads")
+
+    def _with_gradients(self, grads: Sequence[Tensor | None]) -> list[tuple[int, Tensor]]:
+        """The place and the gradient of each parameter that has one."""
+        found = []
+        for place, (param, grad) in enumerate(zip(self.params, grads, strict=True)):
+            if grad is not None:
+                if (grad.shape, grad.device) != (param.shape, param.device):
+                    raise ValueError(f"optimizer: the gradient {grad!r} does not fit {param!r}")
+                found.append((place, grad))
+        return found
+
+
+class OptimizerGroup(Optimizer):
+    """Several optimizers, stepped together in one schedule."""
+
+    def __init__(self, *optimizers: Optimizer) -> None:
+        self.optimizers = optimizers
+        self.params = flatten(optimizer.params for optimizer in optimizers)
+        self.buffers = flatten(optimizer.buffers for optimizer in optimizers)
+
+    def __getitem__(self, index: int) -> Optimizer:
+        return self.optimizers[index]
+
+    def schedule_step(self) -> list[Tensor]:
+        return flatten(optimizer.schedule_step() for optimizer in self.optimizers)
+
+
+class LARS(Optimizer):
+    """SGD whose rate for each parameter is scaled by `tcoef` |weight| / |gradient|.
+
+    With `classic` the rate is applied before the momentum, and otherwise after, as in PyTorch.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float = 0.001,
+        momentum: float = 0.9,
+        weight_decay: float = 1e-4,
+        nesterov: bool = False,
+        classic: bool = True,
+        tcoef: float = 0.001,
+    ) -> None:
+        _check("momentum", momentum)
+        _check("weight_decay", weight_decay)
+        super().__init__(params, lr)
+        self.momentum, self.wd, self.tcoef = momentum, weight_decay, tcoef
+        self.nesterov, self.classic = nesterov, classic
+        self.b = [_zeros(param) for param in self.params] if momentum else []
+
+    def schedule_step_with_grads(self, grads: Sequence[Tensor | None]) -> list[Tensor]:
+        updates = self._with_gradients(grads)
+        allocate(self.params + self.b)
+        for place, grad in updates:
+            param = self.params[place]
+            weight, update = (each.detach().cast(_wide(param)) for each in (param, grad))
+            rate = _scalar(self.lr, param).cast(weight.dtype)
+            if self.tcoef:
+                size, slope = _norm(weight), _norm(update)
+                trust = self.tcoef * size / (slope + self.wd * size)
+                rate = rate * ((size > 0) & (slope > 0)).where(trust, 1.0)
+            if self.wd:
+                update = update + self.wd * weight
+            if self.classic:
+                update = update * rate
+            if self.momentum:
+                velocity = self.b[place].assign(self.momentum * self.b[place] + update)
+                update = update + self.momentum * velocity if self.nesterov else velocity
+            param.assign((weight - (update if self.classic else update * rate)).cast(param.dtype))
+        return list(self.b)
+
+
+class SGD(LARS):
+    """Stochastic gradient descent, with optional momentum."""
+
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float = 0.001,
+        momentum: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        classic: bool = False,
+    ) -> None:
+        super().__init__(params, lr, momentum, weight_decay, nesterov, classic, tcoef=0.0)
+
+
+class LAMB(Optimizer):
+    """AdamW whose rate for each parameter is scaled by |weight| / |update|, unless `adam`."""
+
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float = 0.001,
+        b1: float = 0.9,
+        b2: float = 0.999,
+        eps: float = 1e-6,
+        weight_decay: float = 0.0,
+        adam: bool = False,
+    ) -> None:
+        _check("b1", b1, below=1)
+        _check("b2", b2, below=1)
+        _check("eps", eps)
+        _check("weight_decay", weight_decay)
+        super().__init__(params, lr)
+        self.b1, self.b2, self.eps, self.wd, self.adam = b1, b2, eps, weight_decay, adam
+        # b1 and b2 to the power of the step. In float32, 1 - 0.999 would keep only four digits.
+        self.b1_t = Tensor([1.0], self.device, dtypes.float64, requires_grad=False)
+        self.b2_t = Tensor([1.0], self.device, dtypes.float64, requires_grad=False)
+        self.m = [_zeros(param) for param in self.params]
+        self.v = [_zeros(param) for param in self.params]
+
+    def schedule_step_with_grads(self, grads: Sequence[Tensor | None]) -> list[Tensor]:
+        updates = self._with_gradients(grads)
+        allocate(self.params + self.m + self.v)
+        corrections = [
+            (1 / (1 - power.assign(power * decay))).cast(self.lr.dtype).contiguous()
+            for power, decay in ((self.b1_t, self.b1), (self.b2_t, self.b2))
+        ]
+        for place, grad in updates:
+            param, mean, square = self.params[place], self.m[place], self.v[place]
+            weight, grad = (each.detach().cast(mean.dtype) for each in (param, grad))
+            rate, first, second = (
+                _scalar(each, param).cast(mean.dtype) for each in (self.lr, *corrections)
+            )
+            mean.assign(self.b1 * mean + (1 - self.b1) * grad)
+            square.assign(self.b2 * square + (1 - self.b2) * (grad * grad))
+            update = mean * first / ((square * second).sqrt() + self.eps)
+            if self.wd:
+                update = update + self.wd * weight
+            if not self.adam:
+                size, length = _norm(weight), _norm(update)
+                rate = rate * ((size > 0) & (length > 0)).where(size / length, 1.0)
+            param.assign((weight - rate * update).cast(param.dtype))
+        return [self.b1_t, self.b2_t, *self.m, *self.v]
+
+
+class AdamW(LAMB):
+    """Adam with weight decay that is applied apart from the gradient."""
+
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float = 0.001,
+        b1: float = 0.9,
+        b2: float = 0.999,
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+    ) -> None:
+        super().__init__(params, lr, b1, b2, eps, weight_decay, adam=True)
+
+
+class Adam(AdamW):
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float = 0.001,
+        b1: float = 0.9,
+        b2: float = 0.999,
+        eps: float = 1e-8,
+    ) -> None:
+        super().__init__(params, lr, b1, b2, eps, weight_decay=0.0)

@@ -1,0 +1,114 @@
+"""Finds the tensors in a model, and gives them new values."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Iterable, MutableMapping
+from typing import Any
+
+from minigrad.engine.jit import TinyJit
+from minigrad.helpers import DEBUG, Timing
+from minigrad.nn.safetensors_file import safe_load, safe_load_metadata, safe_save
+from minigrad.nn.torch_file import torch_load
+from minigrad.tensor import Tensor
+
+__all__ = [
+    *("get_parameters", "get_state_dict", "load_state_dict"),
+    *("safe_load", "safe_load_metadata", "safe_save", "torch_load"),
+]
+
+
+def _members(item: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(item, types.ModuleType | TinyJit):
+        return ()
+    if isinstance(item, tuple) and hasattr(item, "_fields"):
+        return zip(item._fields, item, strict=True)
+    attributes = list(getattr(item, "__dict__", {}).items())
+    if isinstance(item, type):  # a class can serve as a namespace of layers
+        return [(name, value) for name, value in attributes if not name.startswith("__")]
+    if isinstance(item, dict):
+        return [*item.items(), *attributes]
+    if isinstance(item, list | tuple):
+        return [*enumerate(item), *attributes]
+    slots = [name for kind in type(item).__mro__ for name in vars(kind).get("__slots__", ())]
+    return attributes + [(n, getattr(item, n, None)) for n in slots if not n.startswith("__")]
+
+
+def get_state_dict(obj: Any, prefix: str = "", tensor_type: type = Tensor) -> dict[str, Any]:
+    """Each tensor under `obj`'s attributes, lists and dicts, by its path: `layers.0.weight`."""
+    found = {}
+    stack: list[tuple[str, Any, tuple[int, ...]]] = [(prefix, obj, ())]
+    while stack:
+        path, item, ancestors = stack.pop()
+        if isinstance(item, tensor_type):
+            found[path.strip(".")] = item
+        elif not isinstance(item, Tensor | str | int | float) and id(item) not in ancestors:
+            ancestors = (*ancestors, id(item))  # a layer may refer back to the model that holds it
+            stack += [(f"{path}{key}.", value, ancestors) for key, value in _members(item)][::-1]
+    return found
+
+
+def get_parameters(obj: Any) -> list[Tensor]:
+    """Each tensor under `obj`, once for each path that leads to it."""
+    return list(get_state_dict(obj).values())
+
+
+def _copy(source: Tensor, device: str) -> Tensor:
+    """A tensor of its own with `source`'s value. One still on the disk is simply read again."""
+    buffer = source.node.buffer
+    if buffer is not None and buffer._load is not None and source._view is None:
+        return Tensor._deferred(buffer._load, source.dtype, source.shape, device)
+    return Tensor(source, device)
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+
+
+def load_state_dict(
+    model: Any,
+    state_dict: MutableMapping[str, Tensor],
+    strict: bool = True,
+    verbose: bool = True,
+    consume: bool = False,
+    realize: bool = True,
+) -> list[Tensor]:
+    """Copies `state_dict`'s values, with their dtypes, into `model`. Returns the tensors changed.
+
+    With `strict`, each of the model's tensors must be given, under any one of its paths. `consume`
+    removes the entries as they are used. If there is an error, nothing has been changed.
+    """
+    targets = get_state_dict(model)
+    given = [name for name in targets if name in state_dict]
+    chosen = {id(targets[name]): name for name in given}
+    missing = [name for name, target in targets.items() if id(target) not in chosen]
+    if missing and strict:
+        raise KeyError(f"load_state_dict: the state dict lacks {_listed(missing)}")
+    for name in given:
+        source, target = state_dict[name], targets[name]
+        if not isinstance(source, Tensor):
+            raise TypeError(f"load_state_dict: {name} is a {type(source).__name__}, not a Tensor")
+        # PyTorch stores counters such as num_batches_tracked without an axis.
+        if source.shape != target.shape and {source.shape, target.shape} != {(), (1,)}:
+            raise ValueError(f"load_state_dict: {name} is {target!r}, but was given {source!r}")
+    if DEBUG >= 1 and (unused := [name for name in state_dict if name not in targets]):
+        print(f"load_state_dict: the model has no place for {_listed(unused)}")
+
+    # All values are taken before any is written, as the sources may be the model's own tensors.
+    copies = {name: _copy(state_dict[name], targets[name].device) for name in chosen.values()}
+    for name in given if consume else ():
+        del state_dict[name]
+    with Timing(f"loaded {len(chosen)} tensors in ", enabled=verbose):
+        for name in chosen.values():
+            target, value = targets[name], copies.pop(name)
+            if value.shape != target.shape:
+                value = Tensor(value.reshape(target.shape), value.device)
+            in_use = target._cell.home is not None or target._view is not None
+            if in_use and target.dtype is value.dtype:
+                target.assign(value)  # in place, so views and captured steps see the new value
+            else:
+                target.replace(value)
+            del value
+            if realize:
+                target.realize()._cell.node.buffer.address  # noqa: B018 (reads it from the disk)
+    return [targets[name] for name in chosen.values()]
