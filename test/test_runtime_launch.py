@@ -100,12 +100,12 @@ def test_threads_work_side_by_side_with_their_own_aligned_scratch():
     body = """
         *(volatile long *)(scratch + 99992) = i;
         __atomic_add_fetch(b, 1, __ATOMIC_SEQ_CST);
-        for (long spin = 0; *(volatile int *)b < 3 && spin < 20000000000; spin++) {}
-        a[i] = *b == 3 && *(volatile long *)(scratch + 99992) == i && (long)scratch % 256 == 0;
+        for (long spin = 0; *(volatile int *)b < 5 && spin < 20000000000; spin++) {}
+        a[i] = *b == 5 && *(volatile long *)(scratch + 99992) == i && (long)scratch % 256 == 0;
     """
-    program = c(body, [dtypes.int32] * 2, grid=3, scratch_bytes=100_000)
-    with Context(THREADS=3):
-        assert run(Device["CPU"], program, *np.zeros((2, 3), np.int32)).all()
+    program = c(body, [dtypes.int32] * 2, grid=5, scratch_bytes=100_000)
+    with Context(THREADS=5):
+        assert run(Device["CPU"], program, *np.zeros((2, 5), np.int32)).all()
 
 
 def test_bad_cpu_launches_are_errors():

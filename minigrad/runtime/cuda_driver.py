@@ -85,7 +85,7 @@ class Driver:
         return self._check(function, self._in_context(function, *arguments))
 
     def attribute(self, name: str) -> int:
-        key = self.api.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+        key = getattr(self.api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return self._query(self.api.cuDeviceGetAttribute, key, self._device)
 
     def synchronize(self) -> None:

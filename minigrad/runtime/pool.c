@@ -10,6 +10,7 @@
 enum {
     ALIGNMENT = 256,
     CHUNKS_PER_THREAD = 8,
+    MOST_THREADS = 1024,  // as in cpu.py
     SPIN_NANOSECONDS = 50000,  // covers the gap between launches; longer would starve other work
     STACK_BYTES = 8 << 20,
 };
@@ -21,7 +22,7 @@ typedef struct {
     void *arguments[];
 } Launch;
 
-// Where threads sleep until a condition holds.
+// Where one thread sleeps until a condition holds.
 typedef struct {
     pthread_mutex_t mutex;
     pthread_cond_t changed;
@@ -36,7 +37,7 @@ static struct {
     Launch *launch;
     long chunks;
     atomic_int out_of_memory;
-    Gate work, done;
+    Gate work[MOST_THREADS], done;
     _Alignas(128) atomic_long unclaimed;
     _Alignas(128) atomic_long unfinished;
 } pool;
@@ -87,7 +88,7 @@ static void wake(Gate *gate) {
     if (!gate->sleepers) return;
     pthread_mutex_lock(&gate->mutex);
     pthread_mutex_unlock(&gate->mutex);
-    pthread_cond_broadcast(&gate->changed);
+    pthread_cond_signal(&gate->changed);
 }
 
 static int has_work(long helper) { return pool.unclaimed > 0 && helper < pool.helpers; }
@@ -98,7 +99,10 @@ static long chunk_start(long chunk) {
     return chunk * size + (chunk < longer ? chunk : longer);
 }
 
+// The caller is helper -1. Each thread wakes two more, so no more wake than the launch can use.
 static void run_chunks(long helper) {
+    for (long next = 2 * helper + 2; next < 2 * helper + 4; next++)
+        if (has_work(next)) wake(&pool.work[next]);
     for (long left; (left = pool.unclaimed) > 0 && helper < pool.helpers;) {
         if (!atomic_compare_exchange_weak(&pool.unclaimed, &left, left - 1)) continue;
         long chunk = pool.chunks - left;
@@ -110,7 +114,7 @@ static void run_chunks(long helper) {
 
 static void *helper_main(void *number) {
     for (;;) {
-        wait_until(&pool.work, has_work, (long)number);
+        wait_until(&pool.work[(long)number], has_work, (long)number);
         run_chunks((long)number);
     }
     return NULL;
@@ -143,7 +147,6 @@ static int run_launch(Launch *launch, long threads) {
     pool.helpers = (launch->items < threads ? launch->items : threads) - 1;
     pool.unfinished = pool.chunks;
     pool.unclaimed = pool.chunks;
-    wake(&pool.work);
     run_chunks(-1);
     if (pool.unfinished) wait_until(&pool.done, is_finished, 0);
     int failed = atomic_exchange(&pool.out_of_memory, 0);
@@ -161,7 +164,8 @@ long run_launches(Launch *launch, long count, long threads) {
 // A forked child has none of its parent's helpers, and starts its own when it needs them.
 static void reset(void) {
     pool.owned = pool.started = pool.unclaimed = pool.unfinished = pool.out_of_memory = 0;
-    pool.work = pool.done = (Gate){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0};
+    pool.done = (Gate){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0};
+    for (int helper = 0; helper < MOST_THREADS; helper++) pool.work[helper] = pool.done;
 }
 
 __attribute__((constructor)) static void initialize(void) {

@@ -7,11 +7,22 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, INVALID_IMAGE = 200, NO_CONTEXT = 201 };
+enum {
+    INVALID_VALUE = 1,
+    OUT_OF_MEMORY = 2,
+    NO_DEVICE = 100,
+    INVALID_IMAGE = 200,
+    NO_CONTEXT = 201
+};
 enum { CONTEXT = 0xc0, STREAM = 0x50, GRAPH = 0x60, EXECUTABLE = 0x70 };
 
 typedef struct { char *name; int shared_limit; } Function;
-typedef struct { Function *function; unsigned grid[3], block[3], shared; long **arguments; void *rest[3]; } Node;
+typedef struct {
+    Function *function;
+    unsigned grid[3], block[3], shared;
+    long **arguments;
+    void *rest[3];
+} Node;
 
 char driver_log[1 << 20];
 int logged_arguments = 2;  // the real driver learns this from the cubin
@@ -21,7 +32,9 @@ static long nodes;
 #define LOG(...) sprintf(driver_log + strlen(driver_log), __VA_ARGS__)
 #define REQUIRE(condition) if (depth != 1) return NO_CONTEXT; if (!(condition)) return INVALID_VALUE
 
-static int setting(const char *name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
+static int setting(const char *name, int otherwise) {
+    return getenv(name) ? atoi(getenv(name)) : otherwise;
+}
 
 int cuGetProcAddress_v2(const char *name, void **function, int version, long flags, int *status) {
     *function = dlsym(dlopen("libcuda.so.1", RTLD_NOW), name);
@@ -40,15 +53,25 @@ int cuDeviceGetAttribute(int *value, int which, int device) {
 int cuDevicePrimaryCtxRetain(long *context, int device) { *context = CONTEXT; return 0; }
 int cuCtxPushCurrent(long context) { depth++; REQUIRE(context == CONTEXT); return 0; }
 int cuCtxPopCurrent(long *context) { depth--; return 0; }
-int cuStreamCreate(long *stream, unsigned flags) { REQUIRE(flags == 1); *stream = STREAM; return 0; }
+int cuStreamCreate(long *stream, unsigned flags) {
+    REQUIRE(flags == 1);
+    *stream = STREAM;
+    return 0;
+}
 int cuStreamSynchronize(long stream) { REQUIRE(stream == STREAM); LOG("synchronize\n"); return 0; }
 
-int cuMemGetInfo(long *free, long *total) { REQUIRE(1); *free = 1L << 29, *total = 1L << 30; return 0; }
+int cuMemGetInfo(long *free, long *total) {
+    REQUIRE(1);
+    *free = 1L << 29, *total = 1L << 30;
+    return 0;
+}
 int cuMemAlloc(void **address, size_t size) {
     REQUIRE(size);
     return size > 1L << 30 || posix_memalign(address, 256, size) ? OUT_OF_MEMORY : 0;
 }
-int cuMemHostAlloc(void **address, size_t size, unsigned flags) { return cuMemAlloc(address, size); }
+int cuMemHostAlloc(void **address, size_t size, unsigned flags) {
+    return cuMemAlloc(address, size);
+}
 int cuMemFree(void *address) { REQUIRE(address); free(address); LOG("free\n"); return 0; }
 #define COPY(name) int name(void *to, void *from, size_t size, long stream) { \
     REQUIRE(stream == STREAM); memcpy(to, from, size); return 0; }
@@ -57,7 +80,11 @@ COPY(cuMemcpyHtoDAsync) COPY(cuMemcpyDtoHAsync) COPY(cuMemcpyDtoDAsync)
 int cuEventCreate(void **event, unsigned flags) { REQUIRE(1); *event = malloc(1); return 0; }
 int cuEventRecord(void *event, long stream) { REQUIRE(event && stream == STREAM); return 0; }
 int cuEventSynchronize(void *event) { REQUIRE(event); return 0; }
-int cuEventElapsedTime(float *ms, void *start, void *end) { REQUIRE(start != end); *ms = 250; return 0; }
+int cuEventElapsedTime(float *ms, void *start, void *end) {
+    REQUIRE(start != end);
+    *ms = 250;
+    return 0;
+}
 int cuEventDestroy(void *event) { REQUIRE(event); free(event); return 0; }
 
 int cuModuleLoadData(long *module, char *image) {
@@ -80,7 +107,8 @@ static int describe(const char *verb, Node *node) {
     unsigned *grid = node->grid, *block = node->block;
     REQUIRE(node->shared <= node->function->shared_limit && grid[1] < 65536);
     REQUIRE(block[1] == 1 && block[2] == 1 && !node->rest[0] && !node->rest[1] && !node->rest[2]);
-    LOG("%s %s %ux%ux%u %u %u", verb, node->function->name, grid[0], grid[1], grid[2], block[0], node->shared);
+    LOG("%s %s %ux%ux%u %u %u", verb, node->function->name, grid[0], grid[1], grid[2], block[0],
+        node->shared);
     for (int i = 0; i < logged_arguments; i++) {
         REQUIRE(node->arguments[i] == node->arguments[0] + i);  // as a struct of pointers needs
         LOG(" %ld", *node->arguments[i]);

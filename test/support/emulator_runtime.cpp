@@ -1,7 +1,8 @@
 // Runs a grid of CUDA threads as fibers, and checks each access that they make.
 //
-// Kernels are compiled so that they call the sanitizers' hooks, and the hooks are defined here. So a
-// bad access is known to the byte, and ends the launch with a message instead of ending the process.
+// Kernels are compiled so that they call the sanitizers' hooks, and the hooks are defined here. So
+// a bad access is known to the byte, and ends the launch with a message instead of ending the
+// process.
 
 #define EMULATOR_RUNTIME
 #include <stdio.h>
@@ -13,7 +14,14 @@
 struct Kernel { void (*entry)(Word *slots); char *library, *shared_start, *shared_end; };
 struct Range { Word start, end; };
 enum State { READY, AT_WARP, AT_BLOCK, FINISHED };
-struct Fiber { void *jump[5]; State state; Exchange kind; unsigned mask; int source; Word sent, received; };
+struct Fiber {
+    void *jump[5];
+    State state;
+    Exchange kind;
+    unsigned mask;
+    int source;
+    Word sent, received;
+};
 
 constexpr int MOST_THREADS = 1024, MOST_SHARED = 256 << 10;
 constexpr long STACK_BYTES = (512 << 10) + 192;  // not a power of two, to spread over cache sets
@@ -27,7 +35,13 @@ static Fiber fibers[MOST_THREADS];
 static int started;  // the fibers that are parked at the top of `fiber_main`
 static void *scheduler[5];
 static char fault[512];
-static struct { Kernel *kernel; Word *slots; long pointers, shared_bytes; Range *ranges; long range_count; } launch;
+static struct {
+    Kernel *kernel;
+    Word *slots;
+    long pointers, shared_bytes;
+    Range *ranges;
+    long range_count;
+} launch;
 
 __attribute__((noipa)) static void jump(void **to) { __builtin_longjmp(to, 1); }
 __attribute__((noipa)) static void swap(void **from, void **to) {
@@ -56,7 +70,8 @@ __attribute__((noipa)) static void start_fiber(int thread) {
 
 extern "C" void __syncthreads() { pause_as(AT_BLOCK); }
 extern "C" Word emulator_exchange(Exchange kind, unsigned mask, Word value, int source_lane) {
-    if (!(mask >> threadIdx.x % 32 & 1)) emulator_fault("a warp operation whose mask omits the caller");
+    if (!(mask >> threadIdx.x % 32 & 1))
+        emulator_fault("a warp operation whose mask omits the caller");
     Fiber &fiber = fibers[threadIdx.x];
     fiber.kind = kind, fiber.mask = mask, fiber.sent = value, fiber.source = source_lane;
     return pause_as(AT_WARP).received;
@@ -73,7 +88,8 @@ static bool exchange(Fiber *warp, int lanes, Fiber &leader) {
     for (int lane = 0; lane < lanes; lane++) {
         Fiber &fiber = warp[lane];
         if (!(leader.mask >> lane & 1) || fiber.state == FINISHED) continue;
-        if (fiber.state != AT_WARP || fiber.mask != leader.mask || fiber.kind != leader.kind) return false;
+        if (fiber.state != AT_WARP || fiber.mask != leader.mask || fiber.kind != leader.kind)
+            return false;
         present |= 1u << lane, votes |= unsigned(fiber.sent & 1) << lane;
     }
     for (int lane = 0; lane < lanes; lane++) {
@@ -117,14 +133,16 @@ static void run_block(int threads, bool backwards) {
             State &state = fibers[thread].state;
             if (state == AT_BLOCK) state = READY, waiting = true;
             if (state == AT_WARP)
-                snprintf(fault, sizeof fault, "a deadlock: thread %d waits for lanes that never come", thread);
+                snprintf(fault, sizeof fault,
+                         "a deadlock: thread %d waits for lanes that never come", thread);
         }
     }
 }
 
 // `ranges` is the device memory that the kernel may touch, in order. Returns a fault, or "".
 extern "C" const char *emulator_launch(Kernel *kernel, Word *slots, long pointers, Range *ranges,
-                                       long range_count, Index *grid, long threads, long shared_bytes) {
+                                       long range_count, Index *grid, long threads,
+                                       long shared_bytes) {
     launch = {kernel, slots, pointers, shared_bytes, ranges, range_count};
     gridDim = *grid, blockDim = {unsigned(threads), 1, 1};
     if (*fault) *fault = started = 0;  // those fibers stopped inside a kernel
@@ -146,7 +164,9 @@ static void check(Word address, Word size, const char *verb) {
     Range *range = launch.ranges;
     for (long count = launch.range_count; count > 1; count -= count / 2)
         if (range[count / 2].start <= address) range += count / 2;
-    if (launch.range_count && within(address, size, (void *)range->start, range->end - range->start)) return;
+    if (launch.range_count &&
+        within(address, size, (void *)range->start, range->end - range->start))
+        return;
     Kernel &kernel = *launch.kernel;
     if (within(address, size, kernel.library, kernel.shared_end - kernel.library)) return;
     if (within(address, size, emulator_dynamic_shared, launch.shared_bytes)) return;
@@ -160,7 +180,8 @@ static void check(Word address, Word size, const char *verb) {
         long offset = address - launch.slots[each];
         if (__builtin_labs(offset) < __builtin_labs(nearest)) nearest = offset, pointer = each;
     }
-    int length = sprintf(reason, "an out-of-bounds %s of %llu bytes, at byte %ld of ", verb, size, nearest);
+    int length =
+        sprintf(reason, "an out-of-bounds %s of %llu bytes, at byte %ld of ", verb, size, nearest);
     sprintf(reason + length, pointer < 0 ? "shared memory" : "pointer %ld", pointer);
     emulator_fault(reason);
 }

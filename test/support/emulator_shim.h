@@ -1,4 +1,5 @@
-// What CUDA C takes for granted, for a host compiler. It includes nothing, so that it compiles fast.
+// What CUDA C takes for granted, for a host compiler. It includes nothing, so that it compiles
+// fast.
 
 struct Index { unsigned x, y, z; };
 typedef unsigned long long Word;
