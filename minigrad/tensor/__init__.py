@@ -1,7 +1,151 @@
 """The user's API, one topic a file. Each topic's class extends the one before it."""
 
-from minigrad.tensor.autograd import Autograd
+from __future__ import annotations
+
+import builtins
+import contextlib
+import copy
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn, Self, overload
+
+import numpy as np
+
+from minigrad.dtype import dtypes
+from minigrad.ir.node import Shape
+from minigrad.ir.ops import Op
+from minigrad.runtime.devices import Device
+from minigrad.tensor.checks import OperandError, to_axis
+from minigrad.tensor.losses import Losses
+
+__all__ = ["OperandError", "Tensor"]
 
 
-class Tensor(Autograd):
+@contextlib.contextmanager
+def _mode(name: str, value: bool) -> Iterator[None]:
+    before = getattr(Tensor, name)
+    setattr(Tensor, name, value)
+    try:
+        yield
+    finally:
+        setattr(Tensor, name, before)
+
+
+class Tensor(Losses):
     """A lazy array. Operations build a graph, which runs when a value is needed."""
+
+    @staticmethod
+    def train(mode: builtins.bool = True) -> contextlib._GeneratorContextManager[None]:
+        """Sets `Tensor.training` for a block or a function."""
+        return _mode("training", mode)
+
+    @staticmethod
+    def test(mode: builtins.bool = True) -> contextlib._GeneratorContextManager[None]:
+        """Sets `Tensor.no_grad` for a block or a function."""
+        return _mode("no_grad", mode)
+
+    @overload
+    def size(self, dim: None = None) -> Shape: ...
+    @overload
+    def size(self, dim: builtins.int) -> builtins.int: ...
+    def size(self, dim: builtins.int | None = None) -> Shape | builtins.int:
+        return self.shape if dim is None else self._length("size", dim)[1]
+
+    def element_size(self) -> builtins.int:
+        return self.dtype.itemsize
+
+    def nbytes(self) -> builtins.int:
+        return self.numel() * self.dtype.itemsize
+
+    def is_floating_point(self) -> builtins.bool:
+        return self.dtype.is_float
+
+    def float(self) -> Self:
+        return self.cast(dtypes.float32)
+
+    def half(self) -> Self:
+        return self.cast(dtypes.float16)
+
+    def int(self) -> Self:
+        return self.cast(dtypes.int32)
+
+    def bool(self) -> Self:
+        return self.cast(dtypes.bool)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(f"{self!r} has no truth value; use .item(), .any() or `is not None`")
+
+    def __array__(self, dtype: Any = None, copy: builtins.bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError(f"{self!r} cannot become an array without a copy")
+        return np.asarray(self.numpy(), dtype)
+
+    def data(self) -> memoryview:
+        """A copy of the elements. bfloat16, which has no format code, is given as its bits."""
+        array = self._read()
+        return (array.view(np.uint16) if self.dtype is dtypes.bfloat16 else array).data
+
+    def _copy_on(self, device: str) -> Self:
+        result = self._computed(self.node.to(device))
+        if not self.requires_grad:
+            result.requires_grad = self.requires_grad
+        if self._is_leaf and self._grad is not None and self.grad is not None:
+            result.grad = self.grad._copy_on(device)
+        return result
+
+    def clone(self) -> Self:
+        """A copy, through which gradients flow."""
+        return self._copy_on(self.device)
+
+    def to(self, device: str | Sequence[str] | None) -> Self:
+        """This tensor if it is on `device`, and otherwise a copy through which gradients flow."""
+        if isinstance(device, tuple | list):
+            return self.shard(device)
+        name = Device.canonicalize(device)  # type: ignore[arg-type]
+        return self if name == self.device else self._copy_on(name)
+
+    def to_(self, device: str | Sequence[str] | None) -> Self:
+        """Moves this tensor, and its gradient, to `device`."""
+        moved = self.to(device)
+        if moved is not self:
+            if self.grad is not None:
+                self.grad.to_(moved.device)
+            self.replace(self._computed(moved.node.mark(Op.DETACH)) if self._is_leaf else moved)
+        return self
+
+    def shard(self, devices: Sequence[str], axis: builtins.int | None = None) -> Self:
+        """A tensor lives on one device, so this puts all of it on the first of `devices`."""
+        names = [Device.canonicalize(device) for device in devices]
+        if not names:
+            raise OperandError("shard: no devices were given")
+        if axis is not None:
+            to_axis("shard", axis, self.ndim)
+        if len(set(names)) > 1:
+            message = f"shard: using only {names[0]}; for several devices, see minigrad.distributed"
+            warnings.warn(message, stacklevel=2)
+        return self.to(names[0])
+
+    def shard_(self, devices: Sequence[str], axis: builtins.int | None = None) -> Self:
+        return self.to_(self.shard(devices, axis).device)
+
+    def kernelize(self, *others: Self) -> Self:
+        """Does nothing: kernels are formed by `realize`."""
+        return self
+
+    def fuse(self) -> Self:
+        """The same value: the compiler fuses whatever it can, unasked."""
+        return self._computed(self.node)
+
+    def __copy__(self) -> Self:
+        return self._computed(self.node.mark(Op.DETACH), self.requires_grad)
+
+    def __deepcopy__(self, memo: dict[builtins.int, Any]) -> Self:
+        """The value and the gradient, without their history. Nothing is computed yet."""
+        result = memo[id(self)] = self.__copy__()
+        if self._grad is not None:
+            result.grad = copy.deepcopy(self.grad, memo)
+        return result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = None if self._grad is None else {"_grad": self.grad}
+        return Tensor, (self._read(), self.device, self.dtype, self.requires_grad), state

@@ -1,0 +1,193 @@
+"""Views: other shapes and parts of the same elements. Writes to a view reach its base."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+from minigrad.engine.scalars import Symbol
+from minigrad.helpers import ceil_div
+from minigrad.ir.node import Node, Shape, positions
+from minigrad.ir.ops import Op
+from minigrad.tensor.checks import (
+    OperandError,
+    Sizes,
+    broadcast_to,
+    integers,
+    one_of,
+    to_axis,
+    to_shape,
+    unpack,
+)
+from minigrad.tensor.creation import Creation
+
+
+class Moving(NamedTuple):
+    """A run of elements whose start is supplied when the kernel runs."""
+
+    start: Symbol
+    length: int
+
+
+def moving_run(start: Any, stop: Any, size: int) -> Moving | None:
+    """`start:stop` as a run that one kernel serves for every value of `start`, if it is one."""
+    if not isinstance(start, Symbol) or not isinstance(stop, Symbol):
+        return None
+    length = stop - start
+    if isinstance(length, int) and length > 0 and start.within(0, size - length):
+        return Moving(start, length)
+    return None
+
+
+def select(node: Node, parts: Sequence[range | Moving]) -> Node:
+    """The given part of each axis."""
+    pairs = list(zip(parts, node.shape, strict=True))
+    # An empty range may start anywhere, even before the axis.
+    node = node.slice([range(n) if isinstance(p, Moving) else p or range(0) for p, n in pairs])
+    if not any(isinstance(part, Moving) for part in parts):
+        return node
+    shape = tuple(part.length if isinstance(part, Moving) else len(part) for part in parts)
+    index = all_positions(shape, node.device)
+    for axis, (part, size) in enumerate(pairs):
+        if isinstance(part, Moving):
+            # The clamp changes no value; it lets the compiler prove that no bounds check is needed.
+            start = part.start.node(node.device).apply(Op.MAX, 0).apply(Op.MIN, size - part.length)
+            index[axis] = index[axis] + start.cast(index[axis].dtype)
+    return node.gather(index)
+
+
+def all_positions(shape: Shape, device: str) -> list[Node]:
+    return [positions(shape, axis, device) for axis in range(len(shape))]
+
+
+def inserted(shape: Shape, axis: int, size: int = 1) -> Shape:
+    return (*shape[:axis], size, *shape[axis:])
+
+
+class Movement(Creation):
+    def reshape(self, shape: Sizes, *args: Sizes) -> Self:
+        """-1 stands for whatever size is left, and None for the axis's present size."""
+        node, given = self.node, unpack((shape, *args))
+        kept = [node.shape[i] if n is None and i < self.ndim else n for i, n in enumerate(given)]
+        sizes = integers("reshape", kept)
+        if sizes.count(-1) == 1 and (known := -math.prod(sizes)) > 0:
+            sizes = tuple([node.size // known if size == -1 else size for size in sizes])
+        if math.prod(sizes) != node.size or (sizes and min(sizes) < 0):
+            raise OperandError(f"reshape: cannot give {self!r} the shape {given}")
+        return self._viewed(node.reshape(sizes))
+
+    view = reshape
+
+    def expand(self, shape: Sizes, *args: Sizes) -> Self:
+        """Repeats axes of size 1 without copying. -1 or None keeps an axis as it is."""
+        given = unpack((shape, *args))
+        pairs = itertools.zip_longest(reversed(self.shape), reversed(given), fillvalue=1)
+        sizes = [own if size is None or size == -1 else size for own, size in pairs][::-1]
+        return self._viewed(broadcast_to("expand", self.node, to_shape("expand", sizes)))
+
+    def permute(self, order: Sizes, *args: int) -> Self:
+        given, rank = unpack((order, *args)), self.ndim
+        axes = [to_axis("permute", axis, rank) for axis in given]
+        if sorted(axes) != list(range(rank)):
+            raise OperandError(f"permute: {given} is not an order of the axes of {self!r}")
+        return self._viewed(self.node.permute(axes))
+
+    def transpose(self, dim0: int = 1, dim1: int = 0) -> Self:
+        first, second = to_axis("transpose", dim0, self.ndim), to_axis("transpose", dim1, self.ndim)
+        return self if first == second else self._viewed(self.node.swap(first, second))
+
+    @property
+    def T(self) -> Self:
+        return self.transpose() if self.ndim > 1 else self
+
+    def squeeze(self, dim: int | None = None) -> Self:
+        axis = None if dim is None else to_axis("squeeze", dim, self.ndim)
+        shape = [n for i, n in enumerate(self.shape) if n != 1 or axis not in (None, i)]
+        return self._viewed(self.node.reshape(shape))
+
+    def unsqueeze(self, dim: int) -> Self:
+        axis = to_axis("unsqueeze", dim, self.ndim + 1)
+        return self._viewed(self.node.reshape(inserted(self.shape, axis)))
+
+    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Self:
+        shape = self.shape
+        first, last = (to_axis("flatten", axis, len(shape)) for axis in (start_dim, end_dim))
+        if first > last:
+            raise OperandError(f"flatten: axis {start_dim} of {self!r} comes after axis {end_dim}")
+        merged = math.prod(shape[first : last + 1])
+        return self._viewed(self.node.reshape((*shape[:first], merged, *shape[last + 1 :])))
+
+    def unflatten(self, dim: int, sizes: Sequence[Sizes]) -> Self:
+        axis, shape = to_axis("unflatten", dim, self.ndim), self.shape
+        parts = integers("unflatten", sizes)
+        if shape and parts.count(-1) == 1 and (known := -math.prod(parts)) > 0:
+            parts = tuple(shape[axis] // known if size == -1 else size for size in parts)
+        if not shape or math.prod(parts) != shape[axis] or min(parts, default=0) < 0:
+            raise OperandError(f"unflatten: cannot split axis {dim} of {self!r} into {sizes}")
+        return self._viewed(self.node.reshape((*shape[:axis], *parts, *shape[axis + 1 :])))
+
+    def shrink(self, arg: Sequence[tuple[Sizes, Sizes] | None]) -> Self:
+        """Keeps `(start, stop)` of each axis; None keeps all of it."""
+        if len(arg) != self.ndim:
+            raise OperandError(f"shrink: {arg} does not have one entry for each axis of {self!r}")
+        parts: list[range | Moving] = []
+        for bounds, size in zip(arg, self.shape, strict=True):
+            start, stop = (0, size) if bounds is None else bounds
+            part = moving_run(start, stop, size) or range(*integers("shrink", (start, stop)))
+            if isinstance(part, range) and not 0 <= part.start <= part.stop <= size:
+                raise OperandError(f"shrink: {arg} reaches outside {self!r}")
+            parts.append(part)
+        return self._viewed(select(self.node, parts))
+
+    def _length(self, operation: str, dim: int) -> tuple[int, int]:
+        """An axis that must exist, and its size."""
+        if not self.ndim:
+            raise IndexError(f"{operation}: {self!r} has no axes")
+        axis = to_axis(operation, dim, self.ndim)
+        return axis, self.shape[axis]
+
+    def split(self, sizes: int | Sequence[int], dim: int = 0) -> tuple[Self, ...]:
+        """Pieces of the given sizes, or of one size with a shorter last piece."""
+        axis, length = self._length("split", dim)
+        if isinstance(sizes, Sequence):
+            lengths = to_shape("split", sizes)
+        else:
+            (each,) = to_shape("split", [sizes])
+            starts = range(0, max(length, 1), max(each, 1))
+            lengths = tuple(min(each, length - start) for start in starts)
+        if sum(lengths) != length:
+            raise OperandError(f"split: pieces of {sizes} do not make up axis {dim} of {self!r}")
+        node, ends = self.node, itertools.accumulate(lengths, initial=0)
+        return tuple(
+            self._viewed(node.slice_axis(axis, range(start, stop) or range(0)))
+            for start, stop in itertools.pairwise(ends)
+        )
+
+    def chunk(self, chunks: int, dim: int = 0) -> list[Self]:
+        """At most `chunks` pieces of equal size, but for the last."""
+        _, length = self._length("chunk", dim)
+        if operator.index(chunks) <= 0:
+            raise OperandError(f"chunk: cannot cut {self!r} into {chunks} pieces")
+        return list(self.split(ceil_div(length, chunks) if length else [0] * chunks, dim))
+
+    def unfold(self, dim: int, size: int, step: int) -> Self:
+        """Windows of `size` elements, `step` apart. The place within a window is the last axis."""
+        axis, length = self._length("unfold", dim)
+        size, step = integers("unfold", (size, step))
+        if not 0 < size <= length or step <= 0:
+            raise OperandError(f"unfold: axis {dim} of {self!r} has no windows of {size} by {step}")
+        return self._viewed(self.node.window(axis, size, step, 1))
+
+    def meshgrid(self, *args: Self, indexing: str = "ij") -> tuple[Self, ...]:
+        one_of("meshgrid", "indexing", indexing, ("ij", "xy"))
+        tensors, axes = (self, *args), list(range(len(args) + 1))
+        if indexing == "xy":
+            axes[:2] = axes[1::-1]
+        shape = [tensors[axis].numel() for axis in axes]
+        return tuple(
+            tensor.reshape([size if i == axis else 1 for i, size in enumerate(shape)]).expand(shape)
+            for tensor, axis in zip(tensors, axes, strict=True)
+        )
