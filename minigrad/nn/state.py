@@ -13,8 +13,13 @@ from minigrad.nn.torch_file import torch_load
 from minigrad.tensor import Tensor
 
 __all__ = [
-    *("get_parameters", "get_state_dict", "load_state_dict"),
-    *("safe_load", "safe_load_metadata", "safe_save", "torch_load"),
+    "get_parameters",
+    "get_state_dict",
+    "load_state_dict",
+    "safe_load",
+    "safe_load_metadata",
+    "safe_save",
+    "torch_load",
 ]
 
 
