@@ -16,6 +16,10 @@ from minigrad.helpers import DEFAULT_FLOAT, SettingError
 ConstType = bool | int | float
 
 
+class UnknownDType(TypeError, AttributeError):
+    """Also an AttributeError, which is what tinygrad raises."""
+
+
 @dataclass(frozen=True, eq=False)
 class DType:
     """An element type. Each exists once, so identity is equality."""
@@ -29,6 +33,17 @@ class DType:
 
     def __reduce__(self) -> Any:
         return to_dtype, (self.name,)
+
+    def __lt__(self, other: DType) -> bool:
+        """Bool comes first, then integers and then floats, each by size."""
+        order = (dtypes.bool, *sorted(dtypes.sints + dtypes.uints, key=_size), *dtypes.floats)
+        return order.index(self) < order.index(other)
+
+    @property
+    def fmt(self) -> str | None:
+        """The format code of `struct` and `memoryview`, which bfloat16 lacks."""
+        codes = {"bfloat16": None, "int64": "q", "uint64": "Q"}
+        return codes.get(self.name, self.numpy.char)
 
     @functools.cached_property
     def numpy(self) -> np.dtype:
@@ -173,7 +188,7 @@ def to_dtype(dtype: DTypeLike) -> DType:
     if isinstance(dtype, str) and dtype.lower() in _BY_NAME:
         return _BY_NAME[dtype.lower()]
     names = ", ".join(each.name for each in dtypes.all)
-    raise TypeError(f"unknown dtype {dtype!r}; the dtypes are {names}")
+    raise UnknownDType(f"unknown dtype {dtype!r}; the dtypes are {names}")
 
 
 def from_numpy(dtype: np.dtype) -> DType:

@@ -191,3 +191,51 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
         os.replace(partial, target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def cache_folder() -> Path:
+    if folder := getenv("MINIGRAD_CACHE", ""):
+        return Path(os.path.expanduser(folder))
+    return Path(getenv("XDG_CACHE_HOME", "") or os.path.expanduser("~/.cache"), "minigrad")
+
+
+def fetch(url: str, gunzip: bool = False) -> Path:
+    """A local path as it is, or the file at `url`, downloaded into the cache the first time."""
+    import gzip
+    import hashlib
+    import http.client
+    import shutil
+    import urllib.request
+
+    if "://" not in url and not gunzip:
+        return Path(url)
+    source = url if "://" in url else Path(url).resolve().as_uri()
+    folder = cache_folder() / "downloads"
+    target = folder / (hashlib.sha256(source.encode()).hexdigest() + (".gunzip" if gunzip else ""))
+    if source.startswith("file:") or not target.is_file():
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            with urllib.request.urlopen(source, timeout=30) as reply, atomic_write(target) as file:
+                shutil.copyfileobj(gzip.GzipFile(fileobj=reply) if gunzip else reply, file)
+                if getattr(reply, "length", None):
+                    raise EOFError(f"the last {reply.length} bytes never came")
+        except (OSError, EOFError, http.client.HTTPException) as error:
+            raise OSError(f"fetch: cannot get {url}: {error}") from error
+    return target
+
+
+def colored(text: Any, color: str | None, background: bool = False) -> str:
+    """`text` in a terminal colour. A name in capitals is the bright version."""
+    colors = ["black", "red", "green", "yellow", "blue", "magenta", "cyan", "white"]
+    if color is None:
+        return str(text)
+    code = (40 if background else 30) + (60 if color.isupper() else 0) + colors.index(color.lower())
+    return f"\x1b[{code}m{text}\x1b[0m"
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("tqdm", "trange"):  # slow to import, so only on request
+        import tqdm
+
+        return getattr(tqdm, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -16,7 +16,7 @@ from minigrad.ir.node import Shape
 from minigrad.ir.ops import Op
 from minigrad.runtime.devices import Device
 from minigrad.tensor.checks import OperandError, to_axis
-from minigrad.tensor.losses import Losses
+from minigrad.tensor.patterns import Patterns
 
 __all__ = ["OperandError", "Tensor"]
 
@@ -31,7 +31,7 @@ def _mode(name: str, value: bool) -> Iterator[None]:
         setattr(Tensor, name, before)
 
 
-class Tensor(Losses):
+class Tensor(Patterns):
     """A lazy array. Operations build a graph, which runs when a value is needed."""
 
     @staticmethod

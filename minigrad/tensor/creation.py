@@ -1,4 +1,4 @@
-"""Tensors made from a few numbers. None takes memory until it is used."""
+"""Ways to make a tensor. One made from a few numbers takes no memory until it is used."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ import numpy as np
 
 from minigrad.dtype import ConstType, DTypeLike, dtypes
 from minigrad.engine.scalars import Symbol
-from minigrad.ir.node import constant, iota, positions
+from minigrad.helpers import fetch
+from minigrad.ir.node import constant, iota, positions, stored
+from minigrad.runtime.buffer import Buffer
 from minigrad.runtime.devices import Device
 from minigrad.tensor.autograd import Autograd
 from minigrad.tensor.checks import OperandError, Sizes, dtype_or, to_shape
@@ -54,6 +56,31 @@ class Creation(Autograd):
     def empty(cls, *shape: Sizes, **options: Any) -> Self:
         """Zeros: no tensor ever shows stale memory."""
         return cls.full(to_shape("empty", shape), 0.0, **options)
+
+    @classmethod
+    def from_blob(
+        cls,
+        ptr: int,
+        shape: Sizes,
+        device: str | None = None,
+        dtype: DTypeLike | None = None,
+        requires_grad: bool | None = None,
+    ) -> Self:
+        """A copy of the contiguous elements at an address on `device`."""
+        shape, device = to_shape("from_blob", [shape]), Device.canonicalize(device)
+        dtype, backend = dtype_or(dtype, dtypes.default_float), Device[device]
+        buffer = Buffer(backend, math.prod(shape) * dtype.itemsize)
+        if math.prod(shape):
+            if operator.index(ptr) <= 0:
+                raise OperandError(f"from_blob: {ptr} is not an address")
+            backend.copy(buffer.address, ptr, math.prod(shape) * dtype.itemsize)
+            backend.synchronize()  # the owner may free the memory as soon as this returns
+        return cls._computed(stored(buffer, dtype, shape, device), requires_grad)
+
+    @classmethod
+    def from_url(cls, url: str, gunzip: bool = False, **options: Any) -> Self:
+        """The bytes of a file, downloaded once."""
+        return cls(fetch(url, gunzip=gunzip).read_bytes(), **options)
 
     def _like(self, options: dict[str, Any]) -> dict[str, Any]:
         given = {name: value for name, value in options.items() if value is not None}

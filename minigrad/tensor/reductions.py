@@ -24,13 +24,10 @@ def total_dtype(dtype: DType) -> DType:
     return dtype if dtype.is_float else sum_acc_dtype(dtype)
 
 
-def first_largest(x: Node, axis: int) -> Node:
-    """Where along `axis` the maximum first stands, or else the first NaN."""
-    x = settled(x)
-    best = x.equals(x.reduce(Op.MAX, [axis]))
-    best = best | is_nan(x) if x.dtype.is_float else best
-    size = x.shape[axis]
-    return size - best.where(size - positions(x.shape, axis, x.device), 0).reduce(Op.MAX, [axis])
+def is_largest(x: Node, axes: tuple[int, ...]) -> Node:
+    """Where `x`, which must be settled, has its maximum or is NaN."""
+    best = x.equals(x.reduce(Op.MAX, axes))
+    return best | is_nan(x) if x.dtype.is_float else best
 
 
 def _count(x: Node, axes: tuple[int, ...]) -> int:
@@ -159,8 +156,10 @@ class Reductions(Joining):
             shape = [1 if i in axes else size for i, size in enumerate(x.shape)]
             if len(axes) != 1:
                 x, axes = x.reshape((x.size,)), (0,)
-            x = x if operation == "argmax" else reverse_order(x)
-            return first_largest(x, axes[0]).reshape(shape)
+            x, size = settled(x), x.shape[axes[0]]
+            best = is_largest(x if operation == "argmax" else reverse_order(x), axes)
+            countdown = size - positions(x.shape, axes[0], x.device)
+            return (size - best.where(countdown, 0).reduce(Op.MAX, axes)).reshape(shape)
 
         chosen = None if axis is None else to_axis(operation, axis, self.ndim)
         return self._reduced(operation, chosen, keepdim, place)

@@ -1,0 +1,286 @@
+"""Convolution, pooling and resizing, over any number of trailing axes."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple, Self
+
+from minigrad.dtype import DTypeLike, dtypes
+from minigrad.helpers import ceil_div
+from minigrad.ir import composite
+from minigrad.ir.gradient import settled
+from minigrad.ir.node import Node, Shape, constant, iota, positions, resized
+from minigrad.ir.ops import Op
+from minigrad.tensor.checks import (
+    OperandError,
+    Sizes,
+    describe,
+    integers,
+    one_of,
+    per_axis,
+    to_shape,
+)
+from minigrad.tensor.functions import wide_float
+from minigrad.tensor.joining import flipped, padded, pairs_from_last
+from minigrad.tensor.losses import Losses
+from minigrad.tensor.movement import all_positions, inserted
+from minigrad.tensor.products import factors
+from minigrad.tensor.reductions import is_largest
+
+
+class _Sweep(NamedTuple):
+    """How a window moves along one axis."""
+
+    size: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+
+    @property
+    def span(self) -> int:
+        return self.dilation * (self.size - 1) + 1
+
+    def rounded_up(self, length: int) -> _Sweep:
+        """With padding for a last, partial window, unless that would start in the padding."""
+        steps = ceil_div(length + self.before + self.after - self.span, self.stride)
+        if steps * self.stride >= length + self.before:
+            steps -= 1
+        return self._replace(after=steps * self.stride + self.span - length - self.before)
+
+
+def _sweeps(
+    name: str, kernel: Shape, stride: Sizes, dilation: Sizes, padding: Sizes
+) -> list[_Sweep]:
+    """`padding` is one width, one for each axis, or two for each from the last axis backwards."""
+    count = len(kernel)
+    widths = integers(name, padding if isinstance(padding, tuple | list) else [padding] * count)
+    if not count or len(widths) not in (count, 2 * count):
+        raise OperandError(f"{name}: padding={padding!r} does not fit a window of {kernel}")
+    columns = (
+        per_axis(name, "kernel_size", kernel, count, 1),
+        per_axis(name, "stride", kernel if stride is None else stride, count, 1),
+        per_axis(name, "dilation", dilation, count, 1),
+        [(width, width) for width in widths] if len(widths) == count else pairs_from_last(widths),
+    )
+    return [_Sweep(size, step, gap, *pads) for size, step, gap, pads in zip(*columns, strict=True)]
+
+
+def _windows(name: str, x: Node, sweeps: list[_Sweep], fill: float = 0) -> Node:
+    """[..., *lengths] as [..., *windows along each axis, *places within a window]."""
+    lead = len(x.shape) - len(sweeps)
+    if lead < 0 or any(
+        length + sweep.before + sweep.after < sweep.span
+        for length, sweep in zip(x.shape[lead:], sweeps, strict=True)
+    ):
+        spans = [sweep.span for sweep in sweeps]
+        raise OperandError(f"{name}: a window spanning {spans} does not fit in {describe(x)}")
+    x = padded(x, [(0, 0)] * lead + [(sweep.before, sweep.after) for sweep in sweeps], fill)
+    for axis, sweep in enumerate(sweeps, lead):
+        x = x.window(axis, sweep.size, sweep.stride, sweep.dilation)
+    return x
+
+
+def _spaced(x: Node, axis: int, stride: int) -> Node:
+    """With `stride - 1` zeros between neighbours."""
+    length = x.shape[axis]
+    wide = x.reshape(inserted(x.shape, axis + 1)).pad_axis(axis + 1, 0, stride - 1)
+    wide = wide.reshape(resized(x.shape, axis, length * stride))
+    return wide.slice_axis(axis, range((length - 1) * stride + 1))
+
+
+def _resampled(x: Node, axis: int, size: int, mode: str, align_corners: bool) -> Node:
+    length, shape = x.shape[axis], resized(x.shape, axis, size)
+    index = all_positions(shape, x.device)
+
+    def at(place: Node) -> Node:
+        index[axis] = place.cast(dtypes.int32).apply(Op.MIN, length - 1)
+        return x.gather(index)
+
+    place = positions(shape, axis, x.device).cast(x.dtype if mode == "linear" else dtypes.float32)
+    if align_corners:
+        place = place * ((length - 1) / max(size - 1, 1))
+    else:
+        place = (place if mode == "nearest" else place + 0.5) * (length / max(size, 1))
+    if mode != "linear":
+        return at(place)
+    place = place if align_corners else (place - 0.5).apply(Op.MAX, 0)
+    low = place.apply(Op.FLOOR)
+    return at(low) * (1 - (place - low)) + at(low + 1) * (place - low)
+
+
+@composite.gradient_of("max_pool")
+def _max_pool_gradient(gradient: Node, output: Node, x: Node, first: Node) -> list[Node | None]:
+    return [first.where(gradient, 0), None]
+
+
+class Spatial(Losses):
+    def _convolved(
+        self,
+        name: str,
+        x: Node,
+        weight: Node,
+        bias: Self | None,
+        sweeps: list[_Sweep],
+        dtype: DTypeLike | None,
+    ) -> Self:
+        """`weight` is [groups, outputs in a group, inputs in a group, *kernel]."""
+        (x, weight), result, wanted = factors((x, weight), dtype)
+        (groups, outputs, inputs, *kernel), rank = weight.shape, len(sweeps)
+        x = _windows(name, x.reshape((x.shape[0], groups, 1, inputs, *x.shape[2:])), sweeps)
+        weight = weight.reshape((1, groups, outputs, inputs, *[1] * rank, *kernel))
+        product = x.dot(weight, [3, *range(-rank, 0)], result).cast(wanted)
+        total = self._computed(product.reshape((x.shape[0], groups * outputs, *x.shape[4:-rank])))
+        if bias is None:
+            return total
+        if bias.numel() not in (1, groups * outputs):
+            raise OperandError(f"{name}: the bias {bias!r} does not fit {groups * outputs} outputs")
+        return total + bias.reshape(bias.numel(), *[1] * rank)
+
+    def _filters(self, name: str, weight: Self, groups: int, transposed: bool) -> Node:
+        """The weight with its first axis split into groups."""
+        node = self._operand(name, weight)
+        if not (
+            self.ndim == weight.ndim > 2
+            and groups > 0
+            and node.shape[0] % groups == 0
+            and self.shape[1] == (node.shape[0] if transposed else node.shape[1] * groups)
+        ):
+            raise OperandError(f"{name}: {weight!r} in {groups} groups does not fit {self!r}")
+        return node.reshape((groups, node.shape[0] // groups, *node.shape[1:]))
+
+    def conv2d(
+        self,
+        weight: Self,
+        bias: Self | None = None,
+        groups: int = 1,
+        stride: Sizes = 1,
+        dilation: Sizes = 1,
+        padding: Sizes = 0,
+        dtype: DTypeLike | None = None,
+    ) -> Self:
+        """[batch, inputs, *lengths] with a weight of [outputs, inputs / groups, *kernel]."""
+        sweeps = _sweeps("conv2d", weight.shape[2:], stride, dilation, padding)
+        filters = self._filters("conv2d", weight, groups, transposed=False)
+        return self._convolved("conv2d", self.node, filters, bias, sweeps, dtype)
+
+    def conv_transpose2d(
+        self,
+        weight: Self,
+        bias: Self | None = None,
+        groups: int = 1,
+        stride: Sizes = 1,
+        dilation: Sizes = 1,
+        padding: Sizes = 0,
+        output_padding: Sizes = 0,
+    ) -> Self:
+        """The transpose of `conv2d`, with a weight of [inputs, outputs / groups, *kernel]."""
+        name, x = "conv_transpose2d", self.node
+        sweeps = _sweeps(name, weight.shape[2:], stride, dilation, padding)
+        filters = self._filters(name, weight, groups, transposed=True)
+        filters = flipped(filters.swap(1, 2), range(3, len(filters.shape)))
+        extra = per_axis(name, "output_padding", output_padding, len(sweeps), 0)
+        for i, sweep in enumerate(sweeps):
+            x = _spaced(x, 2 + i, sweep.stride)
+            before, after = sweep.span - 1 - sweep.before, sweep.span - 1 - sweep.after + extra[i]
+            sweeps[i] = sweep._replace(stride=1, before=before, after=after)
+        return self._convolved(name, x, filters, bias, sweeps, None)
+
+    def _pooling(
+        self, name: str, kernel_size: Sizes, stride: Sizes, dilation: Sizes, padding: Sizes
+    ) -> list[_Sweep]:
+        kernel = kernel_size if isinstance(kernel_size, tuple | list) else (kernel_size,) * 2
+        if len(kernel) > self.ndim:
+            raise OperandError(f"{name}: a window of {kernel} has more axes than {self!r}")
+        return _sweeps(name, tuple(kernel), stride, dilation, padding)
+
+    def _rounded_up(self, sweeps: list[_Sweep]) -> list[_Sweep]:
+        return list(map(_Sweep.rounded_up, sweeps, self.shape[-len(sweeps) :]))
+
+    def avg_pool2d(
+        self,
+        kernel_size: Sizes = (2, 2),
+        stride: Sizes = None,
+        dilation: Sizes = 1,
+        padding: Sizes = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+    ) -> Self:
+        name, (x, dtype) = "avg_pool2d", wide_float(self.node)
+        asked = self._pooling(name, kernel_size, stride, dilation, padding)
+        sweeps, rank = self._rounded_up(asked) if ceil_mode else asked, len(asked)
+        total = _windows(name, x, sweeps).sum(*range(-rank, 0))
+        count: Node | int = math.prod(sweep.size for sweep in sweeps)
+        if ceil_mode or not count_include_pad:
+            lengths = x.shape[-rank:]
+            if count_include_pad:  # but never the padding that ceil_mode adds
+                lengths = tuple(n + s.before + s.after for n, s in zip(lengths, asked, strict=True))
+                pairs = zip(sweeps, asked, strict=True)
+                sweeps = [s._replace(before=0, after=s.after - own.after) for s, own in pairs]
+            ones = constant(1, x.dtype, x.device, lengths)
+            count = _windows(name, ones, sweeps).sum(*range(-rank, 0))
+        return self._computed((total / count).reshape(total.shape[:-rank]).cast(dtype))
+
+    def max_pool2d(
+        self,
+        kernel_size: Sizes = (2, 2),
+        stride: Sizes = None,
+        dilation: Sizes = 1,
+        padding: Sizes = 0,
+        ceil_mode: bool = False,
+        return_indices: bool = False,
+    ) -> Self | tuple[Self, Self]:
+        """A window's first maximum takes its gradient. Indices count through the pooled axes."""
+        name, x = "max_pool2d", self.node
+        sweeps = self._pooling(name, kernel_size, stride, dilation, padding)
+        sweeps = self._rounded_up(sweeps) if ceil_mode else sweeps
+        rank, lengths = len(sweeps), x.shape[-len(sweeps) :]
+        axes, area = tuple(range(-rank, 0)), math.prod(lengths)
+        windows = _windows(name, x, sweeps, x.dtype.min)
+        # Padding counts 0 and so loses every tie.
+        countdown = _windows(name, (area - iota(area, x.device)).reshape(lengths), sweeps)
+        best = is_largest(_windows(name, settled(x), sweeps, x.dtype.min), axes)
+        winner = best.where(countdown, 0).reduce(Op.MAX, axes)
+        largest = composite.composite(
+            "max_pool", windows.reduce(Op.MAX, axes), [windows, countdown.equals(winner)]
+        )
+        pooled = self._computed(largest.reshape(largest.shape[:-rank]))
+        if not return_indices:
+            return pooled
+        return pooled, self._computed((area - winner).reshape(pooled.shape))
+
+    def max_unpool2d(
+        self,
+        indices: Self,
+        kernel_size: Sizes = (2, 2),
+        stride: Sizes = None,
+        dilation: Sizes = 1,
+        padding: Sizes = 0,
+        output_size: Sizes = None,
+    ) -> Self:
+        """Zeros, with each element put back where `max_pool2d`'s indices say that it was."""
+        name, batch, counts = "max_unpool2d", self.shape[:2], self.shape[2:]
+        if not counts or indices.shape != self.shape:
+            raise OperandError(f"{name}: the indices {indices!r} do not fit {self!r}")
+        if output_size is None:
+            kernel = per_axis(name, "kernel_size", kernel_size, len(counts), 1)
+            sweeps = zip(counts, _sweeps(name, kernel, stride, dilation, padding), strict=True)
+            output_size = [(n - 1) * s.stride + s.span - s.before - s.after for n, s in sweeps]
+        lengths = to_shape(name, output_size[-len(counts) :])
+        blank = self.zeros(*batch, math.prod(lengths), dtype=self.dtype, device=self.device)
+        return blank.scatter(2, indices.flatten(2), self.flatten(2)).reshape(*batch, *lengths)
+
+    def interpolate(self, size: Sizes, mode: str = "linear", align_corners: bool = False) -> Self:
+        """Resizes the last `len(size)` axes."""
+        one_of("interpolate", "mode", mode, ("linear", "nearest", "nearest-exact"))
+        sizes, x = to_shape("interpolate", [size]), self.node
+        if not 0 < len(sizes) <= self.ndim or 0 in self.shape[-len(sizes) :]:
+            raise OperandError(f"interpolate: cannot resize {self!r} to {size}")
+        if align_corners and mode != "linear":
+            raise OperandError(f"interpolate: align_corners needs mode='linear', not {mode!r}")
+        x = wide_float(x)[0] if mode == "linear" else x
+        for axis, length in reversed(list(enumerate(sizes, self.ndim - len(sizes)))):
+            x = _resampled(x, axis, length, mode, align_corners)
+        if x.dtype.is_float and not self.dtype.is_float:
+            x = x.apply(Op.ROUND)
+        return self._computed(x.cast(self.dtype))
