@@ -164,7 +164,8 @@ class _DTypes:
         if isinstance(value, builtins.bool | np.bool_):
             return self.bool
         if isinstance(value, builtins.int | np.integer):
-            return self.default_int
+            wider = (self.default_int, self.int64, self.uint64)
+            return next((each for each in wider if each.min <= value <= each.max), self.int64)
         if isinstance(value, builtins.float | np.floating):
             return self.default_float
         if isinstance(value, list | tuple):

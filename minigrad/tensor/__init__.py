@@ -6,7 +6,7 @@ import builtins
 import contextlib
 import copy
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn, Self, overload
 
 import numpy as np
@@ -21,28 +21,33 @@ from minigrad.tensor.patterns import Patterns
 __all__ = ["OperandError", "Tensor"]
 
 
-@contextlib.contextmanager
-def _mode(name: str, value: bool) -> Iterator[None]:
-    before = getattr(Tensor, name)
-    setattr(Tensor, name, value)
-    try:
-        yield
-    finally:
-        setattr(Tensor, name, before)
+class _Mode(contextlib.ContextDecorator):
+    """Sets an attribute of `Tensor` itself, which is where programs read and write it."""
+
+    def __init__(self, name: str, value: bool) -> None:
+        self.name, self.value = name, value
+        self.earlier: list[bool] = []
+
+    def __enter__(self) -> None:
+        self.earlier.append(getattr(Tensor, self.name))
+        setattr(Tensor, self.name, self.value)
+
+    def __exit__(self, *exception: object) -> None:
+        setattr(Tensor, self.name, self.earlier.pop())
 
 
 class Tensor(Patterns):
     """A lazy array. Operations build a graph, which runs when a value is needed."""
 
     @staticmethod
-    def train(mode: builtins.bool = True) -> contextlib._GeneratorContextManager[None]:
+    def train(mode: builtins.bool = True) -> _Mode:
         """Sets `Tensor.training` for a block or a function."""
-        return _mode("training", mode)
+        return _Mode("training", mode)
 
     @staticmethod
-    def test(mode: builtins.bool = True) -> contextlib._GeneratorContextManager[None]:
+    def test(mode: builtins.bool = True) -> _Mode:
         """Sets `Tensor.no_grad` for a block or a function."""
-        return _mode("no_grad", mode)
+        return _Mode("no_grad", mode)
 
     @overload
     def size(self, dim: None = None) -> Shape: ...
@@ -82,7 +87,7 @@ class Tensor(Patterns):
 
     def data(self) -> memoryview:
         """A copy of the elements. bfloat16, which has no format code, is given as its bits."""
-        array = self._read()
+        array = self._read().reshape(self.shape if self.numel() else 0)
         return (array.view(np.uint16) if self.dtype is dtypes.bfloat16 else array).data
 
     def _copy_on(self, device: str) -> Self:

@@ -69,8 +69,8 @@ def _whole_power(base: Node, exponent: int) -> Node:
     return root * root * base if exponent % 2 else root * root
 
 
-def _power(base: Node, exponent: Node) -> Node:
-    known = exponent.arg if exponent.op is Op.CONSTANT else None
+def _power(base: Node, exponent: Node, known: Any) -> Node:
+    """`known` is the exponent if it is a number, for which there are shortcuts."""
     if base.dtype.is_float:
         if known in (1, 2, 3, 4, -1, -2, 0.5, -0.5):
             wide, size = base.widen(), abs(known)
@@ -242,7 +242,8 @@ class Arithmetic(Movement):
         return self._combined("mod", _remainder, x, reverse)
 
     def pow(self, x: Operand, reverse: bool = False) -> Self:
-        return self._combined("pow", _power, x, reverse)
+        known = x if isinstance(x, int | float) and not reverse else None
+        return self._combined("pow", lambda base, power: _power(base, power, known), x, reverse)
 
     def maximum(self, x: Operand) -> Self:
         return self._binary("maximum", Op.MAX, x)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from minigrad.dtype import ConstType, dtypes, least_upper_dtype
+from minigrad.ir import composite
 from minigrad.ir.node import Node, concatenate, constant, positions, resized
 from minigrad.ir.ops import Op
 from minigrad.tensor.checks import (
@@ -66,6 +67,12 @@ def flipped(x: Node, axes: Sequence[int]) -> Node:
     return x.slice([range(n)[:: -1 if axis in axes and n > 1 else 1] for axis, n in sizes])
 
 
+@composite.gradient_of("cat")
+def _cat_gradient(gradient: Node, output: Node, joined: Node, *empty: Node) -> list[Node]:
+    """Empty pieces take no part in the result, yet they have gradients, which are empty too."""
+    return [gradient, *(piece.like(0) for piece in empty)]
+
+
 class Joining(Indexing):
     def _joined(self, operation: str, others: Sequence[Self], axis: int | None) -> list[Node]:
         """The operands in one dtype. Their shapes must agree, except on `axis`."""
@@ -82,7 +89,11 @@ class Joining(Indexing):
 
     def cat(self, *args: Self, dim: int = 0) -> Self:
         axis, _ = self._length("cat", dim)
-        return self._computed(concatenate(self._joined("cat", args, axis), axis))
+        pieces = self._joined("cat", args, axis)
+        joined = concatenate(pieces, axis)
+        if empty := [piece for piece in pieces if not piece.shape[axis]]:
+            joined = composite.composite("cat", joined, [joined, *empty])
+        return self._computed(joined)
 
     def stack(self, *args: Self, dim: int = 0) -> Self:
         axis = to_axis("stack", dim, self.ndim + 1)

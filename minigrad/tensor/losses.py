@@ -60,7 +60,7 @@ def _pick_gradient(
     return [_is_target(x, target, axis).where(gradient, 0), None]
 
 
-@formulas.with_slope(lambda x: 1 / x.apply(Op.MAX, 1e-12))
+@formulas.with_slope(lambda x: (1 - x) / (x * (1 - x)).apply(Op.MAX, 1e-12))
 def _bounded_log(x: Node) -> Node:
     """As in PyTorch, a certain and wrong prediction costs 100 rather than infinity."""
     return formulas.log(x).apply(Op.MAX, -100)

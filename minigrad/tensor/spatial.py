@@ -89,7 +89,8 @@ def _spaced(x: Node, axis: int, stride: int) -> Node:
     return wide.slice_axis(axis, range((length - 1) * stride + 1))
 
 
-def _resampled(x: Node, axis: int, size: int, mode: str, align_corners: bool) -> Node:
+def _resampled(x: Node, axis: int, size: int, mode: str, align_corners: bool, whole: bool) -> Node:
+    """`whole` values are rounded as in PyTorch: after each axis, and with 15-bit weights."""
     length, shape = x.shape[axis], resized(x.shape, axis, size)
     index = all_positions(shape, x.device)
 
@@ -106,7 +107,9 @@ def _resampled(x: Node, axis: int, size: int, mode: str, align_corners: bool) ->
         return at(place)
     place = place if align_corners else (place - 0.5).apply(Op.MAX, 0)
     low = place.apply(Op.FLOOR)
-    return at(low) * (1 - (place - low)) + at(low + 1) * (place - low)
+    share = ((place - low) * 2**15).apply(Op.ROUND) * 2**-15 if whole else place - low
+    mixed = at(low) * (1 - share) + at(low + 1) * share
+    return (mixed + 0.5).apply(Op.FLOOR) if whole else mixed
 
 
 @composite.gradient_of("max_pool")
@@ -280,7 +283,5 @@ class Spatial(Losses):
             raise OperandError(f"interpolate: align_corners needs mode='linear', not {mode!r}")
         x = wide_float(x)[0] if mode == "linear" else x
         for axis, length in reversed(list(enumerate(sizes, self.ndim - len(sizes)))):
-            x = _resampled(x, axis, length, mode, align_corners)
-        if x.dtype.is_float and not self.dtype.is_float:
-            x = x.apply(Op.ROUND)
+            x = _resampled(x, axis, length, mode, align_corners, not self.dtype.is_float)
         return self._computed(x.cast(self.dtype))
