@@ -1,0 +1,163 @@
+"""Times Llama's decoding, prefill and first token, and measures its memory.
+
+    PEER=torch python benchmarks/llama.py
+
+Settings: MODEL (7B; a size with random weights, or a name or folder), BS and SEQ_LEN (lists that
+pair up; by default 1,16,1 and 125,125,2000), TOKENS (decoded around each position, 50), PREFILL
+(lengths; 2048 unless BS or SEQ_LEN is set), LAYERS, CNT (timed runs, 3), TEMPERATURE, TOP_K,
+TOP_P, DEFAULT_FLOAT (BFLOAT16 on a GPU), BANDWIDTH (GB/s; a GPU reports its own), PEER.
+"""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import llama_cases
+import numpy as np
+import workloads
+from llama_cases import Case
+
+from extra.generation import Job
+from extra.models.llama import LlamaForCausalLM
+from extra.sampling import Sampler
+from minigrad import Context, Device, GlobalCounters, getenv, nn
+from minigrad.helpers import SettingError
+
+
+def load(dtype: str) -> LlamaForCausalLM:
+    """The model with its weights on the device. Random ones are made there, one at a time."""
+    if llama_cases.model_name().upper() in llama_cases.SIZES:
+        model = LlamaForCausalLM(llama_cases.config(), dtype=dtype)
+    else:
+        model = LlamaForCausalLM.from_pretrained(llama_cases.model_name(), dtype=dtype)
+    for weight in nn.state.get_parameters(model):
+        weight.realize().node.buffer.address  # noqa: B018 (reads it from the disk)
+    Device[model.device].synchronize()
+    return model
+
+
+def peak_bandwidth() -> float:
+    """Bytes a second, or 0 if unknown."""
+    if getenv("BANDWIDTH", 0.0) or not Device.DEFAULT.startswith("CUDA"):
+        return getenv("BANDWIDTH", 0.0) * 1e9
+    from cuda.bindings import driver
+
+    device = driver.cuDeviceGet(int(Device.DEFAULT.partition(":")[2] or 0))[1]
+    kinds = driver.CUdevice_attribute
+    kilohertz, bits = (
+        driver.cuDeviceGetAttribute(getattr(kinds, f"CU_DEVICE_ATTRIBUTE_{name}"), device)[1] or 0
+        for name in ("MEMORY_CLOCK_RATE", "GLOBAL_MEMORY_BUS_WIDTH")
+    )
+    return 2 * kilohertz * 1e3 * bits / 8
+
+
+def random_prompts(model: LlamaForCausalLM, batch: int, length: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(0, model.config.vocab_size, (batch, length))
+
+
+def measure_decoding(model: LlamaForCausalLM, case: Case) -> dict[str, float]:
+    prompts = random_prompts(model, case.batch, case.prompt)
+    settings = getenv("TEMPERATURE", 0.0), getenv("TOP_K", 0), getenv("TOP_P", 1.0)
+    sampler, wait = (
+        Sampler.create(model.device, *settings, seed=0),
+        Device[model.device].synchronize,
+    )
+
+    def run(streamed: bool) -> tuple[float, float]:
+        """Seconds to the first token, and for each later one: `generate`, with a clock inside."""
+        start = time.perf_counter()
+        job = Job(model, prompts, None, case.steps + 1, [], None)
+        steps = job.stream(sampler, True) if streamed else job.steps(sampler, False, True)
+        next(steps)
+        wait()
+        first = time.perf_counter()
+        for _ in steps:
+            pass
+        job.read()
+        return first - start, (time.perf_counter() - first) / case.steps
+
+    model.release_cache()
+    cold, _ = run(False)
+    run(False)  # captures the prefill
+    times = [run(False) for _ in range(llama_cases.repeats())]
+    return {
+        "cold": cold,
+        "first": min(first for first, _ in times),
+        "seconds": min(each for _, each in times),
+        "streamed": run(True)[1],
+        "memory": GlobalCounters.mem_used,  # captured steps keep their intermediates: a peak
+    }
+
+
+def measure_prefill(model: LlamaForCausalLM, length: int) -> float:
+    prompt, times = random_prompts(model, 1, length), []
+    for _ in range(llama_cases.repeats() + 2):
+        start = time.perf_counter()
+        model.generate(prompt, max_new_tokens=1)
+        times.append(time.perf_counter() - start)
+    return min(times[2:])
+
+
+def run_peer(dtype: str) -> dict[str, float]:
+    """The peer's least seconds for each case, from a process of its own."""
+    script = Path(__file__).with_name("llama_peer.py")
+    device = "cuda" if Device.DEFAULT.startswith("CUDA") else "cpu"
+    command = [sys.executable, str(script), "--device", device, "--type", dtype]
+    finished = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    if finished.returncode:
+        print(f"the peer stopped early, with status {finished.returncode}", file=sys.stderr)
+    rows = [json.loads(line) for line in finished.stdout.splitlines() if line.startswith('{"case"')]
+    return {row["case"]: row["seconds"] for row in sorted(rows, key=lambda row: -row["seconds"])}
+
+
+def report_decoding(model: LlamaForCausalLM, case: Case, peer: float | None) -> None:
+    config, embedding = model.config, model.model.embed_tokens.weight
+    weights = sum({id(each): each.nbytes() for each in nn.state.get_parameters(model)}.values())
+    per_position = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    per_position *= case.batch * model.dtype.itemsize
+    unread = 0 if model.lm_head.weight is embedding else embedding.nbytes()
+    ours = measure_decoding(model, case)
+    flow = (weights - unread + per_position * (case.prompt + case.steps / 2)) / ours["seconds"]
+    share = f", {flow / peak:.0%} of bandwidth" if (peak := peak_bandwidth()) else ""
+    print(f"{case}: {case.batch / ours['seconds']:.1f} tok/s, {flow / 1e9:.0f} GB/s{share}")
+    if peer:
+        print(f"  torch.compile {case.batch / peer:.1f} tok/s: {peer / ours['seconds']:.2f} times")
+    print(f"  streamed      {case.batch / ours['streamed']:.1f} tok/s")
+    print(f"  first token   {ours['first'] * 1e3:.1f} ms; {ours['cold']:.2f} s in the first call")
+    excess = ours["memory"] / (weights + per_position * (case.prompt + case.steps)) - 1
+    print(
+        f"  memory        {ours['memory'] / 1e9:.2f} GB: weights + cache + {excess:.1%}", flush=True
+    )
+
+
+def main() -> bool:
+    dtype = workloads.float_types("BFLOAT16" if Device.DEFAULT.startswith("CUDA") else "FLOAT32")[0]
+    cases, lengths = llama_cases.cases(), llama_cases.prefill_lengths()
+    try:
+        context = llama_cases.config().max_position_embeddings
+    except (OSError, ValueError) as error:
+        raise SettingError(
+            f"MODEL: {error}; the sizes are {', '.join(llama_cases.SIZES)}"
+        ) from None
+    if max(lengths + [case.prompt + case.steps for case in cases]) > context:
+        raise SettingError(f"SEQ_LEN and PREFILL must stay within the context of {context} tokens")
+    peer = run_peer(dtype) if workloads.wants_peer() else {}
+    with Context(DEFAULT_FLOAT="FLOAT32"):
+        start, model = time.perf_counter(), load(dtype)
+        took = time.perf_counter() - start
+        print(f"{llama_cases.model_name()}: {dtype} on {model.device}, loaded in {took:.1f} s")
+        for case in cases:
+            report_decoding(model, case, peer.get(str(case)))
+        for length in lengths:
+            ours, theirs = measure_prefill(model, length), peer.get(f"prefill {length}")
+            beside = f"; transformers {theirs * 1e3:.1f} ms: {ours / theirs:.2f}" if theirs else ""
+            print(f"prefill, {length} tokens: {ours * 1e3:.1f} ms{beside}", flush=True)
+    return not workloads.wants_peer() or len(peer) == len({*cases, *lengths})
+
+
+if __name__ == "__main__":
+    workloads.run_main(main)

@@ -1,0 +1,26 @@
+"""Answers a prompt, or continues it."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+
+from extra.commands import options
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    options.add_model_arguments(parser)
+    parser.add_argument("prompt", metavar="PROMPT")
+    options.add_sampling_arguments(parser)
+    parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
+
+
+def run(arguments: Namespace) -> None:
+    if not arguments.prompt or (arguments.prompt.isspace() and not arguments.raw):
+        raise ValueError("the prompt is empty")
+    model, tokenizer = options.load(arguments)
+    raw = arguments.raw or tokenizer.chat_template is None
+    if raw:
+        prompt = tokenizer.encode(arguments.prompt)
+    else:
+        prompt = tokenizer.encode_chat([{"role": "user", "content": arguments.prompt}])
+    options.print_reply(model, tokenizer, prompt, arguments, continues=raw)

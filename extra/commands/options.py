@@ -1,0 +1,77 @@
+"""What the commands that run a model have in common."""
+
+from __future__ import annotations
+
+import sys
+import time
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator, Sequence
+
+from extra.generation import DEFAULT_NEW_TOKENS
+from extra.models.llama import LlamaForCausalLM
+from extra.tokenizer import Tokenizer
+
+
+def add_model_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face name, a folder or a file")
+    parser.add_argument(
+        "--dtype",
+        type=str.lower,
+        choices=("float32", "float16", "bfloat16", "float", "half"),
+        metavar="{float32,float16,bfloat16}",
+        help="default: the checkpoint's on a GPU, float32 on a CPU",
+    )
+
+
+def load(arguments: Namespace) -> tuple[LlamaForCausalLM, Tokenizer]:
+    """The model, whose weights are not read yet, and its tokenizer."""
+    model = LlamaForCausalLM.from_pretrained(arguments.model, dtype=arguments.dtype)
+    return model, Tokenizer.from_pretrained(arguments.model)
+
+
+def add_sampling_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--max-new-tokens", type=int, metavar="N", help=f"default: {DEFAULT_NEW_TOKENS}")
+    add("--temperature", type=float, metavar="T", help="default: 0, or 1 with --top-k or --top-p")
+    add("--top-k", type=int, metavar="K", help="sample among the K likeliest tokens")
+    add("--top-p", type=float, metavar="P", help="sample among the likeliest that add up to P")
+    add("--seed", type=int, help="makes sampling repeatable")
+
+
+def print_reply(
+    model: LlamaForCausalLM,
+    tokenizer: Tokenizer,
+    prompt: Sequence[int],
+    arguments: Namespace,
+    continues: bool = False,
+) -> str:
+    """Prints the text as it comes, and returns it. It `continues` the prompt, or answers it."""
+    temperature = arguments.temperature
+    if temperature is None:
+        temperature = 0.0 if arguments.top_k is None and arguments.top_p is None else 1.0
+    stops = model.config.end_tokens + tokenizer.stop_ids
+    steps = model.stream(
+        prompt,
+        arguments.max_new_tokens,
+        temperature,
+        top_k=arguments.top_k,
+        top_p=arguments.top_p,
+        seed=arguments.seed,
+        eos_token_id=stops,
+    )
+    times, pieces = [time.perf_counter()], []
+
+    def tokens() -> Iterator[int]:
+        for (token,) in steps:
+            times.append(time.perf_counter())
+            if token is not None and token not in stops:
+                yield token
+
+    for piece in tokenizer.stream(tokens(), after=prompt if continues else ()):
+        print(piece, end="", flush=True)
+        pieces.append(piece)
+    print(flush=True)
+    if len(times) > 2 and sys.stderr.isatty():
+        first, rate = times[1] - times[0], (len(times) - 2) / (times[-1] - times[1])
+        print(f"[first token in {first:.2f} s, then {rate:.1f} tok/s]", file=sys.stderr)
+    return "".join(pieces)

@@ -1,0 +1,30 @@
+"""Measures a model's perplexity on a text file."""
+
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+
+from extra.commands import options
+from extra.hub import read_text
+from extra.perplexity import perplexity, split_windows, window_losses
+from extra.token_ids import host_ids
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    options.add_model_arguments(parser)
+    add = parser.add_argument
+    add("file", metavar="FILE")
+    add("--seq-len", type=int, default=512, metavar="N", help="tokens in a window (default: 512)")
+    add("--windows", type=int, metavar="N", help="how many to measure (default: all)")
+    add("--skip", type=int, default=0, metavar="N", help="windows to pass over first")
+
+
+def run(arguments: Namespace) -> None:
+    text = read_text(arguments.file)
+    model, tokenizer = options.load(arguments)
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    windows = split_windows(ids, arguments.seq_len, arguments.windows, arguments.skip)
+    windows = host_ids("the tokenized text", windows, model.config.vocab_size)
+    result = perplexity(window_losses(model, windows, model.device, progress=True))
+    print(f"windows: {len(windows)} of {arguments.seq_len} tokens")
+    print(f"perplexity: {result:.3f}")

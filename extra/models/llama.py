@@ -1,0 +1,232 @@
+"""Llama (Touvron et al., 2023), Mistral and Qwen2, with Hugging Face's attribute paths."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from extra.generation import Generative
+from extra.hub import Source
+from extra.models.llama_checkpoint import load_weights, open_checkpoint, save_checkpoint
+from extra.models.llama_config import LlamaConfig
+from extra.token_ids import device_ids
+from minigrad import Context, Device, Tensor, dtypes, nn
+from minigrad.dtype import DType, DTypeLike, least_upper_dtype, to_dtype
+from minigrad.engine.scalars import Symbol
+
+__all__ = ["LlamaConfig", "LlamaForCausalLM"]
+
+
+class Cache(NamedTuple):
+    """One layer's keys and values, each [batch, key-value heads, capacity, head size]."""
+
+    keys: Tensor
+    values: Tensor
+
+
+class Positions:
+    """Where `length` tokens stand in their sequences. It is made once, for all layers.
+
+    `padding` [batch] counts the filler at the start of each row. `real` [batch, keys], if given,
+    says which keys can be seen, in its stead.
+    """
+
+    def __init__(
+        self,
+        config: LlamaConfig,
+        length: int,
+        device: str,
+        start: int | Symbol = 0,
+        padding: Tensor | None = None,
+        real: Tensor | None = None,
+    ) -> None:
+        self.length, self.device, self.start = length, device, start
+        self.padding, self.real = padding, real
+        places = self._queries().reshape(1, 1, length, 1, 1)
+        if padding is not None:
+            places = places - padding.reshape(-1, 1, 1, 1, 1)
+        angles = places.float() * Tensor(config.rope_frequencies(), device)
+        self.cos, self.sin = angles.cos().contiguous(), angles.sin().contiguous()
+
+    def _queries(self) -> Tensor:
+        offsets = Tensor.arange(self.length, dtype=dtypes.int32, device=self.device)
+        return offsets + Tensor(self.start, self.device, dtypes.int32)
+
+    def rotate(self, x: Tensor) -> Tensor:
+        """RoPE on [batch, heads, length, size]: element i turns with element i + size / 2."""
+        halves = x.reshape(*x.shape[:-1], 2, -1)
+        sign = Tensor.arange(-1, 2, 2, dtype=dtypes.int32, device=self.device).reshape(2, 1)
+        turned = halves * self.cos + halves.flip(-2) * (self.sin * sign)
+        return turned.reshape(x.shape).cast(x.dtype)
+
+    def allowed(self, key_count: int, window: int | None) -> Tensor:
+        """Which keys each query sees. It stays lazy, so that kernels can skip what it hides."""
+        queries = self._queries().reshape(-1, 1)
+        keys = Tensor.arange(key_count, dtype=dtypes.int32, device=self.device)
+        allowed = keys <= queries
+        if window is not None and window < key_count:
+            allowed = allowed & (keys > queries - window)
+        if self.real is not None:
+            return allowed & self.real.reshape(-1, 1, 1, key_count)
+        if self.padding is not None:
+            return allowed & (keys >= self.padding.reshape(-1, 1, 1, 1))
+        return allowed
+
+
+def _normalize(norm: nn.RMSNorm, hidden: Tensor) -> Tensor:
+    """The residual stream may be wider than the weights; what leaves a norm is not."""
+    return norm(hidden).cast(norm.weight.dtype)
+
+
+class LlamaAttention:
+    def __init__(self, config: LlamaConfig, layer: int) -> None:
+        self.head_dim, self.window = config.head_dim, config.window(layer)
+        width = config.num_attention_heads * config.head_dim
+        shared_width = config.num_key_value_heads * config.head_dim
+        qwen = config.model_type == "qwen2"
+        self.q_proj = nn.Linear(config.hidden_size, width, qwen or config.attention_bias)
+        self.k_proj = nn.Linear(config.hidden_size, shared_width, qwen or config.attention_bias)
+        self.v_proj = nn.Linear(config.hidden_size, shared_width, qwen or config.attention_bias)
+        self.o_proj = nn.Linear(width, config.hidden_size, config.attention_bias and not qwen)
+
+    def __call__(self, x: Tensor, positions: Positions, cache: Cache | None = None) -> Tensor:
+        batch, length, _ = x.shape
+        query, key, value = (
+            project(x).reshape(batch, length, -1, self.head_dim).transpose(1, 2)
+            for project in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        query, key = positions.rotate(query), positions.rotate(key)
+        if cache is not None:
+            new = slice(positions.start, positions.start + length)
+            cache.keys[:, :, new], cache.values[:, :, new] = key, value
+            key, value = cache
+        allowed = positions.allowed(key.shape[2], self.window)
+        mixed = query.scaled_dot_product_attention(key, value, attn_mask=allowed, enable_gqa=True)
+        return self.o_proj(mixed.transpose(1, 2).reshape(batch, length, -1))
+
+
+class LlamaMLP:
+    def __init__(self, config: LlamaConfig) -> None:
+        self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, config.mlp_bias)
+        self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, config.mlp_bias)
+        self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, config.mlp_bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.down_proj(self.gate_proj(x).silu() * self.up_proj(x))
+
+
+class LlamaDecoderLayer:
+    def __init__(self, config: LlamaConfig, layer: int) -> None:
+        self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.self_attn = LlamaAttention(config, layer)
+        self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.mlp = LlamaMLP(config)
+
+    def __call__(self, hidden: Tensor, positions: Positions, cache: Cache | None = None) -> Tensor:
+        hidden = hidden + self.self_attn(_normalize(self.input_layernorm, hidden), positions, cache)
+        return hidden + self.mlp(_normalize(self.post_attention_layernorm, hidden))
+
+
+class LlamaModel:
+    def __init__(self, config: LlamaConfig) -> None:
+        self.config = config
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.layers = [LlamaDecoderLayer(config, i) for i in range(config.num_hidden_layers)]
+        self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+    def __call__(self, input_ids: Any, attention_mask: Any = None) -> Tensor:
+        """The last hidden states. Both inputs are [batch, length]; the mask is 0 at padding."""
+        config, device = self.config, self.embed_tokens.weight.device
+        ids = device_ids("input_ids", input_ids, config.vocab_size, device)
+        if ids.ndim != 2 or not ids.numel():
+            raise ValueError(f"input_ids must be [batch, length] and not empty, but is {ids!r}")
+        length, context = ids.shape[1], config.max_position_embeddings
+        if length > context:
+            raise ValueError(f"the input has {length} tokens; the model's context is {context}")
+        padding = real = None
+        if attention_mask is not None:
+            real = device_ids("attention_mask", attention_mask, 2, device) != 0
+            if real.shape != ids.shape:
+                raise ValueError(f"attention_mask is {real.shape}, but input_ids is {ids.shape}")
+            padding = real.cast(dtypes.int32).argmax(1)
+        positions = Positions(config, length, device, padding=padding, real=real)
+        return _normalize(self.norm, self.residual(ids, positions))
+
+    def embed(self, ids: Tensor) -> Tensor:
+        """The start of the residual stream."""
+        dtype = self.norm.weight.dtype
+        wide = least_upper_dtype(dtype, dtypes.float32)
+        return self.embed_tokens(ids).cast(wide if self.config.residual_in_fp32 else dtype)
+
+    def residual(
+        self, ids: Tensor, positions: Positions, caches: list[Cache] | None = None
+    ) -> Tensor:
+        """The residual stream after the last layer."""
+        hidden = self.embed(ids)
+        for number, layer in enumerate(self.layers):
+            hidden = layer(hidden, positions, caches[number] if caches else None)
+        return hidden
+
+
+class LlamaForCausalLM(Generative):
+    """`LlamaForCausalLM(config)` has random weights, which take no memory until they are used."""
+
+    def __init__(
+        self, config: LlamaConfig, *, dtype: DTypeLike | None = None, device: str | None = None
+    ) -> None:
+        dtype = to_dtype(dtype or dtypes.default_float)
+        if dtype not in dtypes.floats:
+            raise ValueError(f"a model's dtype must be a float type, not {dtype.name}")
+        self.config = config
+        with Context(DEFAULT_FLOAT=dtype, DEV=Device.canonicalize(device), CPU=0, CUDA=0):
+            self.model = LlamaModel(config)
+            self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        if config.tie_word_embeddings:
+            self.lm_head.weight = self.model.embed_tokens.weight
+
+    @classmethod
+    def from_pretrained(
+        cls, source: Source, *, dtype: DTypeLike | None = None, device: str | None = None
+    ) -> Self:
+        """Loads a Hugging Face name, a folder or a file. Weights are read when first used."""
+        checkpoint = open_checkpoint(source)
+        dtype = dtype or checkpoint.default_dtype(device)
+        model = cls(checkpoint.config, dtype=dtype, device=device)
+        load_weights(model, checkpoint.weights)
+        return model
+
+    def save_pretrained(self, folder: Source) -> None:
+        """Writes config.json and model.safetensors, which transformers can load too."""
+        save_checkpoint(self, Path(folder).expanduser())
+
+    @property
+    def dtype(self) -> DType:
+        return self.model.norm.weight.dtype
+
+    @property
+    def device(self) -> str:
+        return self.model.embed_tokens.weight.device
+
+    def __call__(self, input_ids: Any, attention_mask: Any = None) -> Tensor:
+        """Logits [batch, length, vocabulary]."""
+        return self.lm_head(self.model(input_ids, attention_mask))
+
+    def new_caches(self, batch: int, capacity: int) -> list[Cache]:
+        shape = (batch, self.config.num_key_value_heads, capacity, self.config.head_dim)
+
+        def zeros() -> Tensor:
+            return Tensor.zeros(*shape, dtype=self.dtype, device=self.device).contiguous()
+
+        return [Cache(zeros(), zeros()) for _ in self.model.layers]
+
+    def next_logits(
+        self,
+        ids: Tensor,
+        caches: list[Cache],
+        start: int | Symbol,
+        last: int | Symbol,
+        padding: Tensor | None = None,
+    ) -> Tensor:
+        positions = Positions(self.config, ids.shape[1], self.device, start, padding)
+        hidden = self.model.residual(ids, positions, caches)[:, last : last + 1]
+        return self.lm_head(_normalize(self.model.norm, hidden))[:, 0]

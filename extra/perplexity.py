@@ -1,0 +1,53 @@
+"""How well a language model predicts a text."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from minigrad import Tensor, TinyJit
+
+
+def split_windows(
+    ids: Sequence[int], seq_len: int, count: int | None = None, skip: int = 0
+) -> np.ndarray:
+    """`count` windows (or all) of `seq_len` tokens, without overlap, after the first `skip`."""
+    if seq_len < 2:
+        raise ValueError(f"a window needs at least 2 tokens, not {seq_len}")
+    if skip < 0 or (count is not None and count < 1):
+        raise ValueError(f"cannot take {count or 'the'} windows after skipping {skip}")
+    available, needed = len(ids) // seq_len, skip + (count or 1)
+    if needed > available:
+        raise ValueError(
+            f"the text is too short: its {len(ids)} tokens make {available} windows of {seq_len}, "
+            f"and {needed} are needed"
+        )
+    end = available if count is None else needed
+    return np.array(ids[skip * seq_len : end * seq_len], np.int32).reshape(-1, seq_len)
+
+
+def window_losses(
+    model: Callable[[Tensor], Tensor], windows: np.ndarray, device: str, progress: bool = False
+) -> list[float]:
+    """Each window's mean cross-entropy, in nats, over all of its tokens but the first."""
+    from tqdm import tqdm
+
+    @TinyJit
+    def loss(ids: Tensor) -> Tensor:
+        logits = model(ids)[:, :-1].float()
+        return logits.sparse_categorical_crossentropy(ids[:, 1:].to(logits.device))
+
+    with Tensor.test():
+        rows = tqdm(windows, unit="window", leave=False, disable=None if progress else True)
+        return [loss(Tensor(window[None], device)).item() for window in rows]
+
+
+def perplexity(losses: Sequence[float]) -> float:
+    mean = math.fsum(losses) / len(losses)
+    if not math.isfinite(mean):
+        raise FloatingPointError(
+            f"the loss is {mean}: the model's weights are damaged, or overflow its dtype"
+        )
+    return math.exp(mean) if mean < 700 else math.inf
