@@ -53,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except _EXPECTED as error:
-        if os.environ.get("DEBUG", "0") not in ("", "0") and os.environ["DEBUG"].isdigit():
+        if os.environ.get("DEBUG", "").lstrip("0").isdigit():  # helpers may not have imported
             raise
         print(f"minigrad: {_describe(error)}", file=sys.stderr)
         return 1

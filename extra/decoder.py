@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from extra.sampling import Sampler
 from minigrad import Tensor, TinyJit, Variable, dtypes
 from minigrad.helpers import next_power_of_two, round_up
+from minigrad.nn.state import _members
 
 if TYPE_CHECKING:
     from extra.generation import Generative
@@ -97,11 +98,10 @@ class _Weight:
     """Stands for a tensor without keeping it alive."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self.kind = weakref.ref(tensor), (tensor.dtype, tensor.device)
+        self.tensor = weakref.ref(tensor)
 
     def __eq__(self, other: object) -> bool:
-        same = isinstance(other, _Weight) and self.tensor() is other.tensor()
-        return same and self.kind == other.kind  # type: ignore[attr-defined]
+        return isinstance(other, _Weight) and self.tensor() is other.tensor()
 
 
 def _contents(model: Generative) -> list[Any]:
@@ -112,16 +112,13 @@ def _contents(model: Generative) -> list[Any]:
     while stack:
         item = stack.pop()
         if isinstance(item, Tensor):
-            found.append(_Weight(item))
+            found += [_Weight(item), item.dtype, item.device]
         elif isinstance(item, int | float | str | None):
             found.append(item)
         elif id(item) not in seen:
             seen.add(id(item))
             found.append((type(item), id(item)))
-            members = (
-                item if isinstance(item, list | tuple | dict) else getattr(item, "__dict__", ())
-            )
-            stack.extend(members.values() if isinstance(members, dict) else members)
+            stack.extend(member for _, member in _members(item))
     return found
 
 

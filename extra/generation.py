@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
     from extra.models.llama_config import LlamaConfig
 
 DEFAULT_NEW_TOKENS = 256
+_UNCAPTURED_STEPS = 2  # after the prompt's; they may compile, so no token should wait for them
 
 
 class GenerationOutput(NamedTuple):
@@ -161,13 +161,16 @@ class Job:
         return new, ended
 
     def stream(self, sampler: Sampler, graph: bool) -> Iterator[list[int | None]]:
-        running = [True] * len(self.prompts)
-        for _ in self.steps(sampler, False, graph):
+        steps, running = self.steps(sampler, False, graph), [True] * len(self.prompts)
+        for number in range(self.count):
+            if self.done == number:
+                next(steps)
             new, ended = self.read()
-            yield [
-                int(token) if on else None for token, on in zip(new[:, -1], running, strict=True)
-            ]
+            tokens = [int(t) if on else None for t, on in zip(new[:, -1], running, strict=True)]
             running = (~ended[:, -1]).tolist()
+            if any(running) and number >= _UNCAPTURED_STEPS:
+                next(steps, None)  # the device works while the caller deals with these tokens
+            yield tokens
             if not any(running):
                 return
 
@@ -204,7 +207,7 @@ def _count(wanted: Any, length: int, context: int) -> int:
     room = int(context - length + 1)
     if wanted is None:
         return min(DEFAULT_NEW_TOKENS, room)
-    if not isinstance(wanted, numbers.Integral) or wanted < 0:
+    if not isinstance(wanted, int | np.integer) or wanted < 0:
         raise ValueError(f"max_new_tokens must be a whole number, 0 or more, not {wanted!r}")
     if wanted > room:
         raise ValueError(

@@ -11,7 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from extra import chat_template, hub
+from minigrad.helpers import atomic_write
 
+_SETTINGS_FILES = ("special_tokens_map.json", "tokenizer_config.json")
+_TEMPLATE_FILE = "chat_template.jinja"
 LLAMA_3_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -39,6 +42,7 @@ class Tokenizer(ABC):
     eos_token: str | None = None
     chat_template: str | None = None
     customary_template: str | None = None  # for a chat with a model that brings no template
+    _files: Mapping[str, Path] = {}  # that it was read from, by their standard names
 
     @abstractmethod
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
@@ -56,7 +60,7 @@ class Tokenizer(ABC):
         path = hub.resolve(source, weights=False)
         folder = path if path.is_dir() else path.parent
         settings: dict[str, Any] = {}
-        for name in ("special_tokens_map.json", "tokenizer_config.json"):
+        for name in _SETTINGS_FILES:
             if (folder / name).is_file():
                 settings |= hub.read_json(folder / name)
         candidates = [path] if path.name.endswith(("tokenizer.json", ".model")) else []
@@ -70,7 +74,20 @@ class Tokenizer(ABC):
         tokenizer.bos_token = _spelling(settings.get("bos_token")) or tokenizer.bos_token
         tokenizer.eos_token = _spelling(settings.get("eos_token")) or tokenizer.eos_token
         tokenizer.chat_template = _template(folder, settings)
+        beside = {name: folder / name for name in (*_SETTINGS_FILES, _TEMPLATE_FILE)}
+        tokenizer._files = {f"tokenizer{file.suffix}": file, **beside}
         return tokenizer
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Copies the files that this tokenizer was read from into `folder`."""
+        if not self._files:
+            raise ValueError("save_pretrained: this tokenizer has no files of its own to copy")
+        target = Path(folder).expanduser()
+        target.mkdir(parents=True, exist_ok=True)
+        for name, source in self._files.items():
+            if source.is_file():
+                with atomic_write(target / name) as file:
+                    file.write(source.read_bytes())
 
     @property
     def stop_ids(self) -> list[int]:
@@ -274,8 +291,8 @@ def _spelling(token: Any) -> str | None:
 
 
 def _template(folder: Path, settings: dict[str, Any]) -> str | None:
-    if (folder / "chat_template.jinja").is_file():
-        return hub.read_text(folder / "chat_template.jinja")
+    if (folder / _TEMPLATE_FILE).is_file():
+        return hub.read_text(folder / _TEMPLATE_FILE)
     template = settings.get("chat_template")
     for each in template if isinstance(template, list) else ():
         if isinstance(each, dict) and each.get("name") == "default":

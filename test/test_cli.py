@@ -138,6 +138,23 @@ def test_the_example(folder):
     assert result.returncode == 0 and "The capital of France is" in result.stdout, result.stderr
 
 
+@pytest.mark.parametrize("attention", ["written", "fused"])
+def test_the_peer_decodes_as_transformers_does(monkeypatch, reference, attention):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    from llama_peer import Case, Decoder, LlamaConfig
+
+    peer = Decoder(LlamaConfig.from_dict(reference.config.to_dict()), torch.float32)
+    # Both list their weights in this order, once the projections are joined.
+    weights = [reference.model.norm.weight, reference.model.embed_tokens.weight]
+    for layer in reference.model.layers:
+        query, key, value, *others, first_gain, second_gain = layer.parameters()
+        weights += [first_gain, second_gain, torch.cat([query, key, value]), *others]
+    for own, weight in zip(peer.parameters(), [*weights, reference.lm_head.weight], strict=True):
+        own.requires_grad_(False).copy_(weight)
+    step, _ = peer.stepper(Case(2, 4, 8), attention, compiled=False)
+    assert [step()[1].item() for _ in range(8)] == reference_greedy(reference, [0], 8)[1:]
+
+
 @pytest.mark.parametrize("peer", ["", pytest.param("torch", marks=pytest.mark.slow)])
 def test_the_benchmark(peer):
     settings = {"BS": "1", "SEQ_LEN": "12", "TOKENS": "4", "PREFILL": "16", "BANDWIDTH": "10"}

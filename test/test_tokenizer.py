@@ -160,6 +160,8 @@ def test_where_templates_are_found(tmp_path, pieces):
     assert json.loads(rendered()) == {"role": "user", "content": "<é>"} and "<é>" in rendered()
     (tmp_path / "chat_template.jinja").write_text("{% generation %}fox{%- endgeneration %}")
     assert rendered() == "fox"
+    Tokenizer.from_pretrained(tmp_path).save_pretrained(tmp_path / "copy")
+    assert "fox" in Tokenizer.from_pretrained(tmp_path / "copy").chat_template
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
 
 from extra.generation import DEFAULT_NEW_TOKENS
+from extra.hub import resolve
 from extra.models.llama import LlamaForCausalLM
 from extra.tokenizer import Tokenizer
 
@@ -25,8 +26,9 @@ def add_model_arguments(parser: ArgumentParser) -> None:
 
 def load(arguments: Namespace) -> tuple[LlamaForCausalLM, Tokenizer]:
     """The model, whose weights are not read yet, and its tokenizer."""
-    model = LlamaForCausalLM.from_pretrained(arguments.model, dtype=arguments.dtype)
-    return model, Tokenizer.from_pretrained(arguments.model)
+    path = resolve(arguments.model)
+    model = LlamaForCausalLM.from_pretrained(path, dtype=arguments.dtype)
+    return model, Tokenizer.from_pretrained(path)
 
 
 def add_sampling_arguments(parser: ArgumentParser) -> None:

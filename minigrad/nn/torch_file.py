@@ -197,10 +197,11 @@ def _pop(stack: list[Any], count: int) -> list[Any]:
 
 
 def _fill(container: Any, items: list[Any], pairs: bool) -> None:
-    if type(container) is not (dict if pairs else list):
+    if not pairs and type(container) is list:
+        container.extend(items)
+        return
+    if not pairs or type(container) is not dict:
         raise ValueError("its pickle adds items to something that cannot hold them")
-    if not pairs:
-        return container.extend(items)
     for key, value in zip(items[::2], items[1::2], strict=True):
         # Nested tuples and huge integers can be made to take for ever to hash.
         if not (isinstance(key, str | float | None) or (isinstance(key, int) and abs(key) < 2**64)):
