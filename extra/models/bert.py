@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from extra.models.bert_checkpoint import ACTIVATIONS, BertConfig, PretrainedBert
-from minigrad import Tensor, dtypes, nn
-from minigrad.engine.cell import active
+from extra.token_ids import device_ids
+from minigrad import Tensor, nn
 
 __all__ = [
     "Bert",
@@ -33,22 +31,6 @@ def _embedding(config: BertConfig, rows: int) -> nn.Embedding:
     layer = nn.Embedding(rows, config.hidden_size)
     layer.weight = Tensor.normal(rows, config.hidden_size, std=config.initializer_range)
     return layer
-
-
-def _ids(name: str, ids: Any, limit: int, device: str, also: int | None = None) -> Tensor:
-    """`ids` as a tensor, once they are known to be in [0, limit). TinyJit's cannot be read."""
-    if not (isinstance(ids, Tensor) and active.recording):
-        values = ids.numpy() if isinstance(ids, Tensor) else np.asarray(ids)
-        if values.dtype.kind not in "biuf":
-            raise TypeError(f"BERT: {name} must be numbers, got {values.dtype} items")
-        usable = (values >= 0) & (values < limit) & (values % 1 == 0) | (values == also)
-        if not usable.all():
-            raise ValueError(
-                f"BERT: {name} holds {values[~usable][0]}, not a whole number in [0, {limit})"
-            )
-        if not isinstance(ids, Tensor):
-            return Tensor(values, device, dtypes.int32)
-    return (ids if ids.dtype.is_int else ids.cast(dtypes.int32)).to(device)
 
 
 class BertEmbeddings:
@@ -172,14 +154,14 @@ class Bert(PretrainedBert):
     ) -> Tensor:
         """The last hidden states. Each input is [batch, length]; the mask is 0 at padding."""
         device = self.embeddings.word_embeddings.weight.device
-        input_ids = _ids("input_ids", input_ids, self.config.vocab_size, device)
+        input_ids = device_ids("input_ids", input_ids, self.config.vocab_size, device)
         if input_ids.ndim != 2 or not input_ids.shape[1]:
             raise ValueError(f"BERT: input_ids must be [batch, length], got {input_ids!r}")
         if token_type_ids is not None:
             limit = self.config.type_vocab_size
-            token_type_ids = _ids("token_type_ids", token_type_ids, limit, device)
+            token_type_ids = device_ids("token_type_ids", token_type_ids, limit, device)
         if attention_mask is not None:
-            attention_mask = _ids("attention_mask", attention_mask, 2, device)
+            attention_mask = device_ids("attention_mask", attention_mask, 2, device)
         for name, given in (("attention_mask", attention_mask), ("token_type_ids", token_type_ids)):
             if given is not None and given.shape not in (input_ids.shape, (1, input_ids.shape[1])):
                 raise ValueError(f"BERT: {name} is {given!r}, but input_ids is {input_ids!r}")
@@ -221,7 +203,7 @@ class BertPretrainingHeads:
 
 
 def _cross_entropy(name: str, logits: Tensor, labels: Any) -> Tensor:
-    labels = _ids(name, labels, logits.shape[-1], logits.device, also=IGNORED)
+    labels = device_ids(name, labels, logits.shape[-1], logits.device, also=IGNORED)
     if labels.shape != logits.shape[:-1]:
         raise ValueError(f"BERT: {name} is {labels!r}, but the logits are {logits!r}")
     wide = logits.float() if logits.dtype.is_half else logits
@@ -251,7 +233,7 @@ class BertForPretraining(PretrainedBert):
         hidden = chosen = self.bert(input_ids, attention_mask, token_type_ids)
         if masked_lm_positions is not None:
             batch, length, size = hidden.shape
-            places = _ids("masked_lm_positions", masked_lm_positions, length, hidden.device)
+            places = device_ids("masked_lm_positions", masked_lm_positions, length, hidden.device)
             if places.ndim != 2 or places.shape[0] != batch:
                 raise ValueError(f"BERT: masked_lm_positions must be [{batch}, n], got {places!r}")
             chosen = hidden.gather(1, places.unsqueeze(-1).expand(*places.shape, size))
