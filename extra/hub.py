@@ -61,24 +61,34 @@ def _wanted(names: Sequence[str], inside: str, weights: bool) -> list[str]:
 def _download(text: str, repository: str, inside: str, weights: bool) -> Path:
     import huggingface_hub as hub
 
-    try:
-        cached = Path(hub.snapshot_download(repository, local_files_only=True)) / inside
-    except Exception:  # the client's kinds of error differ between its releases
-        cached = None
-    try:
-        names = _wanted(hub.list_repo_files(repository), inside, weights)
-        if not names:
-            raise FileNotFoundError("it holds no model files")
-        patterns = [re.sub(r"([*?\[])", r"[\1]", name) for name in names]
-        return Path(hub.snapshot_download(repository, allow_patterns=patterns)) / inside
-    except Exception as error:
-        if cached is not None and cached.exists():
-            return cached  # offline, so the copy from an earlier run will have to do
+    def failure(error: Exception) -> FileNotFoundError:
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        raise FileNotFoundError(
+        return FileNotFoundError(
             f"{text!r} is not a local path, and could not be fetched from the Hugging Face Hub "
             f"(a private or gated model needs HF_TOKEN): {reason}"
-        ) from error
+        )
+
+    # The client's kinds of error differ between its releases, so all are caught.
+    try:
+        cached = Path(hub.snapshot_download(repository, local_files_only=True))
+    except Exception:
+        cached = None
+    try:
+        listing = hub.model_info(repository, timeout=10)
+    except Exception as error:
+        if cached and (cached / inside).exists():
+            return cached / inside  # offline, so the copy from an earlier run will have to do
+        raise failure(error) from error
+    names = _wanted([file.rfilename for file in listing.siblings or ()], inside, weights)
+    if not names:
+        raise FileNotFoundError(f"the Hugging Face Hub has no model files at {text!r}")
+    if cached and cached.name == listing.sha and all((cached / name).exists() for name in names):
+        return cached / inside
+    patterns = [re.sub(r"([*?\[])", r"[\1]", name) for name in names]
+    try:
+        return Path(hub.snapshot_download(repository, allow_patterns=patterns)) / inside
+    except Exception as error:
+        raise failure(error) from error
 
 
 def read_text(path: Source) -> str:

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+from types import SimpleNamespace
 
 import huggingface_hub
 import numpy as np
@@ -36,10 +37,12 @@ def hub(monkeypatch, tmp_path):
     class Hub:
         files, fetched = [], None
 
-    def list_repo_files(name):
+    def model_info(name, timeout):
         if Hub.files is None:
             raise ConnectionError("no network\nand more")
-        return Hub.files
+        return SimpleNamespace(
+            sha="new", siblings=[SimpleNamespace(rfilename=f) for f in Hub.files]
+        )
 
     def snapshot_download(name, allow_patterns=None, local_files_only=False):
         if not local_files_only:
@@ -51,7 +54,7 @@ def hub(monkeypatch, tmp_path):
             raise LookupError(name)
         return str(tmp_path)
 
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", list_repo_files)
+    monkeypatch.setattr(huggingface_hub, "model_info", model_info)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
     return Hub
 
@@ -66,7 +69,7 @@ def test_only_one_copy_of_the_weights_is_fetched(hub, tmp_path):
 
 def test_one_of_several_files_is_named(hub, tmp_path):
     hub.files = ["q4.gguf", "q8.gguf"]
-    with pytest.raises((ValueError, FileNotFoundError), match="q4.gguf, q8.gguf"):
+    with pytest.raises(ValueError, match="q4.gguf, q8.gguf"):
         resolve("owner/model")
     assert resolve("owner/model/q8.gguf") == tmp_path / "q8.gguf"
     assert hub.fetched == ["q8.gguf"]

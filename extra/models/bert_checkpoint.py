@@ -34,6 +34,7 @@ _FIXED = {
     "is_decoder": False,
     "add_cross_attention": False,
 }
+_NO_EFFECT = ("id2label", "label2id", "problem_type", "pad_token_id", "use_cache")
 _ENCODER = ("embeddings.", "encoder.")
 _WORDS, _DECODER = "embeddings.word_embeddings.weight", "cls.predictions.decoder.weight"
 _TOKENIZER_FILES = (
@@ -102,13 +103,11 @@ class BertConfig:
 
 
 def _check_names(settings: Mapping[str, Any]) -> None:
-    """config.json may hold anything, but a keyword that is nearly a setting's name is a mistake."""
-    import difflib
-
-    names = [field.name for field in dataclasses.fields(BertConfig)]
-    for name in settings.keys() - names:
-        for close in difflib.get_close_matches(name, names, n=1, cutoff=0.75):
-            raise TypeError(f"BERT: there is no setting {name!r}; did you mean {close!r}?")
+    """A whole config.json may hold anything, but a lone unknown keyword is a mistake."""
+    names = [field.name for field in dataclasses.fields(BertConfig) if field.name != "others"]
+    for name in settings.keys() - {*names, *_FIXED, *_NO_EFFECT}:
+        if "model_type" not in settings and "architectures" not in settings:
+            raise TypeError(f"BERT: unknown setting {name!r}; the settings are {', '.join(names)}")
 
 
 def _standard_names(arrays: Mapping[str, LazyArray], tied: bool) -> dict[str, LazyArray]:
@@ -188,7 +187,7 @@ class PretrainedBert:
         base.update(num_attention_heads=12, num_hidden_layers=12)
         config = BertConfig.from_dict({**base, **read_json(folder / "config.json")})
         arrays = read_weights(path)
-        if settings.get("num_hidden_layers", config.num_hidden_layers) > len(arrays):
+        if config.num_hidden_layers > len(arrays):  # building a billion layers would never end
             raise CheckpointError(f"{path} has only {len(arrays)} tensors: too few for its layers")
         model = cls(config, **settings)
         model._origin = str(folder.absolute())

@@ -181,7 +181,7 @@ class Trainer:
                 Tensor.realize(mean, *grads.values())
             for param in self.params:
                 param.grad = None
-            scale = self.loss_scale and self.loss_scale.value.reshape(()).to(loss.device)
+            scale = self.loss_scale.value.reshape(()).to(loss.device) if self.loss_scale else None
             _widen(loss).reshape(()).backward(scale)
             mean = mean + _widen(loss.detach()).reshape(()).to(mean.device) / len(losses)
             for place, param in enumerate(self.params):
