@@ -6,20 +6,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from minigrad.dtype import DType
+from minigrad.schedule.target import Target
+
+__all__ = ["ALIGNMENT", "Program", "Target"]
 
 # Every buffer starts at a multiple of this, so kernels may use wide loads and descriptors.
 ALIGNMENT = 256
-
-
-@dataclass(frozen=True)
-class Target:
-    """The facts about a device that shape its kernels."""
-
-    kind: Literal["cpu", "cuda", "numpy"]
-    processors: int = 1  # threads of a CPU, multiprocessors of a GPU
-    capability: int = 0  # 90 for sm_90
-    shared_bytes: int = 0  # the most shared memory that a GPU block may have
-    vector_bytes: int = 16  # the width of a CPU's vector registers
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,5 +34,5 @@ class Program:
     threads: int = 1
     stages: int = 1
     scratch_bytes: int = 0  # c: memory for each thread; cuda: dynamic shared memory for each block
-    # The kernel waits for its predecessor itself (griddepcontrol.wait), so it may be launched early.
+    # The kernel waits for its predecessor itself (griddepcontrol.wait), so it may start early.
     dependent_launch: bool = False

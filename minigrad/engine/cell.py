@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from minigrad.ir.node import Node
 from minigrad.ir.ops import Op
@@ -91,3 +91,27 @@ def lazy_readers(nodes: Iterable[Node]) -> list[Cell]:
             else:
                 stack.append(user)
     return sorted(found, key=lambda cell: cell.node.serial)
+
+
+class Handle:
+    """What the engine knows of a Tensor."""
+
+    public: ClassVar[Any]  # the class that users see, which has `training` and `no_grad`
+
+    _cell: Cell
+    # For a view: the cell's node when it was last read, and the view of that node.
+    _view: tuple[Node, Node] | None = None
+    _requires_grad: bool | None = None
+    _is_leaf = True  # whether gradients end here
+    _grad: Any = None
+    _birth: object = None  # the TinyJit recording in which it was made
+
+    @classmethod
+    def _over(cls, cell: Cell, view: tuple[Node, Node] | None = None) -> Self:
+        return cls.__new__(cls)._start(cell, view)
+
+    def _start(self, cell: Cell, view: tuple[Node, Node] | None) -> Self:
+        self._cell, self._view = cell, view
+        if active.recording:
+            self._birth = active.recording.token
+        return self

@@ -1,6 +1,242 @@
-class TinyJit:
-    def __init__(self, f):
-        self.f = f
+"""TinyJit: runs a function's kernels again without running its Python."""
 
-    def __call__(self, *a, **k):
-        return self.f(*a, **k)
+from __future__ import annotations
+
+import copy
+import functools
+import warnings
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from minigrad.engine.arguments import Identity, describe, map_leaves
+from minigrad.engine.capture import Capture
+from minigrad.engine.cell import Cell, Handle, active, lock
+from minigrad.engine.realize import realize
+from minigrad.engine.recording import JitError, Recording, recorded_by
+from minigrad.engine.scalars import Symbol
+from minigrad.helpers import ALLOW_TF32, DEFAULT_FLOAT, FUSE, JIT
+from minigrad.ir.node import toposort
+from minigrad.ir.ops import Op
+from minigrad.runtime.buffer import Buffer
+from minigrad.runtime.devices import Device
+
+__all__ = ["JitError", "TinyJit"]
+
+_MOST_CAPTURES = 32
+_MOST_SIGNATURES = 1024
+_MISSES_BEFORE_WARNING = 24  # in a row
+
+
+class _Call:
+    """One call's arguments, and the signature under which a capture of it is kept."""
+
+    def __init__(self, jit: TinyJit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.jit, self.args, self.kwargs = jit, args, kwargs
+        self.leaves: list[Any] = []
+        self.structure = {}
+        for name, value in (*enumerate(args), *kwargs.items()):
+            first = len(self.leaves)
+            self.structure[name] = (describe(value, self.leaves), first, len(self.leaves))
+        self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, Handle)]
+        symbols = [leaf for leaf in self.leaves if isinstance(leaf, Symbol)]
+        self.variables = list({id(v): v for each in symbols for v, _ in each.terms}.values())
+        self.places = {id(variable): place for place, variable in enumerate(self.variables)}
+
+    def _leaf_key(self, leaf: Any, seen: dict[int, int]) -> Hashable:
+        if isinstance(leaf, Symbol):
+            terms = [(self.places[id(v)], v.name, v.low, v.high, k) for v, k in leaf.terms]
+            return type(leaf), leaf.offset, *terms
+        cell, view = leaf._cell, None
+        if leaf._view and self.jit._writes_views:
+            links = toposort([leaf._view[1]], lambda n: () if n is leaf._view[0] else n.sources)
+            shapes = [link.shape for link in links]
+            args = [(n.op, n.arg.value if n.op is Op.VARIABLE else n.arg) for n in links[1:]]
+            view = (*shapes, *args)
+        # Which arguments share memory, with each other or with the function's own state.
+        same = seen.setdefault(id(leaf), len(seen))
+        shared = seen.setdefault(id(cell), len(seen)), bool(leaf._view)
+        state = Identity(cell) if cell in self.jit._closure else None
+        # A gradient that is already there is added to, which makes it state too.
+        wants_gradient = leaf._requires_grad and (leaf._grad is None or Identity(leaf._grad))
+        return leaf.shape, leaf.dtype, leaf.device, wants_gradient, view, same, shared, state
+
+    def signature(self) -> tuple[Any, ...]:
+        seen: dict[int, int] = {}
+        keys = [self._leaf_key(leaf, seen) for leaf in self.leaves]
+        modes = (Handle.public.training, Handle.public.no_grad, Device.DEFAULT)
+        settings = (DEFAULT_FLOAT.value, ALLOW_TF32.value, FUSE.value)
+        described = self.structure.items()
+        parts = [(name, key, *keys[first:end]) for name, (key, first, end) in described]
+        return ("mode or setting", modes, settings), *parts
+
+    def cells(self, copy_views: bool) -> list[Cell]:
+        """The memory that the call reads each tensor from."""
+        realize([tensor._cell for tensor in self.tensors if not tensor._view or not copy_views])
+        dense: Any = {id(t): t for t in self.tensors if t._view and copy_views}
+        dense = {number: tensor._dense() for number, tensor in dense.items()}
+        realize(dense.values())
+        return [dense.get(id(tensor), tensor._cell) for tensor in self.tensors]
+
+
+@dataclass(frozen=True)
+class _Place:
+    """Stands for a tensor in a captured function's result."""
+
+    kind: str  # "argument" or "output"
+    place: int
+
+
+class _Entry(NamedTuple):
+    signature: Hashable
+    capture: Capture
+    result: Any
+    gradients: list[_Place | None]  # of the arguments
+
+
+class TinyJit:
+    """Runs `function` plainly the first time it sees a signature, captures it the second time,
+    and from then on replays the capture. See docs/jit.md."""
+
+    def __init__(self, function: Callable[..., Any], prune: bool = False, optimize: bool = False):
+        self.function = function
+        functools.update_wrapper(self, function, updated=())
+        self._instances: dict[int, TinyJit] = {}
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets every capture."""
+        self._entries: list[_Entry] = []
+        self._seen: OrderedDict[Hashable, None] = OrderedDict()
+        self._closure: weakref.WeakSet[Cell] = weakref.WeakSet()
+        self._arenas: dict[str, Buffer] = {}
+        # Views are passed as copies, so that every slice shares a capture, until one is written.
+        self._writes_views = False
+        self._misses = 0
+        self.cnt = 0
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else _Method(self, instance)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> TinyJit:
+        return TinyJit(copy.deepcopy(self.function, memo))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not JIT or active.recording:
+            return self.function(*args, **kwargs)
+        with lock:
+            call = _Call(self, args, kwargs)
+            signature = call.signature()
+            self.cnt += 1
+            for entry in self._entries:
+                if entry.signature == signature and entry.capture.applies(call.variables):
+                    if not entry.capture.is_stale():
+                        self._misses = min(self._misses, 0)
+                        return self._replay(entry, call)
+            self._note_miss(signature)
+            return self._record(call, capturing=signature in self._seen)
+
+    def _note_miss(self, signature: tuple[Any, ...]) -> None:
+        self._misses += self._misses >= 0
+        if self._misses == _MISSES_BEFORE_WARNING:
+            self._misses = -1
+            previous: Any = next(reversed(self._seen), signature)
+            changed = [new[0] for new, old in zip(signature, previous, strict=False) if new != old]
+            cause = (
+                f"argument {changed[0]!r} keeps changing; pass it as a Tensor or a Variable of one shape"
+                if changed
+                else "it replaces tensors that it reads (use assign), or a Variable sets a length"
+            )
+            name = getattr(self, "__name__", "a function")
+            warnings.warn(f"TinyJit cannot replay {name}: {cause}", RuntimeWarning, stacklevel=3)
+
+    def _replay(self, entry: _Entry, call: _Call) -> Any:
+        if entry is not self._entries[0]:
+            self._entries = [entry, *(each for each in self._entries if each is not entry)]
+        outputs = entry.capture(call.cells(not self._writes_views), call.variables)
+        return self._fill(entry.result, entry.gradients, call, outputs)
+
+    @staticmethod
+    def _fill(result: Any, gradients: list[Any], call: _Call, outputs: list[Cell]) -> Any:
+        tensors = {"argument": call.tensors, "output": list(map(Handle.public._over, outputs))}
+
+        def real(leaf: Any) -> Any:
+            return tensors[leaf.kind][leaf.place] if isinstance(leaf, _Place) else leaf
+
+        for tensor, gradient in zip(call.tensors, gradients, strict=True):
+            if tensor._requires_grad:
+                tensor._grad = real(gradient)
+        return map_leaves(real, result)
+
+    def _record(self, call: _Call, capturing: bool) -> Any:
+        copy_views = capturing and not self._writes_views
+        inputs = call.cells(copy_views)
+        recording = Recording(capturing, inputs)
+        with recorded_by(recording):
+            result, gradients, outputs = self._run(call, inputs, copy_views, recording)
+            recording.flush()
+            for cell in list(recording.born):
+                if cell.node.sources:
+                    cell.renew()  # no gradient flows through a replay, so none does through this
+        self._closure.update(filter(None, (reference() for reference in recording.closure)))
+        if any(t._view and t._cell in recording.written for t in call.tensors):
+            if not self._writes_views:
+                self._writes_views, self._entries, capturing = True, [], False
+        signature = call.signature()  # now that more is known of what the function holds
+        self._seen[signature] = None
+        self._seen.move_to_end(signature)
+        if len(self._seen) > _MOST_SIGNATURES:
+            self._seen.popitem(last=False)
+        if capturing:
+            current = [entry for entry in self._entries if not entry.capture.is_stale()]
+            self._entries = current[: _MOST_CAPTURES - 1]
+            capture = Capture(recording, inputs, call.variables, outputs, self._arenas)
+            self._entries.insert(0, _Entry(signature, capture, result, gradients))
+        return self._fill(result, gradients, call, outputs)
+
+    def _run(
+        self, call: _Call, inputs: list[Cell], copy_views: bool, recording: Recording
+    ) -> tuple[Any, list[Any], list[Cell]]:
+        """Calls the function on stand-ins, which tell its arguments from state that it also holds."""
+        stand_ins: dict[int, Any] = {}
+        for tensor, cell in zip(call.tensors, inputs, strict=True):
+            stand_in = type(tensor)._over(cell, None if copy_views else tensor._view)
+            stand_in._requires_grad, stand_in._grad = tensor._requires_grad, tensor._grad
+            stand_ins.setdefault(id(tensor), stand_in)
+        args, kwargs = map_leaves(lambda x: stand_ins.get(id(x), x), (call.args, call.kwargs))
+        arguments = [stand_ins[id(tensor)] for tensor in call.tensors]
+        places = {id(each): _Place("argument", place) for place, each in enumerate(arguments)}
+        outputs: dict[Cell, _Place] = {}
+
+        def place_of(leaf: Any) -> Any:
+            if not isinstance(leaf, Handle) or leaf._birth is not recording.token:
+                return leaf
+            if id(leaf) in places:
+                return places[id(leaf)]
+            cell = leaf._cell
+            if leaf._view or cell.birth is not recording.token or not recording.produced(cell):
+                cell = Cell(leaf.node.mark(Op.DETACH))  # type: ignore[attr-defined]
+            return outputs.setdefault(cell, _Place("output", len(outputs)))
+
+        result = map_leaves(place_of, self.function(*args, **kwargs))
+        return result, [place_of(each._grad) for each in arguments], list(outputs)
+
+
+class _Method:
+    """A jitted method of one instance. Its captures live and die with that instance."""
+
+    def __init__(self, jit: TinyJit, instance: Any) -> None:
+        self.instance, self.jit = instance, jit
+        if hasattr(instance, "__weakref__"):
+            if id(instance) not in jit._instances:
+                jit._instances[id(instance)] = TinyJit(jit.function)
+                weakref.finalize(instance, jit._instances.pop, id(instance))
+            self.jit = jit._instances[id(instance)]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.jit(self.instance, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("jit"), name)

@@ -1,28 +1,113 @@
-"""Provisional: every graph is one step of the NumPy interpreter."""
+"""A plan: the steps of a graph with a slot for every buffer, cached by the graph's structure."""
 
 from __future__ import annotations
 
-from types import SimpleNamespace
-from typing import Any
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
+from minigrad.codegen.program import ALIGNMENT, Program
+from minigrad.codegen.render import kernel_name, render
 from minigrad.engine.execute import Step
-from minigrad.ir.node import Node
-from minigrad.ir.ops import Op
+from minigrad.helpers import ALLOW_TF32, FUSE
+from minigrad.runtime.devices import Device
 from minigrad.schedule.kernel import Kernel
+from minigrad.schedule.memory import pack
+from minigrad.schedule.order import Task
 from minigrad.schedule.outline import Outline
+from minigrad.schedule.passes import schedule
+
+T = TypeVar("T")
 
 
-def plan_for(structure: Outline) -> Any:
-    nodes: list[Node] = []
-    for op, dtype, shape, sources, arg, device, _ in structure.entries:
-        if op is Op.CONSTANT and dtype.is_float:
-            arg = float.fromhex(arg)
-        nodes.append(Node(op, dtype, shape, tuple(nodes[s] for s in sources), arg, device))
-    inputs = [n for n in nodes if n.op is Op.BUFFER] + [n for n in nodes if n.op is Op.VARIABLE]
-    fresh = iter(range(len(inputs), 1 << 30))
-    written = [next(fresh) if home is None else nodes[home].arg for _, home in structure.outputs]
-    outputs = [nodes[place].mark(Op.IDENTITY) for place, _ in structure.outputs]
-    slots = (*written, *range(len(inputs)))
-    kernels = (Kernel(inputs, outputs),)
-    steps = [Step("all", outputs[0].device, None, kernels, slots, len(written), 1, 1)] if outputs else []
-    return SimpleNamespace(steps=steps, arenas={}, places=[], overwrites=True, prepare=lambda: None)
+class RecentCache(Generic[T]):
+    """Keeps the values used most recently, up to a total weight."""
+
+    def __init__(self, capacity: int) -> None:
+        self.room = capacity
+        self.entries: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
+
+    def get(self, key: Hashable, make: Callable[[], T], weight: int = 1) -> T:
+        entry = self.entries.pop(key, None)
+        if entry is None:
+            entry = (make(), weight)
+            self.room -= weight
+            while self.room < 0 and self.entries:
+                self.room += self.entries.popitem(last=False)[1][1]
+        self.entries[key] = entry
+        return entry[0]
+
+
+@dataclass(eq=False)
+class Plan:
+    steps: list[Step]
+    temporaries: list[tuple[str, int]]  # the device and bytes of each slot after the caller's
+    places: list[tuple[str, int]]  # and its offset in that device's arena
+    arenas: dict[str, int]
+    overwrites: bool
+    _prepared: bool = False
+
+    def prepare(self) -> None:
+        if not self._prepared:
+            programs = defaultdict(list)
+            for step in self.steps:
+                if step.program:
+                    programs[step.device].append(step.program)
+            for device, wanted in programs.items():
+                Device[device].prepare(list(dict.fromkeys(wanted)))
+            self._prepared = True
+
+
+def place_temporaries(
+    steps: Sequence[Step], temporaries: dict[int, tuple[str, int]]
+) -> tuple[dict[int, tuple[str, int]], dict[str, int]]:
+    """The device and offset of each temporary slot, and the size of each device's arena."""
+    places, arenas = {}, {}
+    for device in dict.fromkeys(device for device, _ in temporaries.values()):
+        sizes = {slot: size for slot, (where, size) in temporaries.items() if where == device}
+        offsets, arenas[device] = pack([step.slots for step in steps], sizes, ALIGNMENT)
+        places.update({slot: (device, offset) for slot, offset in offsets.items()})
+    return places, arenas
+
+
+_kernels: RecentCache[tuple[str, Program | None, int, int]] = RecentCache(8192)
+_plans: RecentCache[Plan] = RecentCache(400_000)  # nodes
+
+
+def _settings(device: str) -> tuple[Any, ...]:
+    return Device[device], Device[device].target, ALLOW_TF32.value, FUSE.value
+
+
+def _generate(kernel: Kernel, copies: int) -> tuple[str, Program | None, int, int]:
+    program = render(kernel, Device[kernel.device].target, copies)
+    name = program.name if program else kernel_name(kernel)
+    return name, program, copies * kernel.operations(), copies * kernel.nbytes()
+
+
+def _step(batch: list[Task], slots: dict[Any, int]) -> Step:
+    kernel = batch[0].kernel
+    key = (kernel.structure(), len(batch), _settings(kernel.device))
+    name, program, operations, nbytes = _kernels.get(key, lambda: _generate(kernel, len(batch)))
+    written = [slots[node] for task in batch for node in task.kernel.outputs]
+    read = [slots[node] for task in batch for node in task.reads]
+    kernels = tuple(task.kernel for task in batch)
+    return Step(
+        name, kernel.device, program, kernels, (*written, *read), len(written), operations, nbytes
+    )
+
+
+def _build(outline: Outline) -> Plan:
+    scheduled = schedule(outline, lambda device: Device[device].target)
+    steps = [_step(batch, scheduled.slots) for batch in scheduled.batches]
+    temporaries = {slot: (n.device, n.nbytes) for slot, n in scheduled.temporaries.items()}
+    places, arenas = place_temporaries(steps, temporaries)
+    overwrites = any(home is not None for _, home in outline.outputs)
+    ordered = [places[slot] for slot in temporaries]
+    return Plan(steps, list(temporaries.values()), ordered, arenas, overwrites)
+
+
+def plan_for(outline: Outline) -> Plan:
+    devices = dict.fromkeys(entry[5] for entry in outline.entries)
+    key = (outline, tuple(map(_settings, devices)))
+    return _plans.get(key, lambda: _build(outline), len(outline.entries) + 100)

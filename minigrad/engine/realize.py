@@ -78,18 +78,23 @@ class Schedule(list[Step]):
             cell.settle(buffer)
         self.cells, self.results = [], []
 
-    def run(self) -> None:
-        # Whatever can fail comes first, so that a failure leaves every cell as it was.
+    def bind(self) -> tuple[list[int], list[Buffer]]:
+        """Each slot's address, and the buffers that a run must hold. All that can fail is here, so
+        that a failure leaves every cell as it was."""
         self.plan.prepare()
         addresses = [buffer.address for buffer in self.inputs]
-        scalar_buffers, places = scalar_addresses([(d, s.value) for d, s in self.scalars])
+        blocks, places = scalar_addresses([(name, each.value) for name, each in self.scalars])
         addresses += places + [buffer.address for buffer in self.fresh]
         arenas = {name: Buffer(Device[name], size) for name, size in self.plan.arenas.items()}
         addresses += [arenas[device].address + offset for device, offset in self.plan.places]
+        return addresses, [*blocks, *arenas.values()]
+
+    def run(self) -> None:
+        addresses, held = self.bind()
         with uninterrupted() if self.plan.overwrites else contextlib.nullcontext():
             run_steps(self, addresses)
             self.commit()
-        del scalar_buffers
+        del held
         if active.recording:
             active.recording.record(self)
 
@@ -135,6 +140,7 @@ def realize(cells: Iterable[Cell]) -> None:
 def create_schedule(cells: Iterable[Cell]) -> Schedule:
     with lock:
         schedule = Schedule(_unrealized(cells))
+        schedule.bind()
         schedule.commit()
         _owed.append(schedule)
         return schedule

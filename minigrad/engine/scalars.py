@@ -178,9 +178,9 @@ class _Stream:
     def draw(self, device: str) -> Node:
         """The key for one random tensor."""
         draw, int64 = self.advance(1), dtypes.int64
-        if active.recording:
-            active.recording.draws.append(draw)
-        return Node(Op.VARIABLE, int64, (), (), Scalar(int64.min, int64.max, draw.key, draw), device)
+        return Node(
+            Op.VARIABLE, int64, (), (), Scalar(int64.min, int64.max, draw.key, draw), device
+        )
 
 
 random_stream = _Stream()

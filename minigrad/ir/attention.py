@@ -2,8 +2,8 @@
 
 Its sources are query [..., S, D], key [..., T, D] and value [..., T, E], then three lazy
 [..., S, T] nodes that kernels compute in place: `allowed`, a `bias` to add to the scaled scores,
-and the weights that dropout `keep`s. A gradient also has the output's gradient, the log-sum-exp of
-each row, and each row's sum of output times gradient.
+and the weights that dropout `keep`s. A gradient also has the output's gradient, each row's two
+statistics, and each row's sum of output times gradient.
 """
 
 from __future__ import annotations
@@ -11,9 +11,15 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from minigrad.dtype import dtypes
 from minigrad.ir.node import Node, accumulator, broadcast_shape, constant
 from minigrad.ir.ops import Attention, Op
+
+# A row's log-sum-exp, in two parts: added up, a mask of -1e30 on every key would swallow the sum.
+STATISTICS = ("largest", "log2_sum")
+EMPTY_SUM = 2.0**-100  # stands for the sum of a row with no key allowed; any other's is at least 1
 
 
 def attention(
@@ -41,11 +47,17 @@ def attention(
     return Node(Op.ATTENTION, query.dtype, (*scores[:-1], value.shape[-1]), sources, arg)
 
 
+def statistics(sources: tuple[Node, ...], arg: Attention) -> list[Node]:
+    bias = sources[4]
+    shape = (*bias.shape[:-1], 1)
+    parts = (arg._replace(part=part) for part in STATISTICS)
+    return [Node(Op.ATTENTION, bias.dtype, shape, sources, part) for part in parts]
+
+
 def gradients(node: Node, gradient: Node) -> list[Node | None]:
     wide, inputs = accumulator(node.dtype), node.sources
-    statistic = node.arg._replace(part="logsumexp")
-    logsumexp = Node(Op.ATTENTION, wide, (*node.shape[:-1], 1), inputs, statistic)
-    sources = (*inputs, gradient, logsumexp, (node.cast(wide) * gradient.cast(wide)).sum(-1))
+    row_sum = (node.cast(wide) * gradient.cast(wide)).sum(-1)
+    sources = (*inputs, gradient, *statistics(inputs, node.arg), row_sum)
     parts = [
         Node(Op.ATTENTION, source.dtype, source.shape, sources, node.arg._replace(part=part))
         for source, part in zip(inputs, ("query", "key", "value"), strict=False)
@@ -61,26 +73,30 @@ def _scores(sources: tuple[Node, ...], arg: Attention) -> Node:
 
 def _plain_backward(sources: tuple[Node, ...], arg: Attention) -> tuple[Node, Node]:
     """The weights after dropout, and the gradient of the scores."""
-    _, _, value, allowed, bias, keep, gradient, logsumexp, row_sum = sources
-    weights = (_scores(sources, arg) - logsumexp).apply(Op.EXP)
+    _, _, value, allowed, bias, keep, gradient, largest, log2_sum, row_sum = sources
+    weights = ((_scores(sources, arg) - largest) * math.log2(math.e) - log2_sum).apply(Op.EXP2)
     spread = keep.where(gradient.matmul(value.swap(), bias.dtype) * arg.keep_scale, 0)
     return keep.where(weights * arg.keep_scale, 0), allowed.where(weights * (spread - row_sum), 0)
 
 
 def plain(node: Node) -> Node:
     """The same value without ATTENTION, for devices and shapes that have no fused kernel."""
-    arg, (query, key, value, _, _, keep) = node.arg, node.sources[:6]
-    if arg.part in ("output", "logsumexp"):
+    result = _plain(node).cast(node.dtype)
+    return result.permute(node.arg.order) if node.arg.order else result
+
+
+def _plain(node: Node) -> Node:
+    arg, (query, key, value, _, bias, keep) = node.arg, node.sources[:6]
+    if arg.part == "output" or arg.part in STATISTICS:
         scores = _scores(node.sources, arg)
-        largest = scores.reduce(Op.MAX, [-1])
-        if arg.empty == "zero":
-            largest = largest.equals(-math.inf).where(0, largest)
+        largest = scores.reduce(Op.MAX, [-1]).apply(Op.MAX, float(np.finfo(bias.dtype.numpy).min))
         weights = (scores - largest).apply(Op.EXP)
         total = weights.sum(-1)
-        if arg.part == "logsumexp":
-            return total.equals(0).where(math.inf, largest + total.apply(Op.LOG))
-        weights = weights * total.equals(0).where(0, arg.keep_scale / total)
-        return keep.where(weights, 0).cast(value.dtype).matmul(value)
+        floored = total.apply(Op.MAX, EMPTY_SUM)
+        if arg.part in STATISTICS:
+            return largest if arg.part == "largest" else floored.apply(Op.LOG) * math.log2(math.e)
+        weights = weights * (arg.keep_scale / (floored if arg.empty == "zero" else total))
+        return keep.where(weights, 0).cast(value.dtype).matmul(value, node.dtype)
     weights, scores = _plain_backward(node.sources, arg)
     if arg.part == "value":
         return weights.cast(value.dtype).swap().matmul(node.sources[6])
@@ -102,9 +118,12 @@ _LONGEST_TRAIL = 12
 
 
 def _number(node: Node) -> float | None:
-    while node.op in (Op.EXPAND, Op.RESHAPE, Op.IDENTITY, Op.CAST) and node.dtype.is_float:
+    """The constant that `node` is, unless its gradient is wanted."""
+    while node.dtype.is_float and not node.tracked:
+        if node.op not in (Op.EXPAND, Op.RESHAPE, Op.IDENTITY, Op.CAST):
+            return node.arg if node.op is Op.CONSTANT else None
         node = node.sources[0]
-    return node.arg if node.op is Op.CONSTANT and node.dtype.is_float else None
+    return None
 
 
 def _steps(trail: _Trail) -> list[_Trail]:

@@ -130,6 +130,10 @@ def _dot(node: Node, left: np.ndarray, right: np.ndarray) -> np.ndarray:
     return cast(product, node.dtype)
 
 
+def _matmul(node: Node, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    return cast(_widen(left) @ _widen(right).swapaxes(1, 2), node.dtype)
+
+
 def _reduce(op: Op, dtype: DType, x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
     wide = np.float64 if dtype.is_float and op is Op.ADD else x.dtype
     function: Any = _FUNCTIONS[op]
@@ -189,6 +193,7 @@ _RULES: dict[Op, Callable[..., np.ndarray]] = {
     Op.GATHER: _gather,
     Op.SCATTER: _scatter,
     Op.DOT: _dot,
+    Op.MATMUL: _matmul,
     Op.ATTENTION: _attention,
     Op.COPY: lambda node, x: x,
     Op.CALL: lambda node, *inputs: node.arg.evaluate(*inputs),

@@ -80,6 +80,12 @@ class Op(IntEnum):
 
     # Made by the scheduler.
     CHUNK = auto()  # a [rows, columns] source; arg: (op, n); reduces each run of n rows to one
+    MATMUL = auto()  # [B, M, K] and [B, N, K] give [B, M, N]
+
+    # Only in scalar expressions: see ir/index.py.
+    LOAD = auto()
+    LINEAR = auto()
+    DIGIT = auto()
 
     def __repr__(self) -> str:
         return self.name
@@ -104,10 +110,11 @@ class Scalar:
 
 
 class Attention(NamedTuple):
-    part: str  # "output", "logsumexp", or the gradient of "query", "key" or "value"
+    part: str  # "output", "largest", "log2_sum", or the gradient of "query", "key" or "value"
     scale: float  # of the scores
     keep_scale: float  # of the weights that dropout keeps
     empty: str  # "zero" or "nan": the output of a row with no key allowed
+    order: tuple[int, ...] | None = None  # the scheduler may have the result stored permuted
 
 
 class External(ABC):

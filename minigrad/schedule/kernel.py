@@ -1,11 +1,129 @@
+"""A kernel: stages that share one loop nest, and the memory that they read and write."""
+
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-from minigrad.ir.node import Node
+from minigrad.ir.lower import Lowering
+from minigrad.ir.node import Node, toposort
+from minigrad.ir.ops import ELEMENTWISE, Op
+from minigrad.schedule.stages import LEAVES
+
+
+def read_sources(node: Node) -> Sequence[Node]:
+    """A scatter's base is already in the memory that it writes."""
+    return node.sources[1:] if node.op is Op.SCATTER else node.sources
+
+
+def loop_size(stage: Node) -> int:
+    """How many elements a stage's loop visits."""
+    if stage.op in (Op.REDUCE, Op.CHUNK, Op.SCATTER):
+        return read_sources(stage)[0].size
+    return stage.size
+
+
+def body_of(members: Sequence[Node], stages: Collection[Node]) -> tuple[list[Node], list[Node]]:
+    """The nodes that computing `members` takes, sources first, and those of them that are loaded."""
+    own = set(members)
+
+    def is_loaded(node: Node) -> bool:
+        return node.op in LEAVES or (node in stages and node not in own)
+
+    body = toposort(members, lambda node: () if is_loaded(node) else read_sources(node))
+    return body, [node for node in body if is_loaded(node)]
+
+
+def structure_of(body: Sequence[Node], inputs: Collection[Node]) -> tuple[Any, ...]:
+    """Equal for work that differs only in the memory it is given, as a model's layers do."""
+    places = {node: place for place, node in enumerate(body)}
+    entries: list[Any] = []
+    for node in body:
+        if node in inputs:
+            entries.append((node.dtype, node.shape, node.op is Op.VARIABLE and node.arg[1]))
+        else:
+            arg = node.arg.hex() if isinstance(node.arg, float) else node.arg
+            sources = tuple([places[source] for source in read_sources(node)])
+            entries.append((node.op, node.dtype, node.shape, sources, arg))
+    return tuple(entries)
 
 
 @dataclass(eq=False)
 class Kernel:
-    inputs: list[Node]
+    """Its loop covers `size` elements in rows of `columns`, if any stage cares where rows end.
+
+    A stage of fewer elements than that has one for each row.
+    """
+
+    stages: list[Node]  # sources first
     outputs: list[Node]
+    inputs: list[Node]
+    body: list[Node]
+    size: int
+    columns: int | None = None
+    position: float = 0  # where the program wrote its first stage
+    # Inputs read only at the element being written, and so safe to overwrite as the loop goes.
+    in_step: set[Node] = field(default_factory=set)
+    aliases: dict[Node, Node] = field(
+        default_factory=dict
+    )  # an input, and the output in its memory
+
+    @property
+    def device(self) -> str:
+        return self.stages[0].device
+
+    def stages_of(self, *ops: Op) -> list[Node]:
+        return [stage for stage in self.stages if stage.op in ops]
+
+    @property
+    def skeleton(self) -> str:
+        special = self.stages_of(Op.MATMUL, Op.ATTENTION, Op.SCAN, Op.COPY, Op.CALL)
+        return special[0].op.name.lower() if special else "rows"
+
+    @property
+    def parameters(self) -> list[Node]:
+        return self.outputs + self.inputs
+
+    def lowering(self) -> Lowering:
+        return Lowering(
+            {node: self.parameters.index(self.aliases.get(node, node)) for node in self.inputs}
+        )
+
+    def structure(self) -> tuple[Any, ...]:
+        places = {node: place for place, node in enumerate(self.body)}
+        groups = (self.stages, self.outputs, self.aliases.keys(), self.aliases.values())
+        roles = tuple(tuple([places[node] for node in group]) for group in groups)
+        return structure_of(self.body, set(self.inputs)), roles, self.size, self.columns
+
+    def operations(self) -> int:
+        total = 0
+        for node in set(self.body).difference(self.inputs):
+            if node.op is Op.MATMUL:
+                total += 2 * node.size * node.sources[0].shape[-1]
+            elif node.op is Op.ATTENTION:
+                # The products that the result needs, not those that a kernel repeats to get them.
+                depth, width = node.sources[0].shape[-1], node.sources[2].shape[-1]
+                depths = {
+                    "output": depth + width,
+                    "query": depth + width,
+                    "key": depth,
+                    "value": width,
+                }
+                total += 2 * node.sources[3].size * depths.get(node.arg.part, 0)
+            elif node.op in (Op.REDUCE, Op.CHUNK, Op.SCAN) or (node.op is Op.SCATTER and node.arg):
+                total += loop_size(node)
+            elif node.op in ELEMENTWISE and node.op not in (Op.CAST, Op.BITCAST):
+                total += min(node.size, self.size) * node.dtype.is_float
+        return total
+
+    def nbytes(self) -> int:
+        """Each element read or written counts once."""
+        written = sum(min(n.size, loop_size(n)) * n.dtype.itemsize for n in self.outputs)
+        wanted = dict.fromkeys(self.body, 0) | {stage: loop_size(stage) for stage in self.stages}
+        for node in reversed(self.body):
+            tiled = node.op in (Op.MATMUL, Op.ATTENTION)
+            for source in read_sources(node) if node not in self.inputs else ():
+                more = source.size if tiled else wanted[node]
+                wanted[source] = min(source.size, wanted[source] + more)
+        return written + sum(wanted[node] * node.dtype.itemsize for node in self.inputs)

@@ -11,6 +11,7 @@ from typing import Any, NoReturn, Self, overload
 
 import numpy as np
 
+from minigrad.engine.cell import Handle
 from minigrad.dtype import dtypes
 from minigrad.ir.node import Shape
 from minigrad.ir.ops import Op
@@ -154,3 +155,6 @@ class Tensor(Patterns):
     def __reduce__(self) -> tuple[Any, ...]:
         state = None if self._grad is None else {"_grad": self.grad}
         return Tensor, (self._read(), self.device, self.dtype, self.requires_grad), state
+
+
+Handle.public = Tensor

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from minigrad.dtype import ConstType, DType, DTypeLike, dtypes, from_numpy, to_dtype
-from minigrad.engine.cell import Cell, active, lock
+from minigrad.engine.cell import Cell, Handle, active, lock
 from minigrad.engine.realize import Schedule, create_schedule, realize
 from minigrad.engine.scalars import Symbol
 from minigrad.ir import interpreter
@@ -26,7 +26,7 @@ def _nobody() -> None:
     """Stands as the cell of a view's nodes, so that no cell takes them as its own."""
 
 
-class TensorCore:
+class TensorCore(Handle):
     """The base of `Tensor`. Each other topic is a subclass in a file of its own.
 
     An operation reads `self.node`, builds nodes, and returns `self._computed(result)`, or
@@ -36,14 +36,6 @@ class TensorCore:
     training: ClassVar[bool] = False
     no_grad: ClassVar[bool] = False
     __array_priority__ = 1000  # makes `array + tensor` call Tensor.__radd__
-
-    _cell: Cell
-    # For a view: the cell's node when it was last read, and the view of that node.
-    _view: tuple[Node, Node] | None = None
-    _requires_grad: bool | None = None
-    _is_leaf = True  # whether gradients end here
-    _grad: Any = None
-    _birth: object = None  # the TinyJit recording in which it was made
 
     def __init__(
         self,
@@ -66,18 +58,12 @@ class TensorCore:
         self._start(Cell(node.cast(wanted or node.dtype)), None)
         self.requires_grad = requires_grad
 
-    def _start(self, cell: Cell, view: tuple[Node, Node] | None) -> Self:
-        self._cell, self._view = cell, view
-        if active.recording:
-            self._birth = active.recording.token
-        return self
-
     @classmethod
     def _computed(cls, node: Node, requires_grad: bool | None = None) -> Self:
         """A tensor with a cell of its own. Creation functions pass their `requires_grad` on."""
         if node.tracked and cls.no_grad:
             node = node.mark(Op.DETACH)
-        result = cls.__new__(cls)._start(Cell(node), None)
+        result = cls._over(Cell(node))
         if node.tracked:
             result._requires_grad, result._is_leaf = True, False
         elif requires_grad is not None:
@@ -92,7 +78,7 @@ class TensorCore:
         if node.tracked and self.no_grad:
             node = node.mark(Op.DETACH)
         node.cell = _nobody
-        result = type(self).__new__(type(self))._start(self._cell, (base, node))
+        result = self._over(self._cell, (base, node))
         if node.tracked:
             result._requires_grad, result._is_leaf = True, False
         return result

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,8 @@ from minigrad.ir.interpreter import cast
 
 def to_array(data: Any, dtype: DType | None) -> np.ndarray:
     """`data` as a contiguous array of `dtype`, or of the dtype that it gets by default."""
+    if isinstance(data, os.PathLike):
+        data = Path(data).read_bytes()
     if isinstance(data, bytes | bytearray | memoryview):
         return np.frombuffer(data, (dtype or dtypes.uint8).numpy)
     if isinstance(data, np.ndarray | np.generic):
@@ -29,7 +33,8 @@ def to_array(data: Any, dtype: DType | None) -> np.ndarray:
         raise TypeError(f"Tensor: cannot make a tensor from a {type(data).__name__}")
     if array.dtype != dtype.numpy:
         with np.errstate(all="ignore"):
-            array = cast(array.astype(from_numpy(array.dtype).numpy, copy=False), dtype)
+            array = array.astype(from_numpy(array.dtype).numpy, copy=False)
+            array = array.astype(np.float16) if dtype is dtypes.float16 else cast(array, dtype)
     return np.asarray(array, order="C")
 
 
@@ -43,5 +48,7 @@ def _from_lists(data: Any) -> np.ndarray:
     except ValueError as error:
         raise ValueError(f"Tensor: the nested lists have unequal lengths ({error})") from None
     if array.dtype.kind not in "biuf":
-        raise TypeError(f"Tensor: the list holds {array.dtype} items, not numbers of at most 64 bits")
+        raise TypeError(
+            f"Tensor: the list holds {array.dtype} items, not numbers of at most 64 bits"
+        )
     return array

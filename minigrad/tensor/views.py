@@ -25,7 +25,9 @@ def chain(base: Node, view: Node) -> list[Node]:
 def reapply(base: Node, view: Node, new_base: Node) -> Node:
     """The same view of another node of `base`'s shape."""
     for link in chain(base, view):
-        new_base = Node(link.op, new_base.dtype, link.shape, (new_base, *link.sources[1:]), link.arg)
+        new_base = Node(
+            link.op, new_base.dtype, link.shape, (new_base, *link.sources[1:]), link.arg
+        )
     return new_base
 
 

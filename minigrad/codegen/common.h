@@ -1,0 +1,77 @@
+typedef signed char i8; typedef short i16; typedef int i32; typedef long long i64;
+typedef unsigned char u8; typedef unsigned short u16, f16, bf16; typedef unsigned u32;
+typedef unsigned long long u64; typedef float f32; typedef double f64;
+
+INLINE u32 f32_to_bits(f32 x) { union { f32 f; u32 u; } both = {x}; return both.u; }
+
+INLINE f32 f32_from_bits(u32 x) { union { u32 u; f32 f; } both = {x}; return both.f; }
+
+INLINE u64 f64_to_bits(f64 x) { union { f64 f; u64 u; } both = {x}; return both.u; }
+
+INLINE f64 f64_from_bits(u64 x) { union { u64 u; f64 f; } both = {x}; return both.f; }
+
+INLINE f32 bf16_to_f32(bf16 x) { return f32_from_bits((u32)x << 16); }
+
+INLINE bf16 f32_to_bf16(f32 x) {
+#ifdef __CUDA_ARCH__
+    u32 pair;  // the paired conversion has four times the throughput of the single one
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(0.0f), "f"(x));
+    return pair;
+#else
+    u32 bits = f32_to_bits(x);
+    return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
+}
+
+INLINE f32 f16_to_f32(f16 x) {
+#ifdef __CUDA_ARCH__
+    f32 result;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(x));
+    return result;
+#else
+    u32 size = x & 0x7fff, moved = (size << 13) + (size >= 0x7c00 ? 0x70000000 : 0x38000000);
+    u32 bits = size < 0x400 ? f32_to_bits((f32)(i32)size * 5.9604644775390625e-8f) : moved;
+    return f32_from_bits(bits | (u32)(x & 0x8000) << 16);
+#endif
+}
+
+INLINE f16 f32_to_f16(f32 x) {
+#ifdef __CUDA_ARCH__
+    f16 result;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result) : "f"(x));
+    return result;
+#else
+    // Adding one half lines a subnormal result up with the last bits, and rounds it on the way.
+    u32 bits = f32_to_bits(x), size = bits & 0x7fffffff;
+    u32 small = f32_to_bits(f32_from_bits(size) + 0.5f) - 0x3f000000;
+    u32 normal = (size - 0x38000000 + 0xfff + (size >> 13 & 1)) >> 13;
+    u32 large = size > 0x7f800000 ? 0x7e00 : 0x7c00;
+    return (bits >> 16 & 0x8000) | (size >= 0x47800000 ? large : size < 0x38800000 ? small : normal);
+#endif
+}
+
+INLINE f32 max_f32(f32 x, f32 y) {
+#ifdef __CUDA_ARCH__
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+    return x;
+#else
+    return (x > y) | (x != x) ? x : y;
+#endif
+}
+
+INLINE f32 min_f32(f32 x, f32 y) { return (x < y) | (x != x) ? x : y; }
+
+INLINE f64 max_f64(f64 x, f64 y) { return (x > y) | (x != x) ? x : y; }
+
+INLINE f64 min_f64(f64 x, f64 y) { return (x < y) | (x != x) ? x : y; }
+
+INLINE i32 saturate_i32(f64 x) {
+    return x != x ? 0 : x >= 2147483647.0 ? 2147483647 : x <= -2147483648.0 ? ~2147483647 : (i32)x;
+}
+
+INLINE i64 saturate_i64(f64 x) {
+    const i64 most = 9223372036854775807LL;
+    return x != x ? 0 : x >= 9223372036854775808.0 ? most : x <= (f64)~most ? ~most : (i64)x;
+}
+
+INLINE u64 saturate_u64(f64 x) { return x >= 18446744073709551616.0 ? ~0ULL : x > 0 ? (u64)x : 0; }

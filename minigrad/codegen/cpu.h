@@ -1,0 +1,2 @@
+#define INLINE static inline __attribute__((always_inline))
+#define MATH(name) __builtin_##name

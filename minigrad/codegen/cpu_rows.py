@@ -1,0 +1,87 @@
+"""The rows skeleton on the CPU. A work item is a run of rows, or a part of one long row."""
+
+from __future__ import annotations
+
+import math
+
+from minigrad.codegen.c_printer import c_type
+from minigrad.codegen.cpu_printer import CPUPrinter
+from minigrad.codegen.program import Program, Target
+from minigrad.codegen.work import Work
+from minigrad.helpers import ceil_div
+from minigrad.ir.index import stride_of, variable
+from minigrad.ir.node import toposort
+from minigrad.ir.ops import Op
+from minigrad.schedule.kernel import Kernel
+
+_ITEM_SIZE = 1 << 14  # elements
+_LANES = 64  # separate running totals, which vectorize without reordering any one sum
+_SIMD = "#pragma omp simd\n"
+
+
+def _row_length(kernel: Kernel) -> int:
+    """The longest row along which every load moves steadily, so that it vectorizes."""
+    shapes = {node.shape for node in kernel.body if node.size == kernel.size}
+    lengths = {math.prod(shape[axis:]) for shape in shapes for axis in range(len(shape))}
+    for length in sorted((each for each in lengths if each > 1), reverse=True):
+        column = variable("column", length)
+        work = Work(kernel, variable("row", kernel.size // length), column, length)
+        indices = [each for each in toposort(work.last_pass()) if each.op is Op.DIGIT]
+        if all(stride_of(index, column) == 0 for index in indices):
+            break
+    else:
+        return kernel.size
+    return length
+
+
+def _reduce(out: CPUPrinter, work: Work, phase: list[int], columns: int) -> None:
+    totals, lanes = [work.reductions[place] for place in phase], min(_LANES, max(columns // 4, 1))
+    for stage, _, name in totals:
+        start = out.identity(stage.arg[0], stage.dtype)
+        out.line(f"{c_type(stage.dtype)} {name} = {start}, {name}_of[{lanes}];")
+        out.line(f"for (int lane = 0; lane < {lanes}; lane++) {name}_of[lane] = {start};")
+    with out.block(f"for (i64 at = 0; at < {columns}; at += {lanes})"):
+        count = (
+            f"(at + {lanes} > {columns} ? {columns % lanes} : {lanes})"
+            if columns % lanes
+            else lanes
+        )
+        out.line(f"i64 count = {count};")
+        with out.block(f"{_SIMD}for (i64 lane = 0; lane < count; lane++)"):
+            out.define("column", "i64 column = at + lane;")
+            for stage, value, name in totals:
+                total = out.combined(stage.arg[0], stage.dtype, f"{name}_of[lane]", out(value))
+                out.line(f"{name}_of[lane] = {total};")
+    for stage, _, name in totals:
+        total = out.combined(stage.arg[0], stage.dtype, name, f"{name}_of[lane]")
+        out.define(name, f"for (int lane = 0; lane < {lanes}; lane++) {name} = {total};")
+
+
+def render_rows(kernel: Kernel, name: str, target: Target, copies: int) -> Program:
+    columns = kernel.columns or _row_length(kernel)
+    rows = kernel.size // columns
+    row, column = variable("row", rows), variable("column", columns)
+    work, out = Work(kernel, row, column, columns), CPUPrinter(kernel)
+    run = work.chunks[0].stage.arg[1] if work.chunks else max(_ITEM_SIZE // columns, 1)
+    span = columns if work.reductions else min(max(_ITEM_SIZE // run, 256), columns)
+    # Scatters that combine may hit one element twice, so they get a single thread.
+    serial = any(scatter.stage.arg for scatter in work.scatters)
+    run, span = (rows, columns) if serial else (run, span)
+    tiles = ceil_div(columns, span)
+    with out.block("for (i64 item = begin; item < end; item++)"):
+        out.line(
+            f"i64 top = item / {tiles} * {run}, left = item % {tiles} * {span};",
+            f"i64 bottom = top + {run} < {rows} ? top + {run} : {rows};",
+            f"i64 right = left + {span} < {columns} ? left + {span} : {columns};",
+        )
+        with out.block("for (i64 row = top; row < bottom; row++)", "row"):
+            for phase in work.phases():
+                _reduce(out, work, phase, columns)
+            values = [out(store.value) for store in work.row_stores]
+            if work.last_pass():
+                loop = "for (i64 column = left; column < right; column++)"
+                with out.block(loop if serial else _SIMD + loop, "column"):
+                    out.finish(work, row, column)
+            for store, value in zip(work.row_stores, values, strict=True):
+                out.line(f"{store.name}[row] = {value};")
+    return out.program(name, ceil_div(rows, run) * tiles)

@@ -1,0 +1,37 @@
+#define INLINE static __device__ __forceinline__
+#define MATH(name) name
+
+template <class T, int N> struct __align__(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack {
+    T at[N];
+};
+
+// The next kernel may start while this one runs, and waits here until this one's results are out.
+INLINE void let_next_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+INLINE void wait_for_previous() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The L2 cache is coherent, so this is safe even before the previous kernel has finished.
+INLINE void prefetch(const void *address) {
+#ifdef __CUDA_ARCH__
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+#endif
+}
+
+// Any combination of any type, by swapping the aligned word that holds the element.
+template <class Word, class T, class Combine> INLINE void atomically(T *element, Combine combine) {
+    Word *word = (Word *)((unsigned long long)element & ~(sizeof(Word) - 1));
+    int place = element - (T *)word;
+    for (Word seen = *word, expected = ~seen; seen != expected;) {
+        union { Word whole; T parts[sizeof(Word) / sizeof(T)]; } changed = {expected = seen};
+        changed.parts[place] = combine(changed.parts[place]);
+        seen = atomicCAS(word, expected, changed.whole);
+    }
+}

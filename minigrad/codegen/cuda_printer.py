@@ -1,0 +1,84 @@
+"""CUDA C: wide loads, and the frame around a kernel's body."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from minigrad.codegen.c_printer import CPrinter, c_type, with_prelude
+from minigrad.codegen.program import Program, Target
+from minigrad.codegen.work import parameter_names
+from minigrad.dtype import DType
+from minigrad.ir.index import TRUE, Expr, alignment, stride_of, variable
+from minigrad.ir.ops import Op
+from minigrad.schedule.kernel import Kernel
+
+
+class CUDAPrinter(CPrinter):
+    """A thread works on `width` neighbouring elements at a time, numbered by the variable `lane`."""
+
+    def __init__(self, kernel: Kernel, width: int = 1) -> None:
+        super().__init__(parameter_names(kernel))
+        self.kernel, self.width, self.lane = kernel, width, variable("lane", width)
+
+    def pack(self, dtype: DType) -> str:
+        return f"Pack<{c_type(dtype)}, {self.width}>"
+
+    @contextlib.contextmanager
+    def lanes(self) -> Iterator[None]:
+        with self.block(f"#pragma unroll\nfor (int lane = 0; lane < {self.width}; lane++)", "lane"):
+            yield
+
+    def pack_start(self, index: Expr, mask: Expr, dtype: DType) -> Expr | None:
+        """The index of lane 0, if one aligned access can serve all the lanes."""
+        if self.width == 1 or "lane" in mask.names or stride_of(index, self.lane) != 1:
+            return None
+        start = index - self.lane
+        return None if alignment(start) % min(self.width, 16 // dtype.itemsize) else start
+
+    def operands(self, expr: Expr) -> tuple[Expr, ...]:
+        packed = expr.op is Op.LOAD and self.pack_start(*expr.sources, expr.dtype)
+        return () if packed else expr.sources
+
+    def load(self, expr: Expr) -> str:
+        index, mask = expr.sources
+        start = self.pack_start(index, mask, expr.dtype)
+        if start is None:
+            return super().load(expr)
+        scope, key = self.scope_for(start.names | mask.names), ("pack", expr)
+        if key not in scope.values:
+            name, pack = self.fresh("pack"), self.pack(expr.dtype)
+            fetch = f"*(const {pack} *)({self.parameters[expr.arg]} + {self(start)})"
+            guard = "" if mask is TRUE else f"{{}}; if ({self(mask)}) {name} = "
+            scope.lines.append(f"{pack} {name} = {guard}{fetch};")
+            scope.values[key] = name
+        return f"{scope.values[key]}.at[lane]"
+
+    def program(self, name: str, blocks: int, threads: int, copies: int, target: Target) -> Program:
+        """`copies` of the kernel share the launch. Their outputs come first, then their inputs.
+
+        No pointer is `__restrict__`: that would let loads move ahead of `wait_for_previous`.
+        """
+        nodes, written = self.kernel.parameters, len(self.kernel.outputs)
+        types = [f"{'const ' * (i >= written)}{c_type(n.dtype)} *" for i, n in enumerate(nodes)]
+        declared = [kind + each for kind, each in zip(types, self.parameters, strict=True)]
+        header, arguments, opening = "", ", ".join(declared), ""
+        if copies > 1:
+            read = len(nodes) - written
+            header = f"struct Table {{ void *at[{copies * len(nodes)}]; }};\n"
+            arguments = "const __grid_constant__ Table table"
+            for i, (kind, each) in enumerate(zip(types, declared, strict=True)):
+                step, first = (written, i) if i < written else (read, (copies - 1) * written + i)
+                opening += f"    {each} = ({kind})table.at[{step} * blockIdx.y + {first}];\n"
+        signature = f'extern "C" __global__ void __launch_bounds__({threads}) {name}({arguments})'
+        code = f"{header}{signature} {{\n{opening}{self.text()}}}\n"
+        kinds = [node.dtype for node in nodes]
+        return Program(
+            name,
+            "cuda",
+            with_prelude(code, "cuda.h", "common.h", "math.h"),
+            (*kinds[:written] * copies, *kinds[written:] * copies),
+            (blocks, copies, 1),
+            threads,
+            dependent_launch=target.capability >= 90,
+        )

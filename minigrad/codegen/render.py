@@ -1,0 +1,42 @@
+"""Picks the skeleton that writes a kernel for a device."""
+
+from __future__ import annotations
+
+from minigrad.codegen import cpu_dot, cpu_rows, cuda_rows, scan, triton_attention, triton_dot
+from minigrad.codegen.program import Program, Target
+from minigrad.ir.ops import Op
+from minigrad.schedule.kernel import Kernel
+
+_SKELETONS = {
+    ("cpu", "rows"): cpu_rows.render_rows,
+    ("cpu", "matmul"): cpu_dot.render_dot,
+    ("cpu", "scan"): scan.render_scan,
+    ("cuda", "rows"): cuda_rows.render_rows,
+    ("cuda", "matmul"): triton_dot.render_dot,
+    ("cuda", "attention"): triton_attention.render_attention,
+    ("cuda", "scan"): scan.render_scan,
+}
+
+
+def kernel_name(kernel: Kernel) -> str:
+    """What it does and its sizes. It holds no text of the user's."""
+    kind, sizes = kernel.skeleton, [kernel.size]
+    if kind == "matmul":
+        dot = kernel.stages_of(Op.MATMUL)[0]
+        kind, sizes = "dot", [*dot.shape[dot.shape[0] == 1 :], dot.sources[0].shape[2]]
+    elif kind == "attention":
+        first = kernel.stages[0]
+        part = {"query": "_queries", "key": "_keys", "value": "_keys"}.get(first.arg.part, "")
+        kind, sizes = kind + part, [*first.sources[3].shape, first.sources[0].shape[-1]]
+    elif kind == "rows":
+        names = {Op.REDUCE: "rows", Op.CHUNK: "columns", Op.SCATTER: "scatter"}
+        kind = "_".join(name for op, name in names.items() if kernel.stages_of(op)) or "map"
+        sizes = [kernel.size // kernel.columns, kernel.columns] if kernel.columns else sizes
+    return f"{kind}_{'x'.join(map(str, sizes))}"
+
+
+def render(kernel: Kernel, target: Target, copies: int = 1) -> Program | None:
+    """None for work that is not generated: copies, calls, and all on the NumPy device."""
+    skeleton = _SKELETONS.get((target.kind, kernel.skeleton))
+    name = kernel_name(kernel) + f"_times{copies}" * (copies > 1)
+    return skeleton(kernel, name, target, copies) if skeleton else None

@@ -1,0 +1,211 @@
+"""The dot skeleton on a GPU's tensor cores.
+
+On Hopper, an operand that is a plain strided matrix is fetched by the copy engine through a
+descriptor; any other is loaded through its hole. A block stays on its multiprocessor and takes tile
+after tile, so the next tile's loads overlap this one's epilogue.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import NamedTuple
+
+from minigrad.codegen.program import Program, Target
+from minigrad.codegen.triton_printer import TritonPrinter, precision, triton_type
+from minigrad.codegen.work import Work
+from minigrad.dtype import dtypes
+from minigrad.helpers import ceil_div, next_power_of_two
+from minigrad.ir.index import TRUE, Expr, placeholder, stride_of, variable
+from minigrad.ir.node import Node
+from minigrad.ir.ops import Op
+from minigrad.ir.scalar import convert, load
+from minigrad.schedule.forms import CHUNK_ROWS
+from minigrad.schedule.kernel import Kernel
+from minigrad.schedule.tiles import Tile, choose_tile
+
+_GROUP = 8  # rows of tiles that are worked through together, so that they share the L2 cache
+
+
+class Style(NamedTuple):
+    tile: Tile
+    resident: int  # blocks that stay on each multiprocessor; 0 for one block a tile
+    parts: int  # the epilogue takes the tile in this many pieces, to save registers
+    bulk_stores: bool
+
+
+class Matrix(NamedTuple):
+    """A tensor descriptor over (batch, outer, inner), or over the last two."""
+
+    name: str
+    batched: bool
+    transposed: bool
+
+    def place(self, first: str, second: str) -> str:
+        starts = (second, first) if self.transposed else (first, second)
+        return f"[{'batch, ' * self.batched}{', '.join(starts)}]"
+
+
+def choose_style(kernel: Kernel, shape: tuple[int, int, int, int], target: Target) -> Style:
+    itemsize = kernel.stages_of(Op.MATMUL)[0].sources[0].dtype.itemsize
+    tile = choose_tile(shape, itemsize, target)
+    rows = max(tile.rows, CHUNK_ROWS) if kernel.stages_of(Op.CHUNK) else tile.rows
+    depth = max(min(tile.depth * 2 // itemsize, next_power_of_two(shape[3])), 16)
+    stored = sum(node.dtype.itemsize for node in kernel.outputs)
+    parts = max(min(tile.columns // 64, 1 if len(kernel.inputs) <= 2 and stored <= 2 else 4), 1)
+    staging = rows * tile.columns // parts * max(stored, 4)
+    stages = min(
+        tile.stages, (target.shared_bytes - staging) // ((rows + tile.columns) * depth * itemsize)
+    )
+    tile = tile._replace(rows=rows, depth=depth, stages=max(stages, 2))
+    hopper = target.capability >= 90 and itemsize == 2 and rows >= 64
+    return Style(tile, int(hopper), parts, hopper)
+
+
+class _Dot:
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        self.kernel, self.target, self.out = kernel, target, TritonPrinter(kernel, target)
+        (self.dot,) = kernel.stages_of(Op.MATMUL)
+        self.shape = (*self.dot.shape, self.dot.sources[0].shape[2])
+        self.style = choose_style(kernel, self.shape, target)
+        self.batch = variable("batch", self.shape[0])
+
+    def describe(
+        self, name: str, value: Expr, axes: tuple[Expr, Expr], block: tuple[int, int]
+    ) -> Matrix | None:
+        """A descriptor for what `value` loads, if the copy engine can address it."""
+        if self.target.capability < 90 or value.op is not Op.LOAD or value.sources[1] is not TRUE:
+            return None
+        index, everything = value.sources[0], (self.batch, *axes)
+        strides = [stride_of(index, axis) for axis in everything]
+        if None in strides or 1 not in strides[1:] or min(block) * value.dtype.itemsize < 32:
+            return None
+        steps = [stride or 0 for stride in strides]
+        offset = index - self.batch * steps[0] - axes[0] * steps[1] - axes[1] * steps[2]
+        transposed = steps[2] != 1
+        order = [0] * (steps[0] != 0) + ([2, 1] if transposed else [1, 2])
+        if offset.op is not Op.CONSTANT or min(steps[axis] for axis in order) <= 0:
+            return None
+        if any(
+            n * value.dtype.itemsize % 16 for n in (offset.arg, *(steps[a] for a in order[:-1]))
+        ):
+            return None
+        sizes = ([everything[a].high + 1, steps[a], (1, *block)[a]] for a in order)
+        shape, apart, box = map(list, zip(*sizes, strict=True))
+        base = self.out.parameters[value.arg] + f" + {offset.arg}" * bool(offset.arg)
+        self.out.line(f"{name} = tl.make_tensor_descriptor({base}, {shape}, {apart}, {box})")
+        return Matrix(name, steps[0] != 0, transposed)
+
+    def locate(self, tile: str) -> None:
+        """From a tile's number to its batch, top and left."""
+        size = self.style.tile
+        down, across = ceil_div(self.shape[1], size.rows), ceil_div(self.shape[2], size.columns)
+        group = next(n for n in range(min(_GROUP, down), 0, -1) if down % n == 0)
+        self.out.define("batch", f"batch = {tile} // {down * across}")
+        band = f"{tile} % {down * across} // {group * across}"
+        self.out.line(f"top = ({band} * {group} + {tile} % {group}) * {size.rows}")
+        self.out.line(f"left = {tile} // {group} % {across} * {size.columns}")
+
+    def write(self, name: str) -> Program:
+        out, (tile, resident, parts, bulk_stores) = self.out, self.style
+        batches, rows, columns, depth = self.shape
+        lowering, part = self.kernel.lowering(), tile.columns // parts
+        row, column = variable("row", rows), variable("column", columns)
+        left_k, right_k = variable("left_k", depth), variable("right_k", depth)
+        left = lowering.value(self.dot.sources[0], (self.batch, row, left_k))
+        right = lowering.value(self.dot.sources[1], (self.batch, column, right_k))
+        a = self.describe("a", left, (row, left_k), (tile.rows, tile.depth))
+        b = self.describe("b", right, (right_k, column), (tile.depth, tile.columns))
+        sinks = {}
+        for place, node in enumerate(self.kernel.outputs):
+            if bulk_stores and node.op is not Op.CHUNK and node.dtype.itemsize in (2, 4):
+                element = load(
+                    place, node.dtype, (self.batch * rows + row) * columns + column, TRUE
+                )
+                sinks[node] = self.describe(
+                    f"sink{place}", element, (row, column), (tile.rows, part)
+                )
+        out.wait_for_previous()
+
+        tiles = batches * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
+        blocks = min(tiles, resident * self.target.processors) if resident and a and b else tiles
+        with contextlib.ExitStack() as stack:
+            out.line("tile = tl.program_id(0)")
+            if blocks < tiles:
+                # The epilogue counts tiles for itself, which frees the loads to run a tile ahead.
+                out.line(f"finished = tile - {blocks}")
+                loop = f"for tile in tl.range(tl.program_id(0), {tiles}, {blocks}, flatten=True)"
+                stack.enter_context(out.block(loop))
+            self.locate("tile")
+            if not a:
+                out.tile("row", "top", tile.rows, 0, rows)
+            if not b:
+                out.tile("column", "left", tile.columns, 1, columns)
+            out.line(f"sums = tl.zeros(({tile.rows}, {tile.columns}), tl.float32)")
+            with out.block(f"for k in range(0, {depth}, {tile.depth})"):
+                first = self.operand(a, left, ("top", "k"), "left_k", (tile.rows, tile.depth))
+                second = self.operand(
+                    b, right, ("k", "left"), "right_k", (tile.depth, tile.columns)
+                )
+                out.line(f"sums = tl.dot({first}, {second}, sums{precision(left.dtype)})")
+            if blocks < tiles:
+                out.line(f"finished += {blocks}")
+                self.locate("finished")
+            if a:
+                out.tile("row", "top", tile.rows, 0, rows)
+            self.epilogue(row, sinks)
+        return out.program(name, blocks, tile.warps, tile.stages)
+
+    def operand(
+        self,
+        matrix: Matrix | None,
+        value: Expr,
+        starts: tuple[str, str],
+        k: str,
+        shape: tuple[int, int],
+    ) -> str:
+        if matrix:
+            block = shape[::-1] if matrix.transposed else shape
+            loaded = (
+                f"{matrix.name}.load({matrix.place(*starts)})" + f".reshape{block}" * matrix.batched
+            )
+            return loaded + ".T" * matrix.transposed
+        self.out.tile(k, "k", self.style.tile.depth, starts.index("k"), self.shape[3])
+        return self.out.operand(value, shape, k)
+
+    def epilogue(self, row: Expr, sinks: dict[Node, Matrix | None]) -> None:
+        out, tile = self.out, self.style.tile
+        _, rows, columns, _ = self.shape
+        pieces, width = ["sums"], tile.columns
+        while len(pieces) < self.style.parts:
+            width //= 2
+            for piece in pieces:
+                halves = f"{piece}.reshape({tile.rows}, 2, {width}).permute(0, 2, 1).split()"
+                out.line(f"{piece}0, {piece}1 = {halves}")
+            pieces = [piece + half for piece in pieces for half in "01"]
+        for place, piece in enumerate(pieces):
+            start, column = f"left + {place * width}", variable(f"column{place}", columns)
+            out.tile(f"column{place}", start, width, 1, columns)
+            out.scopes[-1].names.add(piece)
+            product = convert(placeholder(piece, dtypes.float32), self.dot.dtype)
+            work = Work(self.kernel, self.batch * rows + row, column, columns, product)
+            for value in work.last_pass():
+                out(value)
+            for stage, value, name in work.stores:
+                whole = out.filled(value, (tile.rows, width))
+                if sink := sinks.get(stage):
+                    whole += f".reshape(1, {tile.rows}, {width})" * sink.batched
+                    out.line(f"{sink.name}.store({sink.place('top', start)}, {whole})")
+                else:
+                    out.store(name, work.index, whole)
+            for stage, value, name in work.chunks:
+                runs, chunk = tile.rows // CHUNK_ROWS, variable("chunk", max(stage.shape[0], 2))
+                out.tile("chunk", f"top // {CHUNK_ROWS}", runs, 0, stage.shape[0])
+                terms = out.operand(value, (tile.rows, width), "row")
+                total = f"tl.sum({terms}.reshape({runs}, {CHUNK_ROWS}, {width}), 1)"
+                out.store(
+                    name, chunk * columns + column, f"tl.cast({total}, {triton_type(stage.dtype)})"
+                )
+
+
+def render_dot(kernel: Kernel, name: str, target: Target, copies: int) -> Program:
+    return _Dot(kernel, target).write(name)

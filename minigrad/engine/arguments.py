@@ -1,0 +1,75 @@
+"""A jitted function's arguments and results: finding the tensors in them, and keying on the rest."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from minigrad.engine.cell import Handle
+from minigrad.engine.scalars import Symbol
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """The same lists, tuples and dicts, with `function` applied to everything else."""
+    kind = type(tree)
+    if kind is list or kind is tuple:
+        return kind([map_leaves(function, item) for item in tree])
+    if isinstance(tree, tuple) and hasattr(tree, "_fields"):
+        return kind(*[map_leaves(function, item) for item in tree])
+    if isinstance(tree, dict):
+        result = tree.copy()
+        for key, item in tree.items():
+            result[key] = map_leaves(function, item)
+        return result
+    return function(tree)
+
+
+class Identity:
+    """Equal only for the same object, which it avoids keeping alive."""
+
+    def __init__(self, value: object) -> None:
+        self.number = id(value)
+        try:
+            self.get: Callable[[], object] = weakref.ref(value)
+        except TypeError:
+            self.get = lambda: value
+
+    def __hash__(self) -> int:
+        return self.number
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Identity) and self.get() is other.get() is not None
+
+
+def _value_key(value: Any) -> Hashable:
+    if isinstance(value, float):
+        return float, value.hex()
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype, value.shape, value.tobytes()
+    if isinstance(value, set):
+        return frozenset(value)
+    if isinstance(value, slice):
+        return slice, *map(_value_key, (value.start, value.stop, value.step))
+    if isinstance(value, Symbol):
+        return Symbol, value.evaluate({})
+    if value is None or type(value).__hash__ not in (None, object.__hash__):
+        try:
+            return type(value), value, hash(value)
+        except TypeError:
+            pass
+    return Identity(value)
+
+
+def describe(tree: Any, leaves: list[Any]) -> Hashable:
+    """A key for all of `tree` but its tensors and Variables, which are added to `leaves`."""
+    if isinstance(tree, Handle | Symbol):
+        leaves.append(tree)
+        return None
+    if type(tree) in (list, tuple) or (isinstance(tree, tuple) and hasattr(tree, "_fields")):
+        return type(tree), *[describe(item, leaves) for item in tree]
+    if isinstance(tree, dict):
+        return dict, *[(key, describe(item, leaves)) for key, item in tree.items()]
+    return _value_key(tree)

@@ -1,0 +1,143 @@
+"""A recorded call made ready to repeat: when it still applies, and how it meets new arguments."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from minigrad.engine.cell import Cell, lazy_readers
+from minigrad.engine.execute import SCALAR_BYTES, write_scalars
+from minigrad.engine.plan import place_temporaries
+from minigrad.engine.realize import realize, uninterrupted
+from minigrad.engine.recording import Recording
+from minigrad.engine.replay import Replay
+from minigrad.engine.scalars import Draw, Variable, random_stream
+from minigrad.ir.node import stored
+from minigrad.ir.ops import Scalar
+from minigrad.runtime.buffer import Buffer
+from minigrad.runtime.devices import Device
+
+
+class Capture:
+    def __init__(
+        self,
+        recording: Recording,
+        inputs: Sequence[Cell],
+        variables: Sequence[Variable],
+        outputs: Sequence[Cell],
+        arenas: dict[str, Buffer],
+    ) -> None:
+        """`arenas` belongs to the TinyJit: its captures never run at once, so they share them."""
+        slots = recording.slots
+        self.input_slots = [slots.get(cell.node.buffer) for cell in inputs]
+        self.written_inputs = [i for i, cell in enumerate(inputs) if cell in recording.written]
+        self.outputs = [
+            (slots[node.buffer], node.dtype, node.shape, node.device)
+            for node in (cell.node for cell in outputs)
+        ]
+        self.closure = list(recording.closure.items())
+        # Tensors that the function made and left somewhere, such as gradients, are kept up to date.
+        left = [cell for cell in recording.born if recording.produced(cell)]
+        passed = {*inputs, *outputs}
+        self.written = [weakref.ref(c) for c in (*recording.written, *left) if c not in passed]
+        self.gradients_found = list(recording.gradients_found.values())
+        tensors = [reference() for reference in recording.gradients_set.values()]
+        self.gradients_set = [(weakref.ref(t), t._grad) for t in tensors if t is not None]
+
+        self.variables, self.ranges = variables, recording.ranges
+        self.first_draw, self.last_draw = recording.first_draw, random_stream.next
+        self.draw_count = self.last_draw.position - self.first_draw.position
+        self.scalars = [scalar for _, scalar in recording.scalars.values()]
+        size = SCALAR_BYTES * len(self.scalars)
+        self.blocks = {name: Buffer(Device[name], size) for name, _ in recording.scalars.values()}
+
+        addresses = [0] * recording.slot_count
+        for place, (slot, (device, _)) in enumerate(recording.scalars.items()):
+            addresses[slot] = self.blocks[device].address + SCALAR_BYTES * place
+        alive = {slot: buffer for buffer, slot in slots.items()}
+        for slot, buffer in alive.items():
+            addresses[slot] = buffer.address
+        supplied = {*self.input_slots, *(slot for slot, *_ in self.outputs)}
+        self.kept = [buffer for slot, buffer in alive.items() if slot not in supplied]
+        temporaries = {slot: each for slot, each in recording.made.items() if slot not in alive}
+        places, sizes = place_temporaries(recording.steps, temporaries)
+        for device, size in sizes.items():
+            if device not in arenas or arenas[device].nbytes < size:
+                arenas[device] = Buffer(Device[device], size)
+            self.kept.append(arenas[device])
+        spans = {}
+        for slot, (device, offset) in places.items():
+            addresses[slot] = arenas[device].address + offset
+            spans[slot] = (addresses[slot], addresses[slot] + temporaries[slot][1])
+        self.replay = Replay(recording.steps, addresses, spans)
+
+    def is_stale(self) -> bool:
+        """Whether a tensor that it reads has been replaced, so that it can never apply again."""
+        for reference, generation in self.closure:
+            cell = reference()
+            if cell is None or cell.generation != generation:
+                return True
+        return False
+
+    def _bindings(self, variables: Sequence[Variable]) -> dict[int, int]:
+        pairs = zip(self.variables, variables, strict=True)
+        return {id(captured): given.bound_value() for captured, given in pairs}
+
+    def applies(self, variables: Sequence[Variable]) -> bool:
+        """Whether the function's Python would take the path that it took when captured."""
+        for reference, found in self.gradients_found:
+            tensor, expected = reference(), found and found()
+            if tensor is not None and (tensor._grad is not expected or found and expected is None):
+                return False
+        bindings = self._bindings(variables) if self.ranges else {}
+        return all(low <= symbol.evaluate(bindings) <= high for symbol, low, high in self.ranges)
+
+    def _scalar(self, scalar: Scalar, bindings: dict[int, int], start: Draw) -> int:
+        origin = scalar.origin
+        if not isinstance(origin, Draw):
+            return bindings.get(id(origin), scalar.value)
+        if origin.seeding != self.first_draw.seeding:  # the function seeded the stream itself
+            return scalar.value
+        position = start.position + origin.position - self.first_draw.position
+        return Draw(start.seeding, start.seed, position).key
+
+    def __call__(self, inputs: Sequence[Cell], variables: Sequence[Variable]) -> list[Cell]:
+        written = [cell for reference in self.written if (cell := reference()) is not None]
+        written += [inputs[place] for place in self.written_inputs]
+        state: list[Any] = [reference() for reference, _ in self.closure] + written
+        realize([cell for cell in state if cell.node is not cell.home])
+        watched = [cell for cell in written if cell.node.users]
+        if watched:
+            realize(lazy_readers([cell.node for cell in watched]))
+
+        moved = {
+            slot: cell.node.buffer.address
+            for slot, cell in zip(self.input_slots, inputs, strict=True)
+            if slot is not None
+        }
+        results = []
+        for slot, dtype, shape, device in self.outputs:
+            node = stored(None, dtype, shape, device)
+            node.buffer = Buffer(Device[device], node.nbytes)
+            moved[slot] = node.buffer.address
+            results.append(Cell(node))
+
+        with uninterrupted():
+            reseeds = self.last_draw.seeding != self.first_draw.seeding
+            start = random_stream.advance(0 if reseeds else self.draw_count)
+            if reseeds:
+                random_stream.seed(self.last_draw.seed, self.last_draw.position)
+            if self.scalars:
+                bindings = self._bindings(variables)
+                values = [self._scalar(scalar, bindings, start) for scalar in self.scalars]
+                for block in self.blocks.values():
+                    write_scalars(block, values)
+            self.replay.rebind(moved)
+            self.replay.run()
+            for cell in watched:
+                cell.renew()
+            for reference, gradient in self.gradients_set:
+                if (tensor := reference()) is not None:
+                    tensor._grad = gradient
+        return results
