@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from minigrad.codegen.c_printer import CPrinter, c_type, with_prelude
 from minigrad.codegen.program import Program
-from minigrad.codegen.work import Work, parameter_names
+from minigrad.codegen.work import Scattered, Work, parameter_names
 from minigrad.ir.index import Expr
 from minigrad.ir.ops import Op
 from minigrad.schedule.kernel import Kernel
@@ -30,7 +30,10 @@ class CPUPrinter(CPrinter):
             element = f"{name}[{self(row // run * stage.shape[1] + column)}]"
             earlier = f"({self(row % run)} ? {element} : {self.identity(op, dtype)})"
             self.line(f"{element} = {self.combined(op, dtype, earlier, self(value))};")
-        for stage, value, name, place, inside in work.scatters:
+        self.scatter(work.scatters)
+
+    def scatter(self, scatters: list[Scattered]) -> None:
+        for stage, value, name, place, inside in scatters:
             element, new = f"{name}[{self(place)}]", self(value)
             new = self.combined(stage.arg, stage.dtype, element, new) if stage.arg else new
             self.line(f"if ({self(inside)}) {element} = {new};")

@@ -65,7 +65,7 @@ def render_rows(kernel: Kernel, name: str, target: Target, copies: int) -> Progr
     run = work.chunks[0].stage.arg[1] if work.chunks else max(_ITEM_SIZE // columns, 1)
     span = columns if work.reductions else min(max(_ITEM_SIZE // run, 256), columns)
     # Scatters that combine may hit one element twice, so they get a single thread.
-    serial = any(scatter.stage.arg for scatter in work.scatters)
+    serial = any(scatter.stage.arg for scatter in work.scatters + work.row_scatters)
     run, span = (rows, columns) if serial else (run, span)
     tiles = ceil_div(columns, span)
     with out.block("for (i64 item = begin; item < end; item++)"):
@@ -77,11 +77,13 @@ def render_rows(kernel: Kernel, name: str, target: Target, copies: int) -> Progr
         with out.block("for (i64 row = top; row < bottom; row++)", "row"):
             for phase in work.phases():
                 _reduce(out, work, phase, columns)
-            values = [out(store.value) for store in work.row_stores]
+            for value in work.per_row():
+                out(value)
             if work.last_pass():
                 loop = "for (i64 column = left; column < right; column++)"
                 with out.block(loop if serial else _SIMD + loop, "column"):
                     out.finish(work, row, column)
-            for store, value in zip(work.row_stores, values, strict=True):
-                out.line(f"{store.name}[row] = {value};")
+            for store in work.row_stores:
+                out.line(f"{store.name}[row] = {out(store.value)};")
+            out.scatter(work.row_scatters)
     return out.program(name, ceil_div(rows, run) * tiles)

@@ -7,11 +7,13 @@ from collections.abc import Iterator
 
 from minigrad.codegen.c_printer import CPrinter, c_type, with_prelude
 from minigrad.codegen.program import Program, Target
-from minigrad.codegen.work import parameter_names
-from minigrad.dtype import DType
+from minigrad.codegen.work import Result, Scattered, parameter_names
+from minigrad.dtype import DType, dtypes
 from minigrad.ir.index import TRUE, Expr, alignment, stride_of, variable
 from minigrad.ir.ops import Op
 from minigrad.schedule.kernel import Kernel
+
+_ATOMIC_ADD = (dtypes.float32, dtypes.float64, dtypes.int32, dtypes.uint32)
 
 
 class CUDAPrinter(CPrinter):
@@ -53,6 +55,32 @@ class CUDAPrinter(CPrinter):
             scope.lines.append(f"{pack} {name} = {guard}{fetch};")
             scope.values[key] = name
         return f"{scope.values[key]}.at[lane]"
+
+    def shuffle(self, totals: list[Result], threads: int) -> None:
+        if threads == 1:
+            return
+        with self.block(f"#pragma unroll\nfor (int gap = {threads // 2}; gap; gap /= 2)"):
+            for stage, _, name in totals:
+                value = name if stage.dtype.itemsize >= 4 else f"(int){name}"
+                other = f"{c_type(stage.dtype)} {name}_other"
+                self.line(f"{other} = __shfl_xor_sync(~0u, {value}, gap);")
+                total = self.combined(stage.arg[0], stage.dtype, name, f"{name}_other")
+                self.line(f"{name} = {total};")
+
+    def scatter(self, scatter: Scattered, condition: str) -> None:
+        dtype, op = scatter.stage.dtype, scatter.stage.arg
+        element, value = f"{scatter.name} + {self(scatter.place)}", self(scatter.value)
+        if op is None:
+            write = f"*({element}) = {value}"
+        elif op is Op.ADD and dtype in _ATOMIC_ADD:
+            write = f"atomicAdd({element}, {value})"
+        else:
+            kind, word = c_type(dtype), "u64" if dtype.itemsize == 8 else "u32"
+            combine = (
+                f"[=]({kind} old) {{ return ({kind})({self.combined(op, dtype, 'old', value)}); }}"
+            )
+            write = f"atomically<{word}>({element}, {combine})"
+        self.line(f"if ({condition} && {self(scatter.inside)}) {write};")
 
     def program(self, name: str, blocks: int, threads: int, copies: int, target: Target) -> Program:
         """`copies` of the kernel share the launch. Their outputs come first, then their inputs.

@@ -17,8 +17,7 @@ from typing import NamedTuple
 from minigrad.codegen.c_printer import c_type
 from minigrad.codegen.cuda_printer import CUDAPrinter
 from minigrad.codegen.program import Program, Target
-from minigrad.codegen.work import Result, Scattered, Work
-from minigrad.dtype import dtypes
+from minigrad.codegen.work import Result, Work
 from minigrad.helpers import ceil_div, next_power_of_two
 from minigrad.ir.index import TRUE, Expr, variable
 from minigrad.ir.node import toposort
@@ -26,7 +25,6 @@ from minigrad.ir.ops import Op
 from minigrad.schedule.kernel import Kernel
 
 _WARP = 32
-_ATOMIC_ADD = (dtypes.float32, dtypes.float64, dtypes.int32, dtypes.uint32)
 
 
 class Layout(NamedTuple):
@@ -123,7 +121,7 @@ class _Rows:
     def share(self, totals: list[Result]) -> None:
         """Leaves every thread of a row with the reduction over all of them."""
         out, warps = self.out, self.layout.across // _WARP
-        self.shuffle(totals, min(self.layout.across, _WARP))
+        out.shuffle(totals, min(self.layout.across, _WARP))
         if warps <= 1:
             return
         # A row's loop may come round while slower warps still read, so turns alternate buffers.
@@ -133,33 +131,7 @@ class _Rows:
             out.line(f"if (x % {_WARP} == 0) {name}_of{slots}[x / {_WARP}] = {name};")
         out.line("__syncthreads();")
         out.line(*(f"{name} = {name}_of{slots}[x % {warps}];" for _, _, name in totals))
-        self.shuffle(totals, warps)
-
-    def shuffle(self, totals: list[Result], threads: int) -> None:
-        if threads == 1:
-            return
-        with self.out.block(f"#pragma unroll\nfor (int gap = {threads // 2}; gap; gap /= 2)"):
-            for stage, _, name in totals:
-                value = name if stage.dtype.itemsize >= 4 else f"(int){name}"
-                other = f"{c_type(stage.dtype)} {name}_other"
-                self.out.line(f"{other} = __shfl_xor_sync(~0u, {value}, gap);")
-                total = self.out.combined(stage.arg[0], stage.dtype, name, f"{name}_other")
-                self.out.line(f"{name} = {total};")
-
-    def scatter(self, scatter: Scattered, condition: str) -> None:
-        out, dtype, op = self.out, scatter.stage.dtype, scatter.stage.arg
-        element, value = f"{scatter.name} + {out(scatter.place)}", out(scatter.value)
-        if op is None:
-            write = f"*({element}) = {value}"
-        elif op is Op.ADD and dtype in _ATOMIC_ADD:
-            write = f"atomicAdd({element}, {value})"
-        else:
-            kind, word = c_type(dtype), "u64" if dtype.itemsize == 8 else "u32"
-            combine = (
-                f"[=]({kind} old) {{ return ({kind})({out.combined(op, dtype, 'old', value)}); }}"
-            )
-            write = f"atomically<{word}>({element}, {combine})"
-        out.line(f"if ({condition} && {out(scatter.inside)}) {write};")
+        out.shuffle(totals, warps)
 
     def finish(self, step: int, work: Work) -> None:
         out, condition = self.out, f"live && inside{step}"
@@ -180,7 +152,7 @@ class _Rows:
                 total = out.combined(stage.arg[0], stage.dtype, element, out(value))
                 out.line(f"if (live) {element} = {total};")
             for scatter in single:
-                self.scatter(scatter, condition)
+                out.scatter(scatter, condition)
         for (stage, _, name), start, inside in packed:
             target = f"*({out.pack(stage.dtype)} *)({name} + {out(start)})"
             also = "" if inside is TRUE else f" && {out(inside)}"
@@ -203,13 +175,14 @@ class _Rows:
                 self.fetch([value for work in self.works for value in work.last_pass()])
                 for step, work in enumerate(self.works):
                     self.finish(step, work)
-        values = [out(store.value) for store in self.work.row_stores]
-        if values and out.kernel.aliases:
-            out.line(
-                "__syncthreads();"
-            )  # the row's other threads may still be reading the old value
-        for store, value in zip(self.work.row_stores, values, strict=True):
-            out.line(f"if (live && x == 0) {store.name}[{out(self.row)}] = {value};")
+        for value in self.work.per_row():
+            out(value)
+        if self.work.per_row() and out.kernel.aliases:
+            out.line("__syncthreads();")  # the row's other threads may yet read the old value
+        for _, value, name in self.work.row_stores:
+            out.line(f"if (live && x == 0) {name}[{out(self.row)}] = {out(value)};")
+        for scatter in self.work.row_scatters:
+            out.scatter(scatter, "live && x == 0")
 
     def store_chunks(self) -> None:
         """Combines the threads that went down the rows, halving their number each time."""

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from minigrad.ir.index import Expr, placeholder
 from minigrad.ir.node import Node
 from minigrad.ir.ops import Op
-from minigrad.schedule.kernel import Kernel
+from minigrad.schedule.kernel import Kernel, loop_size
 
 
 class Result(NamedTuple):
@@ -41,19 +42,21 @@ class Work:
         self.stores: list[Result] = []
         self.row_stores: list[Result] = []
         self.scatters: list[Scattered] = []
+        self.row_scatters: list[Scattered] = []
         lowering = kernel.lowering()
         names = dict(zip(kernel.outputs, parameter_names(kernel), strict=False))
         for stage in kernel.stages:
+            whole = loop_size(stage) == kernel.size and stage.op is not Op.REDUCE
             if stage.op is Op.CHUNK:
                 self.chunks.append(
                     Result(stage, lowering.at(stage.sources[0], index), names[stage])
                 )
                 continue
             if stage.op is Op.SCATTER:
-                value, place, inside = lowering.scattered(stage, index)
-                self.scatters.append(Scattered(stage, value, names[stage], place, inside))
+                value, place, inside = lowering.scattered(stage, index if whole else row)
+                scattered = Scattered(stage, value, names[stage], place, inside)
+                (self.scatters if whole else self.row_scatters).append(scattered)
                 continue
-            whole = stage.size == kernel.size
             if stage.op is Op.REDUCE:
                 name = f"total{len(self.reductions)}"
                 self.reductions.append(Result(stage, lowering.at(stage.sources[0], index), name))
@@ -80,6 +83,12 @@ class Work:
         return phases
 
     def last_pass(self) -> list[Expr]:
-        """Everything that is computed once the row's reductions are known."""
-        values = [each.value for each in (*self.stores, *self.chunks)]
-        return values + [part for each in self.scatters for part in (each.value, *each[3:])]
+        """Everything that is computed at each element once the row's reductions are known."""
+        return expressions([*self.stores, *self.chunks, *self.scatters])
+
+    def per_row(self) -> list[Expr]:
+        return expressions([*self.row_stores, *self.row_scatters])
+
+
+def expressions(results: Sequence[Result | Scattered]) -> list[Expr]:
+    return [part for result in results for part in result if isinstance(part, Expr)]
