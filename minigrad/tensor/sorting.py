@@ -24,7 +24,7 @@ from minigrad.tensor.joining import padded
 from minigrad.tensor.reductions import Reductions
 
 _LAST = dtypes.int64.max
-_SHORT_ROW, _FEW_PAIRS = 64, 1 << 21  # within either limit, comparing every pair is cheapest
+_SHORT_ROW, _FEW_PAIRS = 64, 1 << 24  # within either limit, comparing every pair is cheapest
 
 
 def _ordered_integers(x: Node) -> Node:
