@@ -61,7 +61,7 @@ class Printer(ABC):
     def scope_for(self, names: Iterable[str]) -> Scope:
         return next(scope for scope in self.scopes if scope.names.issuperset(names))
 
-    def _known(self, expr: Expr) -> str | None:
+    def known(self, expr: Expr) -> str | None:
         if expr.op is Op.CONSTANT:
             return self.literal(expr)
         if expr.op is Op.VARIABLE:
@@ -74,13 +74,13 @@ class Printer(ABC):
 
     def __call__(self, expr: Expr) -> str:
         """A name or a literal for the value."""
-        for each in toposort([expr], lambda e: () if self._known(e) else self.operands(e)):
-            if not self._known(each):
+        for each in toposort([expr], lambda e: () if self.known(e) else self.operands(e)):
+            if not self.known(each):
                 scope, name = self.scope_for(each.names), self.fresh("v")
                 statement = self.statement(name, each)
                 scope.lines.append(statement)
                 scope.values[each] = name
-        return self._known(expr) or ""
+        return self.known(expr) or ""
 
     def text(self) -> str:
         return "".join(f"    {line}\n" for line in self.scopes[0].lines)

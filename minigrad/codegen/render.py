@@ -2,7 +2,15 @@
 
 from __future__ import annotations
 
-from minigrad.codegen import cpu_dot, cpu_rows, cuda_rows, scan, triton_attention, triton_dot
+from minigrad.codegen import (
+    cpu_dot,
+    cpu_rows,
+    cuda_rows,
+    cuda_vector,
+    scan,
+    triton_attention,
+    triton_dot,
+)
 from minigrad.codegen.program import Program, Target
 from minigrad.ir.ops import Op
 from minigrad.schedule.kernel import Kernel
@@ -12,6 +20,7 @@ _SKELETONS = {
     ("cpu", "matmul"): cpu_dot.render_dot,
     ("cpu", "scan"): scan.render_scan,
     ("cuda", "rows"): cuda_rows.render_rows,
+    ("cuda", "vector"): cuda_vector.render_vector,
     ("cuda", "matmul"): triton_dot.render_dot,
     ("cuda", "attention"): triton_attention.render_attention,
     ("cuda", "scan"): scan.render_scan,
@@ -28,6 +37,8 @@ def kernel_name(kernel: Kernel) -> str:
         first = kernel.stages[0]
         part = {"query": "_queries", "key": "_keys", "value": "_keys"}.get(first.arg.part, "")
         kind, sizes = kind + part, [*first.sources[3].shape, first.sources[0].shape[-1]]
+    elif kind == "vector":
+        sizes = [kernel.size // (kernel.columns or 1), kernel.columns or 1]
     elif kind == "rows":
         names = {Op.REDUCE: "rows", Op.CHUNK: "columns", Op.SCATTER: "scatter"}
         kind = "_".join(name for op, name in names.items() if kernel.stages_of(op)) or "map"

@@ -105,7 +105,7 @@ class _Dot:
         self.out.line(f"top = ({band} * {group} + {tile} % {group}) * {size.rows}")
         self.out.line(f"left = {tile} // {group} % {across} * {size.columns}")
 
-    def write(self, name: str) -> Program:
+    def write(self, name: str, copies: int) -> Program:
         out, (tile, resident, parts, bulk_stores) = self.out, self.style
         batches, rows, columns, depth = self.shape
         lowering, part = self.kernel.lowering(), tile.columns // parts
@@ -127,7 +127,8 @@ class _Dot:
         out.wait_for_previous()
 
         tiles = batches * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
-        blocks = min(tiles, resident * self.target.processors) if resident and a and b else tiles
+        room = resident * self.target.processors // copies
+        blocks = min(tiles, room) if resident and a and b else tiles
         with contextlib.ExitStack() as stack:
             out.line("tile = tl.program_id(0)")
             if blocks < tiles:
@@ -153,7 +154,7 @@ class _Dot:
             if a:
                 out.tile("row", "top", tile.rows, 0, rows)
             self.epilogue(row, sinks)
-        return out.program(name, blocks, tile.warps, tile.stages)
+        return out.program(name, blocks, tile.warps, tile.stages, copies)
 
     def operand(
         self,
@@ -208,4 +209,4 @@ class _Dot:
 
 
 def render_dot(kernel: Kernel, name: str, target: Target, copies: int) -> Program:
-    return _Dot(kernel, target).write(name)
+    return _Dot(kernel, target).write(name, copies)

@@ -70,7 +70,7 @@ class TritonPrinter(Printer):
 
     def wait_for_previous(self) -> None:
         if self.early_start:
-            self.line("cuda.gdc_wait()", "cuda.gdc_launch_dependents()")
+            self.line("cuda.gdc_launch_dependents()", "cuda.gdc_wait()")
 
     def tile(self, name: str, start: str, size: int, axis: int, limit: int | str | None) -> None:
         """Defines `name` as `size` indices from `start`, along one axis of a two-axis tile."""
@@ -169,8 +169,19 @@ class TritonPrinter(Printer):
         result = f"{x} * {y}" if op is Op.DIV else "0"
         return f"tl.where({special}, {result}, {x} {symbol} tl.where({special}, 1, {y}))"
 
-    def program(self, name: str, blocks: int, warps: int, stages: int) -> Program:
-        source = f"{_HEADER}def {name}({', '.join(self.parameters)}):\n{self.text()}"
-        kinds = tuple(node.dtype for node in self.kernel.parameters)
-        grid = (blocks, 1, 1)
+    def program(self, name: str, blocks: int, warps: int, stages: int, copies: int = 1) -> Program:
+        """`copies` of the kernel share the launch. Their outputs come first, then their inputs."""
+        written, arguments, choices = len(self.kernel.outputs), [], ""
+        pairs = list(zip(self.parameters, self.kernel.parameters, strict=True))
+        for group in (pairs[:written], pairs[written:]):
+            for copy in range(copies):
+                for own, node in group:
+                    arguments.append((f"{own}_{copy}" if copy else own, node.dtype))
+                    if copy:
+                        choices += (
+                            f"    if tl.program_id(1) == {copy}:\n        {own} = {own}_{copy}\n"
+                        )
+        names, kinds = zip(*arguments, strict=True)
+        source = f"{_HEADER}def {name}({', '.join(names)}):\n{choices}{self.text()}"
+        grid = (blocks, copies, 1)
         return Program(name, "triton", source, kinds, grid, 32 * warps, stages, 0, self.early_start)

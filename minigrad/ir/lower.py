@@ -24,6 +24,8 @@ class Lowering:
     def __init__(self, parameters: Mapping[Node, int]) -> None:
         self.parameters = parameters
         self.computed: dict[Node, Expr] = {}
+        # For a kernel that works on several elements at once, the values by index instead.
+        self.computed_at: dict[tuple[Node, Expr], Expr] = {}
         self.loads: dict[tuple[Node, Expr], None] = {}  # each node read, and at what index
         self._known: dict[Request, Expr] = {}
 
@@ -56,6 +58,8 @@ class Lowering:
         op, dtype = node.op, node.dtype
         if node in self.computed:
             return self.computed[node]
+        if self.computed_at and (node, flatten(at, node.shape)) in self.computed_at:
+            return self.computed_at[node, flatten(at, node.shape)]
         if node in self.parameters:
             index = flatten(at, node.shape)
             self.loads[node, index] = None

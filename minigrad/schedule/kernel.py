@@ -65,9 +65,12 @@ class Kernel:
     position: float = 0  # where the program wrote its first stage
     # Inputs read only at the element being written, and so safe to overwrite as the loop goes.
     in_step: set[Node] = field(default_factory=set)
-    aliases: dict[Node, Node] = field(
-        default_factory=dict
-    )  # an input, and the output in its memory
+    # For a matrix-vector product: the stages that make its vector, and how far apart the two rows
+    # are that a block takes together.
+    prologue: list[Node] = field(default_factory=list)
+    pair_distance: int | None = None
+    # An input, and the output that goes into its memory.
+    aliases: dict[Node, Node] = field(default_factory=dict)
 
     @property
     def device(self) -> str:
@@ -79,7 +82,7 @@ class Kernel:
     @property
     def skeleton(self) -> str:
         special = self.stages_of(Op.MATMUL, Op.ATTENTION, Op.SCAN, Op.COPY, Op.CALL)
-        return special[0].op.name.lower() if special else "rows"
+        return special[0].op.name.lower() if special else "vector" if self.pair_distance else "rows"
 
     @property
     def parameters(self) -> list[Node]:
@@ -92,9 +95,16 @@ class Kernel:
 
     def structure(self) -> tuple[Any, ...]:
         places = {node: place for place, node in enumerate(self.body)}
-        groups = (self.stages, self.outputs, self.aliases.keys(), self.aliases.values())
+        groups = (
+            self.prologue,
+            self.stages,
+            self.outputs,
+            self.aliases.keys(),
+            self.aliases.values(),
+        )
         roles = tuple(tuple([places[node] for node in group]) for group in groups)
-        return structure_of(self.body, set(self.inputs)), roles, self.size, self.columns
+        sizes = (self.size, self.columns, self.pair_distance)
+        return structure_of(self.body, set(self.inputs)), roles, sizes
 
     def operations(self) -> int:
         total = 0

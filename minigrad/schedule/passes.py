@@ -18,6 +18,8 @@ from minigrad.schedule.stages import choose_stages
 from minigrad.schedule.storage import assign_storage
 from minigrad.schedule.target import Target
 
+_BATCHED = ("rows", "vector", "matmul")
+
 
 @dataclass
 class Scheduled:
@@ -54,10 +56,10 @@ def schedule(outline: Outline, target_of: Callable[[str], Target]) -> Scheduled:
     storage = assign_storage(roots[: len(wanted)], [h and renamed[h] for _, h, _ in wanted])
     order = in_order(storage.outputs)
     stages = choose_stages(order, storage.outputs)
-    kernels = fuse([node for node in order if node in stages], storage)
+    kernels = fuse([node for node in order if node in stages], storage, target_of)
 
     def batch_key(kernel: Kernel) -> Hashable:
-        batched = FUSE and kernel.skeleton == "rows" and target_of(kernel.device).kind == "cuda"
+        batched = FUSE and kernel.skeleton in _BATCHED and target_of(kernel.device).kind == "cuda"
         return (kernel.device, kernel.structure()) if batched else None
 
     batches = order_kernels(kernels, storage, batch_key)

@@ -1,0 +1,199 @@
+"""The matrix-vector skeleton on a GPU.
+
+A block's threads divide the vector between them and keep it in registers. The block then takes a
+few pairs of rows in turn. All of a turn's loads are issued before any is used, and those of the
+first turn are requested even before the previous kernel has finished.
+
+Everything is written out element by element, so that work on the vector alone leaves the loop over
+rows, and the shifts that unpack a quantized matrix are constants.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from minigrad.codegen.c_printer import c_type
+from minigrad.codegen.cuda_printer import CUDAPrinter
+from minigrad.codegen.program import Program, Target
+from minigrad.codegen.work import Result, Scattered, expressions, parameter_names
+from minigrad.helpers import ceil_div, next_power_of_two, round_up
+from minigrad.ir.index import TRUE, ZERO, Expr, alignment, placeholder, terms_of, variable
+from minigrad.ir.node import toposort
+from minigrad.ir.ops import Op
+from minigrad.schedule.kernel import Kernel
+from minigrad.schedule.vectors import paired_rows
+
+_WARP = 32
+
+
+class Layout(NamedTuple):
+    width: int  # neighbouring columns that a thread takes at each step
+    steps: int
+    threads: int
+    turns: int
+    prefetch: bool = True
+
+
+def choose_layout(kernel: Kernel, groups: int, columns: int, target: Target) -> Layout:
+    densest = max(node.nbytes for node in kernel.inputs) / kernel.size  # bytes for each element
+    width = min(next_power_of_two(max(int(16 / max(densest, 0.25)), 1)), 32, columns & -columns)
+    packs = columns // width
+    steps = max(min(16 // width, packs // _WARP), ceil_div(packs, 512), 1)
+    threads = round_up(ceil_div(packs, steps), _WARP)
+    turns = max(min(groups // (8 * target.processors), 2), 1)
+    return Layout(width, steps, threads, turns)
+
+
+class _Vector:
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        self.kernel, self.out, self.lowering = kernel, CUDAPrinter(kernel), kernel.lowering()
+        self.columns = kernel.columns or 1
+        rows = kernel.size // self.columns
+        self.distance = kernel.pair_distance or 1
+        self.rows = (variable("band", rows),) if rows % 2 else paired_rows(rows, self.distance)
+        self.groups = rows // len(self.rows)
+        self.layout = layout = choose_layout(kernel, self.groups, self.columns, target)
+        self.blocks = ceil_div(self.groups, layout.turns)
+        places = [variable(f"place{i}", self.columns // layout.width) for i in range(layout.steps)]
+        self.steps = [[at * layout.width + i for i in range(layout.width)] for at in places]
+
+    def packs(self, values: Sequence[Expr]) -> list[list[Expr]]:
+        """The loads under `values`, in runs that one aligned access can fetch."""
+        runs: dict[object, dict[int, Expr]] = defaultdict(dict)
+        for load in (expr for expr in toposort(values) if expr.op is Op.LOAD):
+            offset = terms_of(load.sources[0])[1]
+            runs[load.arg, load.sources[0] - offset, load.sources[1]][offset] = load
+        packs = []
+        for run in runs.values():
+            while run:
+                first = min(run)
+                size, aligned = 16 // run[first].dtype.itemsize, alignment(run[first].sources[0])
+                while aligned % size or any(first + i not in run for i in range(size)):
+                    size //= 2
+                packs.append([run.pop(first + i) for i in range(size)])
+        return packs
+
+    def fetch(self, values: Sequence[Expr]) -> None:
+        """Issues every load whose address is known."""
+        out = self.out
+        for pack in self.packs(values):
+            first, (index, mask) = pack[0], pack[0].sources
+            if not first.names <= out.scopes[-1].names or out.known(first):
+                continue
+            if len(pack) == 1 or mask is not TRUE:
+                out(first)
+                continue
+            kind, name = f"Pack<{c_type(first.dtype)}, {len(pack)}>", out.fresh("pack")
+            address, scope = (
+                f"{out.parameters[first.arg]} + {out(index)}",
+                out.scope_for(first.names),
+            )
+            scope.lines.append(f"{kind} {name} = *(const {kind} *)({address});")
+            scope.values.update({load: f"{name}.at[{i}]" for i, load in enumerate(pack)})
+
+    def terms(self, stage: Result, row: Expr) -> list[list[Expr]]:
+        source = stage.stage.sources[0]
+        return [[self.lowering.at(source, row * self.columns + c) for c in s] for s in self.steps]
+
+    def reduce(self, totals: list[Result], terms: list[list[list[Expr]]], turn: str) -> None:
+        """Reduces within each warp, and publishes the results for `gather`."""
+        out, warps = self.out, self.layout.threads // _WARP
+        for (stage, _, name), steps in zip(totals, terms, strict=True):
+            op, dtype, kind = stage.arg[0], stage.dtype, c_type(stage.dtype)
+            out.line(f"{kind} {name} = {out.identity(op, dtype)};")
+            for step, values in enumerate(steps):
+                texts, part = [out(value) for value in values], f"{name}_{step}"
+                out.line(f"{kind} {part} = {texts[0]};")
+                out.line(*(f"{part} = {out.combined(op, dtype, part, t)};" for t in texts[1:]))
+                out.line(f"if (inside{step}) {name} = {out.combined(op, dtype, name, part)};")
+        out.shuffle(totals, _WARP)
+        if warps > 1:
+            for stage, _, name in totals:
+                out.line(f"__shared__ {c_type(stage.dtype)} {name}_of[2][{warps}];")
+                out.line(f"if (x % {_WARP} == 0) {name}_of[{turn} & 1][x / {_WARP}] = {name};")
+            out.line("__syncthreads();")
+
+    def gather(self, totals: list[Result], turn: str) -> None:
+        out, warps = self.out, self.layout.threads // _WARP
+        for stage, _, name in totals if warps > 1 else ():
+            total = out.combined(stage.arg[0], stage.dtype, name, f"{name}_of[{turn} & 1][i]")
+            out.line(f"{name} = {name}_of[{turn} & 1][0];")
+            out.line(f"for (int i = 1; i < {warps}; i++) {name} = {total};")
+        out.scopes[-1].names.update(total.name for total in totals)
+
+    def write(self) -> None:
+        kernel, out, lowering, layout = self.kernel, self.out, self.lowering, self.layout
+        early: list[tuple[Result, list[list[Expr]]]] = []
+        for stage in kernel.prologue:
+            if stage.op is Op.REDUCE:
+                total = Result(stage, ZERO, out.fresh("total"))
+                early.append((total, self.terms(total, ZERO)))
+                lowering.computed[stage] = placeholder(total.name, stage.dtype)
+
+        totals, terms, stores, scatters = [], [], [], []
+        names = dict(zip(kernel.outputs, parameter_names(kernel), strict=False))
+        for stage in kernel.stages:
+            for row in self.rows:
+                if stage.op is Op.SCATTER:
+                    value, place, inside = lowering.scattered(stage, row)
+                    scatters.append(Scattered(stage, value, names[stage], place, inside))
+                    continue
+                if stage.op is Op.REDUCE:
+                    totals.append(Result(stage, ZERO, out.fresh("total")))
+                    terms.append(self.terms(totals[-1], row))
+                    value = placeholder(totals[-1].name, stage.dtype)
+                else:
+                    value = lowering.at(stage, row)
+                lowering.computed_at[stage, row] = value
+                if stage in names:
+                    stores.append(Scattered(stage, value, names[stage], row, TRUE))
+        products = [value for steps in terms for values in steps for value in values]
+        epilogue = expressions(stores + scatters)
+
+        out.line("let_next_start();", "int x = threadIdx.x;")
+        packs = self.columns // layout.width
+        for step in range(layout.steps):
+            wanted = f"x + {step * layout.threads}"
+            whole = (step + 1) * layout.threads <= packs
+            out.line(f"bool inside{step} = {'true' if whole else f'{wanted} < {packs}'};")
+            out.define(f"place{step}", f"int place{step} = inside{step} ? {wanted} : {packs - 1};")
+        if layout.prefetch:
+            with out.block(""):
+                self.locate("blockIdx.x")
+                for first, *_ in self.packs(products):
+                    index, mask = first.sources
+                    loads = any(expr.op is Op.LOAD for expr in toposort([index]))
+                    if {"band", "offset"} & index.names and mask is TRUE and not loads:
+                        out.line(f"prefetch({out.parameters[first.arg]} + {out(index)});")
+        out.line("wait_for_previous();")
+        self.fetch(products + [v for _, steps in early for values in steps for v in values])
+        for total, steps in early:
+            self.reduce([total], [steps], "0")
+            self.gather([total], "0")
+        loop = (
+            f"turn = 0, group = blockIdx.x; group < {self.groups}; turn++, group += {self.blocks}"
+        )
+        with out.block(f"#pragma unroll 1\nfor (int {loop})"):
+            self.locate("group")
+            self.fetch(products + epilogue)
+            self.reduce(totals, terms, "turn")
+            with out.block("if (x == 0)"):
+                self.gather(totals, "turn")
+                for value in epilogue:  # all are computed first, as one may replace an input
+                    out(value)
+                for _, value, name, row, _ in stores:
+                    out.line(f"{name}[{out(row)}] = {out(value)};")
+                for scatter in scatters:
+                    out.scatter(scatter, "true")
+
+    def locate(self, group: str) -> None:
+        self.out.define("band", f"int band = {group} / {self.distance};")
+        self.out.define("offset", f"int offset = {group} % {self.distance};")
+
+
+def render_vector(kernel: Kernel, name: str, target: Target, copies: int) -> Program:
+    writer = _Vector(kernel, target)
+    writer.write()
+    return writer.out.program(name, writer.blocks, writer.layout.threads, copies, target)
