@@ -70,7 +70,8 @@ def _download(text: str, repository: str, inside: str, weights: bool) -> Path:
 
     # The client's kinds of error differ between its releases, so all are caught.
     try:
-        cached = Path(hub.snapshot_download(repository, local_files_only=True))
+        # With no patterns to match, a cache that lacks files we never fetch still counts.
+        cached = Path(hub.snapshot_download(repository, local_files_only=True, allow_patterns=[]))
     except Exception:
         cached = None
     try:
