@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import weakref
 from collections.abc import Iterable
 from typing import Any, ClassVar, Self
 
-from minigrad.ir.node import Node
+from minigrad.ir.node import Node, Shape
 from minigrad.ir.ops import Op
+from minigrad.ir.packed import QuantizedDType, unpack
 
 
 class _Active(threading.local):
@@ -71,19 +73,50 @@ class Cell:
         self.settle(old.buffer)
 
 
+class PackedCell(Cell):
+    """A quantized matrix. Only its parts are ever stored, and they are never written."""
+
+    __slots__ = ("dtype", "parts")
+
+    def __init__(self, dtype: QuantizedDType, shape: Shape, parts: dict[str, Cell]) -> None:
+        self.dtype, self.parts = dtype, parts
+        self.generation, self.birth, self.home = 0, None, None
+        self.node = unpack(dtype, shape, {name: part.node for name, part in parts.items()})
+        self.node.cell = lambda: None  # no cell holds it, so that no schedule keeps it
+
+    def assign(self, node: Node) -> None:
+        raise TypeError(f"assign: a {self.dtype} tensor cannot be written; replace it instead")
+
+    def copy_on(self, device: str) -> PackedCell:
+        """Parts that are kept on another device than the codes stay there."""
+        parts = {
+            name: Cell(part.node.to(device)) if part.node.device == self.node.device != device else part
+            for name, part in self.parts.items()
+        }
+        return PackedCell(self.dtype, self.node.shape, parts)
+
+
+def stored_cells(cell: Cell) -> Iterable[Cell]:
+    """The cells that are put in memory when `cell` is realized."""
+    return cell.parts.values() if isinstance(cell, PackedCell) else (cell,)
+
+
 def holder(node: Node) -> Cell | None:
     """The live cell whose present value is `node`."""
     cell = node.cell() if node.cell else None
     return cell if cell is not None and cell.node is node else None
 
 
-def lazy_readers(nodes: Iterable[Node]) -> list[Cell]:
-    """The cells that would lose their value if the memory of `nodes` were overwritten now."""
+def lazy_readers(nodes: Iterable[Node], before: float = math.inf) -> list[Cell]:
+    """The cells that would lose their value if the memory of `nodes` were overwritten now.
+
+    Only nodes with a serial below `before` are followed.
+    """
     found, seen, stack = [], set(), list(nodes)
     while stack:
         for reference in list(stack.pop().users or ()):
             user = reference()
-            if user is None or user.buffer is not None or user in seen:
+            if user is None or user.buffer is not None or user in seen or user.serial > before:
                 continue
             seen.add(user)
             if cell := holder(user):

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from minigrad.codegen.program import ALIGNMENT, Program
 from minigrad.codegen.render import kernel_name, render
 from minigrad.engine.execute import Step
-from minigrad.helpers import ALLOW_TF32, FUSE
+from minigrad.helpers import ALLOW_TF32, FUSE, QUANT_KERNEL
 from minigrad.runtime.devices import Device
 from minigrad.schedule.kernel import Kernel
 from minigrad.schedule.memory import pack
@@ -76,7 +78,7 @@ _plans: RecentCache[Plan] = RecentCache(400_000)  # nodes
 
 
 def _settings(device: str) -> tuple[Any, ...]:
-    return Device[device], Device[device].target, ALLOW_TF32.value, FUSE.value
+    return Device[device], Device[device].target, ALLOW_TF32.value, FUSE.value, QUANT_KERNEL.value
 
 
 def _generate(kernel: Kernel, copies: int) -> tuple[str, Program | None, int, int]:
@@ -97,6 +99,19 @@ def _step(batch: list[Task], slots: dict[Any, int]) -> Step:
     )
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Planning makes objects that all stay alive, which the collector would scan again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def _build(outline: Outline) -> Plan:
     scheduled = schedule(outline, lambda device: Device[device].target)
     steps = [_step(batch, scheduled.slots) for batch in scheduled.batches]

@@ -12,6 +12,7 @@ from minigrad.engine.cell import Cell, Handle, active, lazy_readers
 from minigrad.engine.execute import Step
 from minigrad.engine.realize import Schedule, realize
 from minigrad.engine.scalars import Symbol, random_stream
+from minigrad.ir.node import serials
 from minigrad.ir.ops import Scalar
 from minigrad.runtime.buffer import Buffer
 
@@ -34,7 +35,7 @@ class Recording:
 
     def __init__(self, capturing: bool, arguments: list[Cell]) -> None:
         self.capturing, self.arguments = capturing, set(arguments)
-        self.token = object()
+        self.token, self.first_serial = object(), next(serials)
         self.born: weakref.WeakSet[Cell] = weakref.WeakSet()
         self.written: weakref.WeakSet[Cell] = weakref.WeakSet()
         # Cells reached through a closure or an attribute, and the generation of each.
@@ -69,7 +70,7 @@ class Recording:
             self.written.add(cell)
             older = [
                 reader
-                for reader in lazy_readers([cell.home])
+                for reader in lazy_readers([cell.home], self.first_serial)
                 if reader.birth is not self.token and reader not in self.written
             ]
             with recorded_by(None):

@@ -15,7 +15,7 @@ from minigrad.dtype import ConstType, DType, dtypes, sum_acc_dtype
 from minigrad.ir.ops import COMPARISONS, MARKERS, Op
 
 Shape = tuple[int, ...]
-_serials = itertools.count()
+serials = itertools.count()
 
 
 class Node:
@@ -39,7 +39,7 @@ class Node:
     ) -> None:
         self.op, self.dtype, self.shape, self.sources, self.arg = op, dtype, shape, sources, arg
         self.device: str = device or sources[0].device
-        self.serial = next(_serials)  # above that of every source
+        self.serial = next(serials)  # above that of every source
         self.label = Node.labeller() if Node.labeller else None
         self.buffer: Any = None  # storage, once the value is computed
         self.owner: Any = None  # weak: the Tensor that wants this node's gradient
@@ -134,6 +134,7 @@ class Node:
         return self.apply(Op.EQ, other)
 
     def cast(self, dtype: DType) -> Node:
+        dtype = dtype.unpacked
         return self if dtype is self.dtype else Node(Op.CAST, dtype, self.shape, (self,))
 
     def bitcast(self, dtype: DType) -> Node:
@@ -245,7 +246,7 @@ class Node:
 
 
 def constant(value: ConstType, dtype: DType, device: str, shape: Shape = ()) -> Node:
-    return Node(Op.CONSTANT, dtype, shape, (), dtype.hold(value), device)
+    return Node(Op.CONSTANT, dtype.unpacked, shape, (), dtype.hold(value), device)
 
 
 def stored(buffer: Any, dtype: DType, shape: Shape, device: str) -> Node:

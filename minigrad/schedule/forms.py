@@ -159,6 +159,19 @@ def _summed_product(node: Node) -> Node:
     return product.sum(*map(order.index, node.arg)).permute(inverse(order)).cast(node.dtype)
 
 
+def _aligned(operand: Node) -> Node:
+    """A copy with padded rows, if misaligned ones would keep a GPU from loading 16 bytes at once."""
+    strides, unit = _strides(operand), 16 // operand.dtype.itemsize
+    if None in strides or 1 not in strides[1:] or operand.shape[0] > 1 and not strides[0]:
+        return operand
+    if all(stride == 1 or (stride or 0) % unit == 0 for stride in strides):
+        return operand
+    rows = operand if strides[2] == 1 else operand.swap()
+    length = rows.shape[2]
+    rows = rows.pad_axis(2, 0, -length % 64).mark(Op.CONTIGUOUS).slice_axis(2, range(length))
+    return rows if strides[2] == 1 else rows.swap()
+
+
 def _dot(node: Node, order: Sequence[int], target: Target) -> Node:
     left, right = node.sources
     kept = [axis for axis in order if node.shape[axis] > 1]
@@ -188,18 +201,21 @@ def _dot(node: Node, order: Sequence[int], target: Target) -> Node:
     sizes = (extent(batch), extent(rows), extent(columns), depth)
     splits = choose_splits(sizes, left.dtype.itemsize, target) if target.kind == "cuda" else 1
 
-    def operand(source: Node, axes: list[int]) -> Node:
+    def operand(source: Node, axes: list[int], reuse: int) -> Node:
         used = [*batch, *axes, *node.arg]
         shape = [extent([axis]) if axis in used else 1 for axis in range(len(node.shape))]
         unused = [axis for axis in range(len(shape)) if axis not in used]
         source = source.expand(shape).permute(unused + used)
+        if target.kind == "cuda" and reuse >= 256 and source.size >= 1 << 16:
+            source = _aligned(source.reshape((sizes[0], extent(axes), depth)))
         source = source.reshape((sizes[0], extent(axes), splits, depth // splits)).swap(1, 2)
         return source.reshape((sizes[0] * splits, extent(axes), depth // splits))
 
     first, second = (left, right) if sign == -1 else (right, left)
     dtype = node.dtype if splits == 1 else accumulator(left.dtype)
     shape = (sizes[0] * splits, *sizes[1:3])
-    result = Node(Op.MATMUL, dtype, shape, (operand(first, rows), operand(second, columns)))
+    operands = (operand(first, rows, sizes[2]), operand(second, columns, sizes[1]))
+    result = Node(Op.MATMUL, dtype, shape, operands)
     result = result.reshape((sizes[0], splits, sizes[1] * sizes[2]))
     result = _fold(Op.ADD, _slices(result, 1)) if splits <= 8 else result.sum(1)
     stored = [
