@@ -52,7 +52,7 @@ def choose_style(kernel: Kernel, shape: tuple[int, int, int, int], target: Targe
     depth = max(min(tile.depth * 2 // itemsize, next_power_of_two(shape[3])), 16)
     stored = sum(node.dtype.itemsize for node in kernel.outputs)
     parts = max(min(tile.columns // 64, 1 if len(kernel.inputs) <= 2 and stored <= 2 else 4), 1)
-    staging = rows * tile.columns // parts * max(stored, 4)
+    staging = rows * tile.columns // parts * max(stored, 2)
     stages = min(
         tile.stages, (target.shared_bytes - staging) // ((rows + tile.columns) * depth * itemsize)
     )
