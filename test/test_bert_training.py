@@ -102,6 +102,7 @@ def test_two_hundred_mixed_precision_steps_follow_pytorch_and_resume(start, dtyp
             yield step([Tensor(array) for array in batches[number]]).item()
         assert trainer.steps.item() == 200
 
+    ours = list(run(0, save_at=160))
     theirs, expected = torch_model(start), []
     torch_optimizer = torch.optim.AdamW(theirs.parameters(), 1e-4, fused=True)
     for number, batch in enumerate(batches):
@@ -111,7 +112,6 @@ def test_two_hundred_mixed_precision_steps_follow_pytorch_and_resume(start, dtyp
         torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
         torch_optimizer.step()
         expected.append(loss.item())
-    ours = list(run(0, save_at=160))
     np.testing.assert_allclose(ours, expected, rtol=0.01)
     assert np.mean(ours[-20:]) < 0.9 * np.mean(ours[:20])
     # Not exactly equal everywhere: a GPU adds the embeddings' gradients in no fixed order.
