@@ -50,6 +50,11 @@ class DType:
         return np.dtype(ml_dtypes.bfloat16 if self.name == "bfloat16" else self.name)
 
     @property
+    def unpacked(self) -> DType:
+        """The type that arithmetic sees, which only for a quantized type is another."""
+        return self
+
+    @property
     def is_float(self) -> bool:
         return self.kind == "f"
 
@@ -185,7 +190,7 @@ _BY_NUMPY = {dtype.numpy: dtype for dtype in dtypes.all}
 
 def to_dtype(dtype: DTypeLike) -> DType:
     if isinstance(dtype, DType):
-        return dtype
+        return dtype.unpacked
     if isinstance(dtype, str) and dtype.lower() in _BY_NAME:
         return _BY_NAME[dtype.lower()]
     names = ", ".join(each.name for each in dtypes.all)
@@ -220,11 +225,11 @@ def _size(dtype: DType) -> int:
 
 def least_upper_dtype(*types: DType) -> DType:
     """The narrowest type that all of `types` convert to."""
-    return functools.reduce(_promote, types)
+    return functools.reduce(_promote, [each.unpacked for each in types])
 
 
 def least_upper_float(dtype: DType) -> DType:
-    return dtype if dtype.is_float else dtypes.default_float
+    return dtype.unpacked if dtype.is_float else dtypes.default_float
 
 
 def sum_acc_dtype(dtype: DType) -> DType:

@@ -104,6 +104,7 @@ JIT = ContextVar("JIT", 1)
 BEAM = ContextVar("BEAM", 0)
 PROFILE = ContextVar("PROFILE", 0)
 FUSE = ContextVar("FUSE", 1)
+QUANT_KERNEL = ContextVar("QUANT_KERNEL", "")
 
 # Switches of tinygrad's compiler, accepted so that its programs run.
 _IGNORED_SETTINGS = frozenset(

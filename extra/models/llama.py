@@ -13,6 +13,7 @@ from extra.token_ids import device_ids
 from minigrad import Context, Device, Tensor, dtypes, nn
 from minigrad.dtype import DType, DTypeLike, least_upper_dtype, to_dtype
 from minigrad.engine.scalars import Symbol
+from minigrad.quant import quantize_
 
 __all__ = ["LlamaConfig", "LlamaForCausalLM"]
 
@@ -186,13 +187,23 @@ class LlamaForCausalLM(Generative):
 
     @classmethod
     def from_pretrained(
-        cls, source: Source, *, dtype: DTypeLike | None = None, device: str | None = None
+        cls,
+        source: Source,
+        *,
+        dtype: DTypeLike | None = None,
+        device: str | None = None,
+        quant: Any = None,
     ) -> Self:
-        """Loads a Hugging Face name, a folder or a file. Weights are read when first used."""
+        """Loads a Hugging Face name, a folder or a file. Weights are read when first used.
+
+        With `quant`, a config for `quantize_`, they are read and quantized now, one at a time.
+        """
         checkpoint = open_checkpoint(source)
         dtype = dtype or checkpoint.default_dtype(device)
         model = cls(checkpoint.config, dtype=dtype, device=device)
         load_weights(model, checkpoint.weights)
+        if quant is not None:
+            quantize_(model, quant)
         return model
 
     def save_pretrained(self, folder: Source) -> None:

@@ -67,6 +67,8 @@ class Op(IntEnum):
     CONTIGUOUS = auto()  # is put in memory
     CONTIGUOUS_BACKWARD = auto()  # its gradient is put in memory
     SHORTCUT = auto()  # (fused, as written); arg: serials of the nodes that fusing bypassed
+    UNPACKED = auto()  # a quantized matrix, which is best computed where it is used
+    REORDERED = auto()  # (one with act-order, its UNPACKED columns as stored, their order)
     COMPOSITE = auto()  # (result in plain ops, *inputs); arg: (name of a gradient rule, *settings)
 
     REDUCE = auto()  # arg: (ADD, MUL or MAX, axes); reduced axes stay, with size 1

@@ -12,9 +12,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from minigrad.dtype import dtypes
+from minigrad.dtype import DType, dtypes
 from minigrad.helpers import atomic_write, round_up
 from minigrad.nn.lazy_array import CheckpointError, LazyArray, OpenFile
+from minigrad.nn.packed_array import METADATA_KEY, put_together, take_apart
 from minigrad.tensor import Tensor
 
 FilePath = str | os.PathLike[str]
@@ -108,11 +109,13 @@ def read_safetensors(path: FilePath) -> dict[str, LazyArray]:
     """Checks the whole header, and reads no tensor yet."""
     file = OpenFile(path)
     start, header = _read_header(file)
-    return {
+    arrays = {
         name: file.array(start + e["data_offsets"][0], _DTYPES[e["dtype"]], tuple(e["shape"]))
         for name, e in header.items()
         if name != "__metadata__"
     }
+    quantized = (header.get("__metadata__") or {}).get(METADATA_KEY)
+    return arrays if quantized is None else put_together(arrays, quantized, file.path)
 
 
 def safe_load(fn: FilePath) -> dict[str, Tensor]:
@@ -136,7 +139,8 @@ def safe_save(
     The format's metadata holds only strings, so any other value is stored as its JSON text.
     """
     header: dict[str, Any] = {}
-    if metadata:
+    tensors, quantized = take_apart(tensors)
+    if metadata := {**(metadata or {}), **quantized}:
         texts = {k: v if isinstance(v, str) else json.dumps(v) for k, v in metadata.items()}
         header["__metadata__"] = texts
     kinds = {}
@@ -146,7 +150,7 @@ def safe_save(
         if not isinstance(tensor, Tensor | np.ndarray | LazyArray):
             raise TypeError(f"safe_save: {name!r} is a {type(tensor).__name__}, not a Tensor")
         dtype: Any = tensor.dtype
-        kinds[name] = dtype.numpy if any(dtype is each for each in dtypes.all) else dtype
+        kinds[name] = dtype.numpy if isinstance(dtype, DType) else dtype
         if kinds[name] not in _NAMES:
             raise TypeError(f"safe_save: safetensors cannot hold {name!r}, which is {dtype}")
         header[name] = {"dtype": _NAMES[kinds[name]], "shape": list(tensor.shape)}

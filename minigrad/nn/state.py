@@ -6,6 +6,8 @@ import types
 from collections.abc import Iterable, MutableMapping
 from typing import Any
 
+from minigrad.dtype import dtypes
+from minigrad.engine.cell import stored_cells
 from minigrad.engine.jit import TinyJit
 from minigrad.helpers import DEBUG, Timing
 from minigrad.nn.safetensors_file import safe_load, safe_load_metadata, safe_save
@@ -60,6 +62,8 @@ def get_parameters(obj: Any) -> list[Tensor]:
 
 def _copy(source: Tensor, device: str) -> Tensor:
     """A tensor of its own with `source`'s value. One still on the disk is simply read again."""
+    if source.dtype not in dtypes.all and source._view is None:
+        return source._copy_on(device)  # a quantized tensor stays packed
     buffer = source.node.buffer
     if buffer is not None and buffer._load is not None and source._view is None:
         return Tensor._deferred(buffer._load, source.dtype, source.shape, device)
@@ -109,11 +113,11 @@ def load_state_dict(
             if value.shape != target.shape:
                 value = Tensor(value.reshape(target.shape), value.device)
             in_use = target._cell.home is not None or target._view is not None
-            if in_use and target.dtype is value.dtype:
+            if in_use and target.dtype is value.dtype and value.dtype in dtypes.all:
                 target.assign(value)  # in place, so views and captured steps see the new value
             else:
                 target.replace(value)
             del value
-            if realize:
-                target.realize()._cell.node.buffer.address  # noqa: B018 (reads it from the disk)
+            for cell in stored_cells(target.realize()._cell) if realize else ():
+                cell.node.buffer.address  # noqa: B018 (reads it from the disk)
     return [targets[name] for name in chosen.values()]

@@ -13,7 +13,7 @@ import functools
 import itertools
 import math
 import operator
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 from minigrad.dtype import dtypes
@@ -24,6 +24,7 @@ from minigrad.ir.lower import Lowering
 from minigrad.ir.node import Node, accumulator, identity_of, inverse, positions, resized, toposort
 from minigrad.ir.ops import VIEWS, Op
 from minigrad.ir.simplify import lift_dot, rewrite
+from minigrad.schedule.packed import VECTOR, place_unpacking, unpacking_of
 from minigrad.schedule.target import Target
 from minigrad.schedule.tiles import choose_splits
 
@@ -35,7 +36,11 @@ _WIDEST_HEAD = 256
 
 
 def to_forms(roots: Sequence[Node], target_of: Callable[[str], Target]) -> list[Node]:
+    unpacked: Counter[Node] = Counter()
+
     def expand(node: Node, original: Node) -> Node | None:
+        if node.op is Op.DOT:
+            return place_unpacking(node, target_of(node.device), unpacked)
         if node.op is Op.ATTENTION:
             return _attention(node, target_of(node.device))
         if node.op is Op.REDUCE and (source := node.sources[0]).op is Op.PERMUTE:
@@ -186,6 +191,7 @@ def _dot(node: Node, order: Sequence[int], target: Target) -> Node:
     own = {sign: [axis for axis in kept if side(axis) == sign] for sign in (1, -1, 0)}
     depth, narrowest = extent(node.arg), min(extent(own[1]), extent(own[-1]))
     tiled = left.dtype.is_float and (target.kind != "cuda" or left.dtype is not dtypes.float64)
+    tiled = tiled and VECTOR not in map(unpacking_of, node.sources)
     if not tiled or narrowest == 1 or depth < 4 or node.size * depth <= 4096:
         return _summed_product(node)
 

@@ -60,6 +60,8 @@ def schedule(outline: Outline, target_of: Callable[[str], Target]) -> Scheduled:
 
     def batch_key(kernel: Kernel) -> Hashable:
         batched = FUSE and kernel.skeleton in _BATCHED and target_of(kernel.device).kind == "cuda"
+        # A matrix is unpacked just before its product, so that only one is in memory at a time.
+        batched = batched and not kernel.stages_of(Op.UNPACKED)
         return (kernel.device, kernel.structure()) if batched else None
 
     batches = order_kernels(kernels, storage, batch_key)

@@ -12,9 +12,10 @@ from minigrad.helpers import FUSE
 from minigrad.ir.node import Node
 from minigrad.ir.ops import ELEMENTWISE, VIEWS, Op
 from minigrad.ir.simplify import is_widening, without_reshapes
+from minigrad.schedule.packed import DEQUANTIZE, unpacking_of
 
 LEAVES = frozenset({Op.BUFFER, Op.VARIABLE})
-_INLINE = ELEMENTWISE | VIEWS | {Op.GATHER, Op.CONSTANT, Op.IOTA}
+_INLINE = ELEMENTWISE | VIEWS | {Op.GATHER, Op.CONSTANT, Op.IOTA, Op.UNPACKED}
 _SLOW = frozenset(
     {Op.SQRT, Op.EXP, Op.EXP2, Op.LOG, Op.SIN, Op.COS, Op.TANH, Op.ERF, Op.POW, Op.DIV, Op.MOD}
 )
@@ -76,7 +77,9 @@ def choose_stages(order: Sequence[Node], outputs: Sequence[Node]) -> set[Node]:
             if node.sources and not _transparent(node):
                 own[id(node)] = (cost_of(node), 0)
         stored = node.op not in _INLINE or node in required
-        if not stored and node.sources and not _transparent(node):
+        if node.op is Op.UNPACKED and node.arg:  # a product has chosen where to unpack it
+            stored = unpacking_of(node) == DEQUANTIZE
+        elif not stored and node.sources and not _transparent(node):
             cost, nbytes = map(sum, zip(*own.values(), strict=True))
             wasteful = nbytes > 1.25 * node.nbytes  # computing it again reads more than loading it
             stored = (

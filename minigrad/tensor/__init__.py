@@ -11,8 +11,9 @@ from typing import Any, NoReturn, Self, overload
 
 import numpy as np
 
-from minigrad.engine.cell import Handle
-from minigrad.dtype import dtypes
+from minigrad.engine.cell import Handle, PackedCell
+from minigrad.dtype import DTypeLike, dtypes, to_dtype
+from minigrad.ir import packed
 from minigrad.ir.node import Shape
 from minigrad.ir.ops import Op
 from minigrad.runtime.devices import Device
@@ -61,7 +62,14 @@ class Tensor(Patterns):
         return self.dtype.itemsize
 
     def nbytes(self) -> builtins.int:
+        if isinstance(self._cell, PackedCell):
+            return sum(part.node.nbytes for part in self._cell.parts.values())
         return self.numel() * self.dtype.itemsize
+
+    def dequantize(self, dtype: DTypeLike | None = None) -> Self:
+        """A quantized tensor's values as floats: by default, of the type that it computes in."""
+        wanted = to_dtype(dtype or self.dtype)
+        return self._computed((packed.retyped(self.node, wanted) or self.node).cast(wanted))
 
     def is_floating_point(self) -> builtins.bool:
         return self.dtype.is_float
@@ -89,9 +97,11 @@ class Tensor(Patterns):
     def data(self) -> memoryview:
         """A copy of the elements. bfloat16, which has no format code, is given as its bits."""
         array = self._read().reshape(self.shape if self.numel() else 0)
-        return (array.view(np.uint16) if self.dtype is dtypes.bfloat16 else array).data
+        return (array.view(np.uint16) if self.dtype.unpacked is dtypes.bfloat16 else array).data
 
     def _copy_on(self, device: str) -> Self:
+        if isinstance(cell := self._touched_cell(), PackedCell):
+            return self._over(cell.copy_on(device), self._view)
         result = self._computed(self.node.to(device))
         if not self.requires_grad:
             result.requires_grad = self.requires_grad
@@ -116,7 +126,8 @@ class Tensor(Patterns):
         if moved is not self:
             if self.grad is not None:
                 self.grad.to_(moved.device)
-            self.replace(self._computed(moved.node.mark(Op.DETACH)) if self._is_leaf else moved)
+            fresh = self._is_leaf and not isinstance(self._cell, PackedCell)
+            self.replace(self._computed(moved.node.mark(Op.DETACH)) if fresh else moved)
         return self
 
     def shard(self, devices: Sequence[str], axis: builtins.int | None = None) -> Self:
@@ -143,6 +154,8 @@ class Tensor(Patterns):
         return self._computed(self.node)
 
     def __copy__(self) -> Self:
+        if isinstance(self._cell, PackedCell):
+            return self.clone()
         return self._computed(self.node.mark(Op.DETACH), self.requires_grad)
 
     def __deepcopy__(self, memo: dict[builtins.int, Any]) -> Self:
@@ -152,7 +165,19 @@ class Tensor(Patterns):
             result.grad = copy.deepcopy(self.grad, memo)
         return result
 
+    @staticmethod
+    def _packed(dtype: packed.QuantizedDType, shape: Shape, parts: dict[str, Tensor]) -> Tensor:
+        """A quantized tensor, which takes over `parts`: nothing else may write to them."""
+        cells = {
+            name: part._cell if part._cell.realized and not part._view else part.contiguous()._cell
+            for name, part in parts.items()
+        }
+        return Tensor._over(PackedCell(dtype, shape, cells))
+
     def __reduce__(self) -> tuple[Any, ...]:
+        if isinstance(cell := self._cell, PackedCell) and not self._view:
+            parts = {name: self._over(part) for name, part in cell.parts.items()}
+            return Tensor._packed, (cell.dtype, self.shape, parts)
         state = None if self._grad is None else {"_grad": self.grad}
         return Tensor, (self._read(), self.device, self.dtype, self.requires_grad), state
 

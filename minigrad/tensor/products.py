@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from minigrad.dtype import DType, DTypeLike, dtypes, least_upper_dtype
-from minigrad.ir import attention
+from minigrad.ir import attention, packed
 from minigrad.ir.node import Node, accumulator, broadcast_shape
 from minigrad.tensor.arithmetic import Operand, in_place
 from minigrad.tensor.checks import OperandError, broadcasts_to, describe, dtype_or
@@ -41,8 +41,8 @@ class Products(Sampling):
             and broadcasts_to(second[:-2], batch)
         ):
             raise OperandError(f"matmul: cannot multiply {describe(left, right)}")
-        (left, right), result, wanted = factors((left, right), dtype)
-        right = right.reshape((*second, 1)) if len(second) == 1 else right
+        (left, right), result, wanted = factors(packed.operands(left, right), dtype)
+        right = right.reshape((*right.shape, 1)) if len(second) == 1 else right
         left, right = with_rank(left, len(batch) + 2), with_rank(right, len(batch) + 2)
         product = attention.recognise(left, right, left.matmul(right, result))
         columns = second[-1:] if len(second) > 1 else ()

@@ -1,0 +1,267 @@
+"""Quantized dtypes: how a matrix is packed, and the ordinary nodes that unpack it.
+
+A matrix [N, K] is stored as these parts, of which only `codes` and `scales` always exist:
+
+codes, high_codes  uint32 [N, words]. Rows are padded to runs of 32 weights. 3, 5 and 6 bits are
+                   two planes of 1, 2 or 4 bits, so that no code straddles a word. A word has its
+                   even codes in the low half and its odd codes in the high half, lowest first.
+scales             a table, with an entry for each group
+zeros, offsets     tables too: a weight is (code - zero) * scale, or code * scale + offset. With
+                   neither, the zero is the middle code.
+T_step, T_base     for a table T that is itself coded: entry * step + base, for each run of entries
+order              int32, with act-order: the input that each stored column belongs to, or -1
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from minigrad.dtype import DType, dtypes
+from minigrad.helpers import ceil_div, round_up
+from minigrad.ir.node import Node, Shape, iota, positions
+from minigrad.ir.ops import VIEWS, Op
+
+RUN = 32
+PLANES = {1: (1,), 2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}
+PLANE_NAMES = ("codes", "high_codes")
+# row: runs within a row, the last perhaps short. flat: runs that go on into the next row.
+# strided: element f of the flattened matrix is in group f mod the number of groups.
+GROUPINGS = ("row", "flat", "strided")
+ZEROS = ("symmetric", "integer", "float")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class QuantizedDType(DType):
+    """To arithmetic, a tensor of this type is one of `compute`. Made by `quantized_dtype`."""
+
+    bits: int
+    group_size: int
+    grouping: str
+    zero: str
+    act_order: bool
+    compute: DType
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> Any:
+        return quantized_dtype, (*self.settings().values(), self.compute)
+
+    @property
+    def unpacked(self) -> DType:
+        return self.compute
+
+    @functools.cached_property
+    def numpy(self) -> np.dtype:
+        return self.compute.numpy
+
+    def settings(self) -> dict[str, Any]:
+        names = ("bits", "group_size", "grouping", "zero", "act_order")
+        return {name: getattr(self, name) for name in names}
+
+    def group_count(self, rows: int, columns: int) -> int:
+        if self.grouping == "row":
+            return rows * ceil_div(columns, self.group_size)
+        return ceil_div(rows * columns, self.group_size)
+
+
+def check_bits(bits: Any) -> None:
+    if type(bits) is not int or bits not in PLANES:
+        raise ValueError(f"{bits!r} bits are not supported, only {', '.join(map(str, PLANES))}")
+
+
+_known: dict[tuple[Any, ...], QuantizedDType] = {}
+
+
+def quantized_dtype(
+    bits: int, group_size: int, grouping: str, zero: str, act_order: bool, compute: DType
+) -> QuantizedDType:
+    check_bits(bits)
+    if type(group_size) is not int or group_size < 1:
+        raise ValueError(f"the group size must be a positive whole number, not {group_size!r}")
+    for what, value, known in (("grouping", grouping, GROUPINGS), ("zero", zero, ZEROS)):
+        if value not in known:
+            raise ValueError(f"the {what} {value!r} is not supported, only {', '.join(known)}")
+    if compute not in dtypes.floats:
+        raise ValueError(f"a quantized weight computes in a float type, not {compute!r}")
+    words = [f"q{bits}", f"g{group_size}", grouping * (grouping != "row"), zero]
+    name = "_".join(filter(None, [*words, "actorder" * bool(act_order), compute.name]))
+    key = (bits, group_size, grouping, zero, bool(act_order), compute)
+    return _known.setdefault(key, QuantizedDType(name, compute.itemsize, "f", *key))
+
+
+def _shifts(bits: int, device: str) -> Node:
+    """Where each of a word's codes begins."""
+    pairs = iota(16 // bits, device).reshape((16 // bits, 1))
+    return (pairs * bits + iota(2, device) * 16).reshape((32 // bits,)).cast(dtypes.uint32)
+
+
+def pack(codes: Node, bits: int) -> dict[str, Node]:
+    """The planes of a matrix of whole numbers below 2 ** bits."""
+    rows, columns = codes.shape
+    codes = codes.cast(dtypes.uint32).pad_axis(1, 0, -columns % RUN)
+    planes = {}
+    for name, width in zip(PLANE_NAMES, PLANES[bits], strict=False):
+        shape = (rows, codes.shape[1] * width // 32)
+        fields = (codes & (1 << width) - 1).reshape((*shape, 32 // width))
+        planes[name] = (fields << _shifts(width, codes.device)).sum(2).reshape(shape)
+        codes = codes >> width
+    return planes
+
+
+def unpack_codes(parts: Mapping[str, Node], bits: int, columns: int) -> Node:
+    """The inverse of `pack`."""
+    fields = []
+    for name, width in zip(PLANE_NAMES, PLANES[bits], strict=False):
+        words = parts[name]
+        rows, count = words.shape
+        field = (words.reshape((rows, count, 1)) >> _shifts(width, words.device)) & (1 << width) - 1
+        fields.append(field.reshape((rows, count * 32 // width)).slice_axis(1, range(columns)))
+    return fields[0] if len(fields) == 1 else fields[0] | (fields[1] << PLANES[bits][0])
+
+
+def _repeated(values: Node, times: int, length: int) -> Node:
+    """Each entry along the last axis `times` over, up to `length` in all."""
+    *outer, count = values.shape
+    spread = values.reshape((*outer, count, 1)).expand((*outer, count, times))
+    return spread.reshape((*outer, count * times)).slice_axis(len(outer), range(length))
+
+
+def table(parts: Mapping[str, Node], name: str) -> Node:
+    """A table's entries, flat and in float32. They may be kept on another device than the codes."""
+
+    def flat(part: Node) -> Node:
+        return part.to(parts["codes"].device).reshape((part.size,)).cast(dtypes.float32)
+
+    values = flat(parts[name])
+    for suffix, op in (("_step", Op.MUL), ("_base", Op.ADD)):
+        if part := parts.get(name + suffix):
+            run = ceil_div(values.size, part.size)
+            values = values.apply(op, _repeated(flat(part), run, values.size))
+    return values
+
+
+def spread(values: Node, shape: Shape, grouping: str, size: int) -> Node:
+    """For each weight, its group's entry of a table."""
+    rows, columns = shape
+    if grouping == "row":
+        return _repeated(values.reshape((rows, values.size // rows)), size, columns)
+    if grouping == "flat":
+        return _repeated(values.reshape((values.size,)), size, rows * columns).reshape(shape)
+    return values.reshape((1, values.size)).expand((size, values.size)).reshape(shape)
+
+
+def unpack(dtype: QuantizedDType, shape: Shape, parts: Mapping[str, Node]) -> Node:
+    """The matrix, in `dtype.compute`."""
+    order = parts.get("order")
+    stored = (shape[0], order.size if order else shape[1])
+
+    def entries(name: str) -> Node:
+        return spread(table(parts, name), stored, dtype.grouping, dtype.group_size)
+
+    codes = unpack_codes(parts, dtype.bits, stored[1]).cast(dtypes.float32)
+    if "offsets" in parts:
+        value = codes * entries("scales") + entries("offsets")
+    else:
+        zeros = entries("zeros") if "zeros" in parts else 1 << dtype.bits - 1
+        value = (codes - zeros) * entries("scales")
+    return _marked(value, dtype.compute, order, shape)
+
+
+def _marked(value: Node, dtype: DType, order: Node | None, shape: Shape) -> Node:
+    value = value.cast(dtype).mark(Op.UNPACKED)
+    if order is None:
+        return value
+    places = iota(shape[1], value.device).like(0).scatter([order], iota(order.size, value.device))
+    gathered = value.gather([positions(shape, 0, value.device), places])
+    return Node(Op.REORDERED, dtype, shape, (gathered, value, order))
+
+
+def check_parts(dtype: QuantizedDType, shape: Shape, parts: Mapping[str, Any]) -> None:
+    """Refuses parts, each with a `shape` and a NumPy `dtype`, that do not make such a matrix."""
+    if len(shape) != 2 or not all(type(size) is int and size > 0 for size in shape):
+        raise ValueError(f"its shape {shape} is not that of a matrix")
+    rows, columns = shape
+    expected: dict[str, tuple[Shape, str]] = {}  # a shape, and the kinds of number allowed
+    if dtype.act_order:
+        columns = max(columns, *parts["order"].shape[:1]) if "order" in parts else columns
+        expected["order"] = ((columns,), "int32")
+    for name, width in zip(PLANE_NAMES, PLANES[dtype.bits], strict=False):
+        expected[name] = ((rows, round_up(columns, RUN) * width // 32), "uint32")
+    if dtype.grouping != "row" and rows * columns % dtype.group_size:
+        raise ValueError(f"groups of {dtype.group_size} do not divide its shape {shape}")
+    groups, tables = dtype.group_count(rows, columns), ["scales"]
+    if dtype.zero != "symmetric":
+        tables.append("offsets" if "offsets" in parts else "zeros")
+    for name in tables:
+        expected[name] = ((groups,), "")
+        for coded in {f"{name}_step", f"{name}_base"} & parts.keys():
+            expected[coded] = ((max((1, *parts[coded].shape)),), "")
+    for name in sorted(expected.keys() ^ parts.keys()):
+        raise ValueError(f"{dtype} {'needs' if name in expected else 'has no place for'} {name}")
+    for name, (wanted, kind) in expected.items():
+        part = parts[name]
+        if part.shape != wanted or kind not in ("", part.dtype.name):
+            found = f"{part.dtype.name}{list(part.shape)}"
+            raise ValueError(f"its {name} are {found}, but {dtype} needs {kind}{list(wanted)}")
+
+
+def under_views(node: Node) -> tuple[list[Node], Node]:
+    """The views that lead to `node`, outermost first, and what they are views of."""
+    views = []
+    while node.op in VIEWS or node.op is Op.DETACH:
+        views.append(node)
+        node = node.sources[0]
+    return views, node
+
+
+def through_views(views: list[Node], node: Node) -> Node:
+    for view in reversed(views):
+        node = Node(view.op, node.dtype, view.shape, (node, *view.sources[1:]), view.arg)
+    return node
+
+
+def unrounded(marker: Node) -> Node:
+    """The float32 value that an UNPACKED node is made from."""
+    value = marker.sources[0]
+    return value.sources[0] if value.op is Op.CAST else value
+
+
+def retyped(node: Node, dtype: DType) -> Node | None:
+    """A quantized matrix, or a view of one, unpacked straight into `dtype`. Otherwise None."""
+    views, inner = under_views(node)
+    if inner.op not in (Op.UNPACKED, Op.REORDERED):
+        return None
+    if dtype is node.dtype or not dtype.is_float:
+        return node
+    marker, order = inner.sources[1:] if inner.op is Op.REORDERED else (inner, None)
+    return through_views(views, _marked(unrounded(marker), dtype, order, inner.shape))
+
+
+def operands(left: Node, right: Node) -> tuple[Node, Node]:
+    """Those of a matrix product, arranged to suit one that is quantized.
+
+    It takes the other's float type, and act-order permutes the other in its stead.
+    """
+    if weight := retyped(right, left.dtype):
+        if weight.op is Op.PERMUTE and weight.sources[0].op is Op.REORDERED:
+            _, stored, order = weight.sources[0].sources
+            return _picked(left, order, len(left.shape) - 1), stored.swap()
+        return left, weight
+    if weight := retyped(left, right.dtype):
+        if weight.op is Op.REORDERED:
+            _, stored, order = weight.sources
+            return stored, _picked(right, order, max(len(right.shape) - 2, 0))
+        return weight, right
+    return left, right
+
+
+def _picked(x: Node, order: Node, axis: int) -> Node:
+    indices = [positions(x.shape, each, x.device) for each in range(len(x.shape))]
+    indices[axis] = order.reshape((order.size, *[1] * (len(x.shape) - 1 - axis)))
+    return x.gather(indices).mark(Op.CONTIGUOUS)

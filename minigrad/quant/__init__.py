@@ -1,0 +1,30 @@
+"""Quantizers, other projects' packed layouts, and adapters. See docs/quantization.md."""
+
+from minigrad.ir.packed import QuantizedDType
+from minigrad.quant.api import quantize_
+from minigrad.quant.formats import from_awq, from_gptq, to_gptq
+from minigrad.quant.gptq import GPTQConfig, Int4WeightOnlyGPTQQuantizer
+from minigrad.quant.hqq import HqqConfig
+from minigrad.quant.layers import compute_error
+from minigrad.quant.lora import add_lora, lora_state_dict
+from minigrad.quant.recorder import MultiTensor, MultiTensorInputRecorder
+from minigrad.quant.rounding import Int4WeightOnlyConfig, Int8WeightOnlyConfig, RoundingConfig
+
+__all__ = [
+    "GPTQConfig",
+    "HqqConfig",
+    "Int4WeightOnlyConfig",
+    "Int4WeightOnlyGPTQQuantizer",
+    "Int8WeightOnlyConfig",
+    "MultiTensor",
+    "MultiTensorInputRecorder",
+    "QuantizedDType",
+    "RoundingConfig",
+    "add_lora",
+    "compute_error",
+    "from_awq",
+    "from_gptq",
+    "lora_state_dict",
+    "quantize_",
+    "to_gptq",
+]

@@ -1,0 +1,191 @@
+"""GPTQ for a whole model: each layer is fitted to what its quantized predecessors feed it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from minigrad.dtype import dtypes
+from minigrad.helpers import Context, dedup
+from minigrad.nn import Linear
+from minigrad.quant.api import quantize_
+from minigrad.quant.gptq_solver import Factor, Solver, block_size_for, factorize
+from minigrad.quant.layers import (
+    Config,
+    Layer,
+    Report,
+    blamed_on,
+    check_count,
+    check_weight,
+    tag_of,
+    working_copy,
+)
+from minigrad.quant.lockstep import Run, watching
+from minigrad.quant.recorder import Call, MultiTensor, MultiTensorInputRecorder, split_calls
+from minigrad.quant.rounding import Format, RoundingConfig, check_format
+from minigrad.tensor import Tensor
+
+
+@dataclass
+class GPTQConfig(Config):
+    """`calibration` is a recorder, or the model's inputs: each a tensor or a tuple of arguments.
+
+    `clip` searches for each group's range. `fit_float` makes each layer aim at the float model's
+    outputs, so that it also makes up for the error of the layers before it.
+    """
+
+    bits: int = 4
+    group_size: int | None = 64
+    block_size: int = 128
+    damping: float = 0.01
+    act_order: bool = True
+    zero: str = "integer"
+    clip: bool = True
+    fit_float: bool = True
+    calibration: Any = field(default=None, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_format(self.bits, self.group_size, self.zero)
+        check_count("block_size", self.block_size)
+        if not isinstance(self.damping, int | float) or not 0 <= self.damping < math.inf:
+            raise ValueError(f"damping must be a number that is not negative, not {self.damping!r}")
+        self.group_size = None if self.group_size == -1 else self.group_size
+
+    def quantize(self, weight: Tensor, name: str = "") -> Tensor:
+        """Without inputs to go by, as for an embedding, the best that can be done is to round."""
+        rounding = RoundingConfig(self.bits, self.group_size, self.zero, clip=self.clip)
+        return rounding.quantize(weight)
+
+    def _calls(self, device: str) -> list[Call]:
+        given = self.calibration
+        if isinstance(given, MultiTensorInputRecorder):
+            given = [given]
+        elif isinstance(given, Tensor | MultiTensor | np.ndarray) or not isinstance(
+            given, Iterable
+        ):
+            given = [] if given is None else [given]
+        calls = []
+        for each in given:
+            if isinstance(each, MultiTensorInputRecorder):
+                calls += each.calls
+            elif isinstance(each, dict):
+                calls += split_calls((), each)
+            else:
+                each = Tensor(each, device) if isinstance(each, np.ndarray) else each
+                calls += split_calls(each if isinstance(each, tuple) else (each,), {})
+        if not calls:
+            raise ValueError("GPTQ needs calibration inputs: pass GPTQConfig(calibration=...)")
+        return calls
+
+    def run(self, model: Any, layers: dict[str, Layer], report: Report) -> dict[str, Tensor]:
+        calls = self._calls(next(iter(layers.values())).weight.device)
+        if not callable(model):
+            raise TypeError(f"GPTQ runs the model, and a {type(model).__name__} cannot be called")
+        linear = {name: layer for name, layer in layers.items() if isinstance(layer, Linear)}
+        with Context(ALLOW_TF32=0, JIT=1):
+            results = _Sweep(self, model, linear, calls).run(report)
+        if missed := dedup(tag_of(name) for name in linear if name not in results):
+            message = f"GPTQ: calibration never called {', '.join(missed)}, so they are rounded"
+            warnings.warn(message, stacklevel=3)
+        rest = {name: layer for name, layer in layers.items() if name not in results}
+        return results | super().run(model, rest, report)
+
+
+class _Sweep:
+    def __init__(
+        self, config: GPTQConfig, model: Any, layers: dict[str, Linear], calls: list[Call]
+    ) -> None:
+        self.config, self.layers = config, layers
+        self.quantized: dict[int, Tensor] = {}
+        self.floats: dict[int, Tensor] = {}
+        work = [functools.partial(model, *args, **kwargs) for args, kwargs in calls]
+        self.runs = [Run(call, self.quantized) for call in work]
+        self.twins = [Run(call, self.floats) for call in work] if config.fit_float else []
+        self.solver = functools.cache(Solver)
+        self.last_inputs: list[Any] = []
+        self.last_statistics: tuple[Factor, Tensor | None] | None = None
+
+    def run(self, report: Report) -> dict[str, Tensor]:
+        names, results = {id(layer): name for name, layer in self.layers.items()}, {}
+        waiting = everyone = self.runs + self.twins
+        with watching(self.layers.values(), everyone):
+            while len(results) < len(names):
+                # A model may be jitted, and a replay would not come by the layers.
+                with Context(JIT=0):
+                    for run in waiting:
+                        run.advance()
+                layer = next((run.layer for run in self.runs if run.layer), None)
+                if layer is None:
+                    break
+                name, weight = names[id(layer)], working_copy(layer.weight)
+                with blamed_on(name):
+                    check_weight(weight)
+                    results[name] = self.quantize(layer, weight)
+                report(name, weight, results[name])
+                self.quantized[id(layer)], self.floats[id(layer)] = results[name], layer.weight
+                waiting = [run for run in everyone if run.layer is layer]
+        return results
+
+    def quantize(self, layer: Linear, weight: Tensor) -> Tensor:
+        config = self.config
+        block = block_size_for(weight.shape[1], config.group_size, config.block_size)
+        # Each input, with the float model's in its place if that came the same way.
+        pairs = []
+        for place, run in enumerate(self.runs):
+            if run.layer is layer and run.x is not None and run.x.numel():
+                twin = self.twins[place] if self.twins else run
+                alike = twin.layer is layer and twin.x is not None and twin.x.shape == run.x.shape
+                pairs.append((run.x, twin.x if alike and twin.x is not None else run.x))
+        inputs = [x.node for pair in pairs for x in pair]
+        if inputs != self.last_inputs or self.last_statistics is None:  # as for Q, K and V
+            hessian, drift = _statistics(pairs, weight)
+            factor = factorize(hessian, block, config.damping, config.act_order)
+            self.last_inputs, self.last_statistics = inputs, (factor, drift)
+        form = Format(config.bits, config.zero, weight.dtype)
+        solver = self.solver(weight.shape, form, config.group_size, block, config.clip)
+        return solver.solve(weight.detach(), *self.last_statistics, config.act_order)
+
+
+def _statistics(pairs: list[tuple[Tensor, Tensor]], weight: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Σ input inputᵀ and, if the two ever differ, Σ (float input - input) inputᵀ."""
+    size = weight.shape[1]
+    hessian, drift = (
+        Tensor.zeros(size, size, dtype=dtypes.float32, device=weight.device) for _ in range(2)
+    )
+    drifts = any(x is not exact for x, exact in pairs)
+    for x, exact in pairs:
+        if x.shape[-1] != size:
+            raise ValueError(f"it takes {size} inputs, and was given {x!r}")
+        rows = x.reshape(-1, size)
+        hessian = (hessian + rows.T.matmul(rows, dtype=dtypes.float32)).realize()
+        if x is not exact:
+            apart = (exact.reshape(-1, size) - rows).contiguous()
+            drift = (drift + apart.T.matmul(rows, dtype=dtypes.float32)).realize()
+    if drifts and not math.isfinite(drift.abs().max().item()):
+        raise ValueError("its calibration inputs hold NaN or infinity, or are too large to square")
+    return hessian, drift if drifts else None
+
+
+class Int4WeightOnlyGPTQQuantizer:
+    """torchao's interface and format: 4 bits, a float zero and no act-order."""
+
+    def __init__(
+        self, group_size: int = 64, blocksize: int = 128, percdamp: float = 0.01, **settings: Any
+    ) -> None:
+        plain = {"zero": "float", "act_order": False, "clip": False, "fit_float": False}
+        self.config = GPTQConfig(4, group_size, blocksize, percdamp, **{**plain, **settings})
+
+    def quantize(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        """Quantizes `model` in place, given its arguments with MultiTensors among them."""
+        recorder = MultiTensorInputRecorder()
+        recorder.calls = split_calls(args, kwargs) if args or kwargs else []
+        quantize_(model, dataclasses.replace(self.config, calibration=recorder))
+        return model
