@@ -1,29 +1,40 @@
-"""A jitted function's arguments and results: finding the tensors in them, and keying on the rest."""
+"""A jitted function's arguments and results: finding their tensors, and keying on the rest."""
 
 from __future__ import annotations
 
+import copy
 import weakref
 from collections.abc import Callable, Hashable
+from dataclasses import fields
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from minigrad.engine.cell import Handle
+from minigrad.engine.cell import Handle, PackedCell
 from minigrad.engine.scalars import Symbol
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    """The same lists, tuples and dicts, with `function` applied to everything else."""
+def map_leaves(function: Callable[[Any], Any], tree: Any, records: bool = False) -> Any:
+    """The same lists, tuples and dicts, with `function` applied to everything else.
+
+    With `records`, dataclasses and namespaces are looked into too.
+    """
     kind = type(tree)
     if kind is list or kind is tuple:
-        return kind([map_leaves(function, item) for item in tree])
+        return kind([map_leaves(function, item, records) for item in tree])
     if isinstance(tree, tuple) and hasattr(tree, "_fields"):
-        return kind(*[map_leaves(function, item) for item in tree])
+        return kind(*[map_leaves(function, item, records) for item in tree])
     if isinstance(tree, dict):
         result = tree.copy()
         for key, item in tree.items():
-            result[key] = map_leaves(function, item)
+            result[key] = map_leaves(function, item, records)
         return result
+    if records and (kind is SimpleNamespace or hasattr(kind, "__dataclass_fields__")):
+        changed = copy.copy(tree)
+        for name in getattr(kind, "__dataclass_fields__", None) or vars(tree):
+            object.__setattr__(changed, name, map_leaves(function, getattr(tree, name), records))
+        return changed
     return function(tree)
 
 
@@ -44,7 +55,7 @@ class Identity:
         return isinstance(other, Identity) and self.get() is other.get() is not None
 
 
-def _value_key(value: Any) -> Hashable:
+def _value_key(value: Any) -> Any:
     if isinstance(value, float):
         return float, value.hex()
     if isinstance(value, np.ndarray | np.generic):
@@ -57,14 +68,23 @@ def _value_key(value: Any) -> Hashable:
         return Symbol, value.evaluate({})
     if value is None or type(value).__hash__ not in (None, object.__hash__):
         try:
-            return type(value), value, hash(value)
+            return type(value), hash(value), value
         except TypeError:
             pass
+    if hasattr(value, "__dataclass_fields__") and not isinstance(value, type):
+        return Identity(value), *[_field_key(getattr(value, f.name)) for f in fields(value)]
     return Identity(value)
+
+
+def _field_key(value: Any) -> Hashable:
+    """Settings in a mutable record count; its tensors and layers are state."""
+    return _value_key(value) if isinstance(value, int | float | str) else None
 
 
 def describe(tree: Any, leaves: list[Any]) -> Hashable:
     """A key for all of `tree` but its tensors and Variables, which are added to `leaves`."""
+    if isinstance(tree, Handle) and isinstance(tree._cell, PackedCell):
+        return Identity(tree)  # it cannot change, so it is state like the weights in a closure
     if isinstance(tree, Handle | Symbol):
         leaves.append(tree)
         return None

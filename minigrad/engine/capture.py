@@ -6,10 +6,10 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from minigrad.engine.cell import Cell, lazy_readers
+from minigrad.engine.cell import Cell
 from minigrad.engine.execute import SCALAR_BYTES, write_scalars
 from minigrad.engine.plan import place_temporaries
-from minigrad.engine.realize import realize, uninterrupted
+from minigrad.engine.realize import realize, release, uninterrupted
 from minigrad.engine.recording import Recording
 from minigrad.engine.replay import Replay
 from minigrad.engine.scalars import Draw, Variable, random_stream
@@ -37,6 +37,7 @@ class Capture:
             for node in (cell.node for cell in outputs)
         ]
         self.closure = list(recording.closure.items())
+        self.state = [weakref.ref(cell) for cell in recording.state]
         # Tensors that the function made and left somewhere, such as gradients, are kept up to date.
         left = [cell for cell in recording.born if recording.produced(cell)]
         passed = {*inputs, *outputs}
@@ -45,7 +46,7 @@ class Capture:
         tensors = [reference() for reference in recording.gradients_set.values()]
         self.gradients_set = [(weakref.ref(t), t._grad) for t in tensors if t is not None]
 
-        self.variables, self.ranges = variables, recording.ranges
+        self.variables, self.ranges = variables, list(recording.ranges.values())
         self.first_draw, self.last_draw = recording.first_draw, random_stream.next
         self.draw_count = self.last_draw.position - self.first_draw.position
         self.scalars = [scalar for _, scalar in recording.scalars.values()]
@@ -75,8 +76,8 @@ class Capture:
     def is_stale(self) -> bool:
         """Whether a tensor that it reads has been replaced, so that it can never apply again."""
         for reference, generation in self.closure:
-            cell = reference()
-            if cell is None or cell.generation != generation:
+            tensor = reference()
+            if tensor is None or tensor._generation != generation:
                 return True
         return False
 
@@ -105,11 +106,10 @@ class Capture:
     def __call__(self, inputs: Sequence[Cell], variables: Sequence[Variable]) -> list[Cell]:
         written = [cell for reference in self.written if (cell := reference()) is not None]
         written += [inputs[place] for place in self.written_inputs]
-        state: list[Any] = [reference() for reference, _ in self.closure] + written
-        realize([cell for cell in state if cell.node is not cell.home])
-        watched = [cell for cell in written if cell.node.users]
-        if watched:
-            realize(lazy_readers([cell.node for cell in watched]))
+        state: list[Any] = [reference() for reference in self.state]
+        if pending := [cell for cell in state if cell.node is not cell.home]:
+            realize(pending)
+        watched = release(written)
 
         moved = {
             slot: cell.node.buffer.address

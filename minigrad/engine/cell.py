@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, Self
 
 from minigrad.ir.node import Node, Shape
@@ -22,6 +23,15 @@ active = _Active()
 lock = threading.RLock()
 
 
+@contextlib.contextmanager
+def recorded_by(recording: Any) -> Iterator[None]:
+    previous, active.recording = active.recording, recording
+    try:
+        yield
+    finally:
+        active.recording = previous
+
+
 class Cell:
     """What a tensor and its views share. An assign gives it a new node.
 
@@ -29,10 +39,9 @@ class Cell:
     captured graph can go on using it: realizing a newer node overwrites `home` in place.
     """
 
-    __slots__ = ("node", "home", "generation", "birth", "__weakref__")
+    __slots__ = ("node", "home", "birth", "__weakref__")
 
     def __init__(self, node: Node) -> None:
-        self.generation = 0  # goes up when a tensor leaves this cell for another
         self.birth: object = None
         self._take(node)
         self.home = self.node if self.node.buffer is not None else None
@@ -80,7 +89,7 @@ class PackedCell(Cell):
 
     def __init__(self, dtype: QuantizedDType, shape: Shape, parts: dict[str, Cell]) -> None:
         self.dtype, self.parts = dtype, parts
-        self.generation, self.birth, self.home = 0, None, None
+        self.birth, self.home = None, None
         self.node = unpack(dtype, shape, {name: part.node for name, part in parts.items()})
         self.node.cell = lambda: None  # no cell holds it, so that no schedule keeps it
 
@@ -90,7 +99,9 @@ class PackedCell(Cell):
     def copy_on(self, device: str) -> PackedCell:
         """Parts that are kept on another device than the codes stay there."""
         parts = {
-            name: Cell(part.node.to(device)) if part.node.device == self.node.device != device else part
+            name: Cell(part.node.to(device))
+            if part.node.device == self.node.device != device
+            else part
             for name, part in self.parts.items()
         }
         return PackedCell(self.dtype, self.node.shape, parts)
@@ -138,6 +149,8 @@ class Handle:
     _is_leaf = True  # whether gradients end here
     _grad: Any = None
     _birth: object = None  # the TinyJit recording in which it was made
+    _generation = 0  # for TinyJit: its low bit flips with `requires_grad`, and `replace` adds 2
+    _original: Any = None  # the argument that it stands for in a jitted function, which has `_grad`
 
     @classmethod
     def _over(cls, cell: Cell, view: tuple[Node, Node] | None = None) -> Self:
@@ -147,4 +160,5 @@ class Handle:
         self._cell, self._view = cell, view
         if active.recording:
             self._birth = active.recording.token
+            active.recording.handles.append(weakref.ref(self))
         return self

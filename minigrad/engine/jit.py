@@ -8,17 +8,16 @@ import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from minigrad.engine.arguments import Identity, describe, map_leaves
 from minigrad.engine.capture import Capture
-from minigrad.engine.cell import Cell, Handle, active, lock
+from minigrad.engine.cell import Cell, Handle, active, lock, recorded_by
 from minigrad.engine.realize import realize
-from minigrad.engine.recording import JitError, Recording, recorded_by
+from minigrad.engine.recording import JitError, Recording
 from minigrad.engine.scalars import Symbol
-from minigrad.helpers import ALLOW_TF32, DEFAULT_FLOAT, FUSE, JIT
-from minigrad.ir.node import toposort
+from minigrad.helpers import ALLOW_TF32, DEFAULT_FLOAT, FUSE, JIT, QUANT_KERNEL
+from minigrad.ir.node import Node, toposort
 from minigrad.ir.ops import Op
 from minigrad.runtime.buffer import Buffer
 from minigrad.runtime.devices import Device
@@ -27,7 +26,7 @@ __all__ = ["JitError", "TinyJit"]
 
 _MOST_CAPTURES = 32
 _MOST_SIGNATURES = 1024
-_MISSES_BEFORE_WARNING = 24  # in a row
+_MISSES_BEFORE_WARNING = 16  # in a row
 
 
 class _Call:
@@ -60,14 +59,15 @@ class _Call:
         shared = seen.setdefault(id(cell), len(seen)), bool(leaf._view)
         state = Identity(cell) if cell in self.jit._closure else None
         # A gradient that is already there is added to, which makes it state too.
-        wants_gradient = leaf._requires_grad and (leaf._grad is None or Identity(leaf._grad))
-        return leaf.shape, leaf.dtype, leaf.device, wants_gradient, view, same, shared, state
+        gradient = Identity(leaf._grad) if leaf._is_leaf and leaf._grad is not None else None
+        role = bool(leaf._requires_grad), leaf._is_leaf, gradient
+        return leaf.shape, leaf.dtype, leaf.device, role, view, same, shared, state
 
     def signature(self) -> tuple[Any, ...]:
         seen: dict[int, int] = {}
         keys = [self._leaf_key(leaf, seen) for leaf in self.leaves]
-        modes = (Handle.public.training, Handle.public.no_grad, Device.DEFAULT)
-        settings = (DEFAULT_FLOAT.value, ALLOW_TF32.value, FUSE.value)
+        modes = (Handle.public.training, Handle.public.no_grad, Device.DEFAULT, Node.labeller)
+        settings = (DEFAULT_FLOAT.value, ALLOW_TF32.value, FUSE.value, QUANT_KERNEL.value)
         described = self.structure.items()
         parts = [(name, key, *keys[first:end]) for name, (key, first, end) in described]
         return ("mode or setting", modes, settings), *parts
@@ -81,19 +81,21 @@ class _Call:
         return [dense.get(id(tensor), tensor._cell) for tensor in self.tensors]
 
 
-@dataclass(frozen=True)
 class _Place:
     """Stands for a tensor in a captured function's result."""
 
-    kind: str  # "argument" or "output"
-    place: int
+    def __init__(self, kind: str, place: int) -> None:
+        self.kind, self.place = kind, place  # an "argument" or an "output", and which
+
+
+_UNCHANGED = object()
 
 
 class _Entry(NamedTuple):
     signature: Hashable
     capture: Capture
     result: Any
-    gradients: list[_Place | None]  # of the arguments
+    gradients: list[Any]  # what each argument's `.grad` becomes
 
 
 class TinyJit:
@@ -145,7 +147,7 @@ class TinyJit:
             previous: Any = next(reversed(self._seen), signature)
             changed = [new[0] for new, old in zip(signature, previous, strict=False) if new != old]
             cause = (
-                f"argument {changed[0]!r} keeps changing; pass it as a Tensor or a Variable of one shape"
+                f"argument {changed[0]!r} keeps changing; pass a Variable, or Tensors of one shape"
                 if changed
                 else "it replaces tensors that it reads (use assign), or a Variable sets a length"
             )
@@ -166,21 +168,25 @@ class TinyJit:
             return tensors[leaf.kind][leaf.place] if isinstance(leaf, _Place) else leaf
 
         for tensor, gradient in zip(call.tensors, gradients, strict=True):
-            if tensor._requires_grad:
+            if gradient is not _UNCHANGED:
                 tensor._grad = real(gradient)
-        return map_leaves(real, result)
+        return map_leaves(real, result, records=True)
 
     def _record(self, call: _Call, capturing: bool) -> Any:
         copy_views = capturing and not self._writes_views
         inputs = call.cells(copy_views)
         recording = Recording(capturing, inputs)
-        with recorded_by(recording):
-            result, gradients, outputs = self._run(call, inputs, copy_views, recording)
-            recording.flush()
-            for cell in list(recording.born):
+        try:
+            with recorded_by(recording):
+                result, gradients, outputs = self._run(call, inputs, copy_views, recording)
+                recording.flush()
+            for cell in (*recording.born, *recording.written):
                 if cell.node.sources:
                     cell.renew()  # no gradient flows through a replay, so none does through this
-        self._closure.update(filter(None, (reference() for reference in recording.closure)))
+        finally:
+            for tensor in call.tensors:
+                tensor.node  # type: ignore[attr-defined]  # noqa: B018 (takes its node's gradient back)
+        self._closure.update({*recording.state, *recording.born}.difference(outputs))
         if any(t._view and t._cell in recording.written for t in call.tensors):
             if not self._writes_views:
                 self._writes_views, self._entries, capturing = True, [], False
@@ -199,29 +205,49 @@ class TinyJit:
     def _run(
         self, call: _Call, inputs: list[Cell], copy_views: bool, recording: Recording
     ) -> tuple[Any, list[Any], list[Cell]]:
-        """Calls the function on stand-ins, which tell its arguments from state that it also holds."""
+        """Calls the function on stand-ins, which tell its arguments from state it also holds."""
         stand_ins: dict[int, Any] = {}
         for tensor, cell in zip(call.tensors, inputs, strict=True):
-            stand_in = type(tensor)._over(cell, None if copy_views else tensor._view)
-            stand_in._requires_grad, stand_in._grad = tensor._requires_grad, tensor._grad
+            stand_in: Any = type(tensor)._over(cell, None if copy_views else tensor._view)
+            stand_in._requires_grad, stand_in._is_leaf = tensor._requires_grad, tensor._is_leaf
+            stand_in._original = tensor
             stand_ins.setdefault(id(tensor), stand_in)
+            if not tensor._is_leaf and stand_in.node.sources:
+                recording.histories.add(stand_in.node.serial)
         args, kwargs = map_leaves(lambda x: stand_ins.get(id(x), x), (call.args, call.kwargs))
         arguments = [stand_ins[id(tensor)] for tensor in call.tensors]
+        earlier = [tensor._grad for tensor in call.tensors]
         places = {id(each): _Place("argument", place) for place, each in enumerate(arguments)}
         outputs: dict[Cell, _Place] = {}
 
         def place_of(leaf: Any) -> Any:
-            if not isinstance(leaf, Handle) or leaf._birth is not recording.token:
+            if isinstance(leaf, Symbol):
+                leaf.val  # noqa: B018 (a replay returns this very one, so its value must not change)
+            if not isinstance(leaf, Handle):
                 return leaf
             if id(leaf) in places:
                 return places[id(leaf)]
+            node = leaf.node  # type: ignore[attr-defined]
+            if leaf._birth is not recording.token:
+                return leaf
             cell = leaf._cell
             if leaf._view or cell.birth is not recording.token or not recording.produced(cell):
-                cell = Cell(leaf.node.mark(Op.DETACH))  # type: ignore[attr-defined]
+                cell = Cell(node.mark(Op.DETACH))
             return outputs.setdefault(cell, _Place("output", len(outputs)))
 
-        result = map_leaves(place_of, self.function(*args, **kwargs))
-        return result, [place_of(each._grad) for each in arguments], list(outputs)
+        result = map_leaves(place_of, self.function(*args, **kwargs), records=True)
+        gradients = [
+            _UNCHANGED if tensor._grad is before else place_of(tensor._grad)
+            for tensor, before in zip(call.tensors, earlier, strict=True)
+        ]
+        for tensor, stand_in, gradient in zip(call.tensors, arguments, gradients, strict=True):
+            tensor._grad = tensor._grad if gradient is _UNCHANGED else None
+            if stand_in._cell not in recording.arguments:
+                raise JitError(f"TinyJit: cannot replace the argument {tensor!r}; use assign")
+        # Replays update what the function left behind, so an output must not share its memory.
+        held = {each._cell for reference in recording.handles if (each := reference()) is not None}
+        cells = [Cell(cell.node.mark(Op.DETACH)) if cell in held else cell for cell in outputs]
+        return result, gradients, cells
 
 
 class _Method:

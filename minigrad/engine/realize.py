@@ -6,10 +6,11 @@ import contextlib
 import math
 import signal
 import threading
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from minigrad.engine.cell import Cell, active, holder, lazy_readers, lock
+from minigrad.engine.cell import Cell, active, holder, lazy_readers, lock, recorded_by, stored_cells
 from minigrad.engine.execute import Step, run_steps, scalar_addresses
 from minigrad.engine.plan import plan_for
 from minigrad.ir.node import Node, needed_sources, toposort
@@ -42,7 +43,8 @@ def _gather(wanted: list[Cell]) -> tuple[list[Cell], list[Node]]:
             else:
                 extent[node] = 0 if node.op is Op.CONSTANT else math.prod(node.shape)
             if node.cell and node.buffer is None and (cell := holder(node)) and cell not in cells:
-                if cell.home is not None or math.prod(node.shape) <= extent[node]:
+                dense = node.op is not Op.IOTA and math.prod(node.shape) <= extent[node]
+                if cell.home is not None or dense:
                     met.append(cell)
         cells.update(dict.fromkeys(met))
         overwritten = [cell.home for cell in wanted + met if cell.home is not None]
@@ -68,6 +70,9 @@ class Schedule(list[Step]):
         self.scalars = [(node.device, node.arg) for node in variables]
         self.fresh: list[Buffer] = []
         self.results = []
+        self.stored = [weakref.ref(cell) for cell in self.cells]
+        self.recording = active.recording
+        self.ahead = False  # it has run before being asked to, because other work needed it
         for cell in self.cells:
             if cell.home is None:
                 self.fresh.append(Buffer(Device[cell.node.device], cell.node.nbytes))
@@ -122,12 +127,16 @@ _owed: list[Schedule] = []
 
 def run_owed() -> None:
     while _owed:
-        _owed[0].run()
-        del _owed[0]
+        schedule = _owed[0]
+        with recorded_by(schedule.recording), uninterrupted():
+            schedule.run()
+            schedule.ahead, schedule.recording = True, None
+            del _owed[0]
 
 
 def _unrealized(cells: Iterable[Cell]) -> list[Cell]:
-    return list(dict.fromkeys(cell for cell in cells if not cell.realized))
+    stored = (part for cell in cells for part in stored_cells(cell))
+    return list(dict.fromkeys(cell for cell in stored if not cell.realized))
 
 
 def realize(cells: Iterable[Cell]) -> None:
@@ -135,6 +144,16 @@ def realize(cells: Iterable[Cell]) -> None:
         run_owed()
         if wanted := _unrealized(cells):
             Schedule(wanted).run()
+
+
+def release(cells: list[Cell]) -> list[Cell]:
+    """Computes whatever still needs the memory of `cells`. Returns those to `renew` once it has
+    been overwritten."""
+    realize([cell for cell in cells if cell.node is not cell.home])
+    watched = [cell for cell in cells if cell.node.users]
+    if watched:
+        realize(lazy_readers([cell.node for cell in watched]))
+    return watched
 
 
 def create_schedule(cells: Iterable[Cell]) -> Schedule:
@@ -152,7 +171,12 @@ def run_schedule(schedule: Schedule, var_vals: Any = None, do_update_stats: bool
         kind = type(schedule).__name__
         raise TypeError(f"run_schedule: expected a whole schedule from Tensor.schedule, got {kind}")
     with lock:
-        owed = any(each is schedule for each in _owed)
         run_owed()
-        if not owed:
-            schedule.run()
+        if not schedule.ahead:
+            stored = [cell for reference in schedule.stored if (cell := reference())]
+            watched = release(stored)
+            with uninterrupted():
+                schedule.run()
+                for cell in watched:
+                    cell.renew()
+        schedule.ahead = False

@@ -2,32 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
-from minigrad.engine.cell import Cell, Handle, active, lazy_readers
+from minigrad.engine.cell import Cell, Handle, lazy_readers, recorded_by
 from minigrad.engine.execute import Step
 from minigrad.engine.realize import Schedule, realize
 from minigrad.engine.scalars import Symbol, random_stream
-from minigrad.ir.node import serials
-from minigrad.ir.ops import Scalar
+from minigrad.ir.node import Node, serials
+from minigrad.ir.ops import Op, Scalar
 from minigrad.runtime.buffer import Buffer
 
 
 class JitError(RuntimeError):
     """Something that a jitted function did cannot be replayed."""
-
-
-@contextlib.contextmanager
-def recorded_by(recording: Recording | None) -> Iterator[None]:
-    previous, active.recording = active.recording, recording
-    try:
-        yield
-    finally:
-        active.recording = previous
 
 
 class Recording:
@@ -38,9 +28,12 @@ class Recording:
         self.token, self.first_serial = object(), next(serials)
         self.born: weakref.WeakSet[Cell] = weakref.WeakSet()
         self.written: weakref.WeakSet[Cell] = weakref.WeakSet()
-        # Cells reached through a closure or an attribute, and the generation of each.
-        self.closure: dict[weakref.ref[Cell], int] = {}
-        self.ranges: list[tuple[Symbol, int, int]] = []
+        self.handles: list[weakref.ref[Handle]] = []  # the tensors that the call made
+        # Tensors reached through a closure or an attribute, with their generations, and their cells.
+        self.closure: dict[weakref.ref[Handle], int] = {}
+        self.state: weakref.WeakSet[Cell] = weakref.WeakSet()
+        self.histories: set[int] = set()  # serials of given values that a gradient would go beyond
+        self.ranges: dict[Any, tuple[Symbol, int, int]] = {}
         self.first_draw = random_stream.next
         # By id: the tensors whose `.grad` was set, and what was found in those read before that.
         self.gradients_set: dict[int, weakref.ref[Handle]] = {}
@@ -53,13 +46,32 @@ class Recording:
         self.made: dict[int, tuple[str, int]] = {}  # the device and size of all the others
         self.scalars: dict[int, tuple[str, Scalar]] = {}
 
-    def touch(self, cell: Cell) -> None:
+    def touch(self, tensor: Handle) -> None:
         """Older state is put in memory before the call uses it, or each replay would remake it."""
-        if cell.birth is not self.token and weakref.ref(cell) not in self.closure:
-            self.closure[weakref.ref(cell)] = cell.generation
+        self.closure.setdefault(weakref.ref(tensor), tensor._generation)
+        cell = tensor._cell
+        if cell.birth is not self.token and cell not in self.state:
+            self.state.add(cell)
             if cell not in self.arguments:
                 with recorded_by(None):
                     realize([cell])
+                if any(source.tracked for source in cell.node.sources):
+                    self.histories.add(cell.node.serial)
+
+    def require(self, symbol: Symbol, low: int, high: int) -> None:
+        """Limits replays to calls in which `symbol` is in [low, high]."""
+        key = tuple((id(variable), factor) for variable, factor in symbol.terms)
+        low, high = low - symbol.offset, high - symbol.offset
+        _, least, most = self.ranges.get(key, (None, low, high))
+        self.ranges[key] = Symbol(symbol.terms, 0), max(low, least), min(high, most)
+
+    def before_backward(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            if node.serial in self.histories and node.op is not Op.DETACH:
+                raise JitError(
+                    f"TinyJit: a gradient would leave the jitted function through {node!r}, which "
+                    "was computed from a parameter outside it; detach it, or compute it inside"
+                )
 
     def before_write(self, cell: Cell) -> None:
         if cell.birth is self.token:

@@ -55,7 +55,7 @@ class Symbol:
         inside = low <= self.evaluate({}) <= high
         if active.recording:
             value = self.evaluate({})
-            active.recording.ranges.append((self, low, high) if inside else (self, value, value))
+            active.recording.require(self, *((low, high) if inside else (value, value)))
         return inside
 
     @property

@@ -215,7 +215,8 @@ def differentiate(root: Node, seed: Node, targets: Collection[Node]) -> dict[Nod
             if not route or node not in found:
                 continue
             if labeller:
-                Node.labeller = lambda label=("backward", node.label): label  # type: ignore[misc]
+                label = (node.label or labeller())._replace(phase="backward")
+                Node.labeller = lambda label=label: label  # type: ignore[misc]
             if node.op is Op.ATTENTION and node.arg.part != "output":
                 results: Gradients = [found[node]]
             else:

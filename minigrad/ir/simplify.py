@@ -12,7 +12,7 @@ from minigrad.ir.node import Node, broadcast_shape, constant, identity_of, topos
 from minigrad.ir.ops import ELEMENTWISE, VIEWS, Op
 from minigrad.ir.scalar import fold
 
-# Gets a node whose sources are final, and the node that it was before. Returns a better one or None.
+# Gets a node whose sources are final, and the node that it was before. Gives a better one or None.
 Rule = Callable[[Node, Node], Node | None]
 
 

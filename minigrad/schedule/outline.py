@@ -22,6 +22,14 @@ class StaleValueError(RuntimeError):
     pass
 
 
+def check_present(node: Node) -> None:
+    if node.op is Op.BUFFER and node.buffer is None:
+        raise StaleValueError(
+            f"backward needs the value that a {node.dtype.name} tensor of shape {node.shape} "
+            "had before it was overwritten by an assign, an optimizer step or a TinyJit replay"
+        )
+
+
 def outline(
     order: Sequence[Node], outputs: Sequence[tuple[Node, Node | None]]
 ) -> tuple[Outline, list[Node], list[Node]]:
@@ -39,11 +47,8 @@ def outline(
             op, arg = Op.BUFFER, len(buffers)
             buffers.append(node)
         elif op is Op.BUFFER:
-            raise StaleValueError(
-                f"backward needs the value that a {node.dtype.name} tensor of shape {node.shape} "
-                "had before it was overwritten by an assign, an optimizer step or a TinyJit replay"
-            )
-        elif op in MARKERS and op is not Op.CONTIGUOUS:
+            check_present(node)
+        elif op in MARKERS and op not in (Op.CONTIGUOUS, Op.UNPACKED):
             places[node] = places[node.sources[0]]
             continue
         elif op is Op.VARIABLE:
@@ -61,5 +66,5 @@ def outline(
         places[node] = len(entries)
         sources = tuple([places[source] for source in needed_sources(node)])
         entries.append((op, node.dtype, node.shape, sources, arg, node.device, node.label))
-    wanted = tuple((places[node], home and places[home]) for node, home in outputs)
+    wanted = tuple((places[node], None if home is None else places[home]) for node, home in outputs)
     return Outline(tuple(entries), wanted), buffers, variables

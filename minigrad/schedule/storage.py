@@ -19,7 +19,8 @@ class Storage:
 
 
 def _reads_directly(nodes: Sequence[Node], wanted: Node) -> bool:
-    stack, seen = list(nodes), set()
+    stack = list(nodes)
+    seen: set[Node] = set()
     while stack and len(seen) < _SEARCH_LIMIT:
         node = stack.pop()
         if node is wanted:

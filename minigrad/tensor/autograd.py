@@ -6,8 +6,9 @@ from typing import Self
 
 from minigrad.engine.cell import active
 from minigrad.ir.gradient import differentiate
-from minigrad.ir.node import Node, toposort
+from minigrad.ir.node import Node, needed_sources, toposort
 from minigrad.ir.ops import Op
+from minigrad.schedule.outline import check_present
 from minigrad.tensor.core import TensorCore
 
 
@@ -16,15 +17,16 @@ class Autograd(TensorCore):
     def grad(self) -> Self | None:
         if active.recording:
             active.recording.before_gradient_read(self)
-        if isinstance(self._grad, Node):
-            self._grad = self._computed(self._grad.mark(Op.DETACH))
-        return self._grad
+        holder = self if self._original is None else self._original
+        if isinstance(holder._grad, Node):
+            holder._grad = self._computed(holder._grad.mark(Op.DETACH))
+        return holder._grad
 
     @grad.setter
     def grad(self, gradient: Self | None) -> None:
         if active.recording:
             active.recording.before_gradient_write(self)
-        self._grad = gradient
+        (self if self._original is None else self._original)._grad = gradient
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         self.requires_grad = requires_grad
@@ -62,6 +64,8 @@ class Autograd(TensorCore):
         """The gradient with respect to each target. The results can be differentiated in turn."""
         nodes = [target.node for target in targets]
         found = differentiate(self.node, self._seed("gradient", gradient), nodes)
+        for node in toposort(found.values(), needed_sources):
+            check_present(node)
         for target, node in zip(targets, nodes, strict=True):
             if node not in found and not (materialize_grads and node.dtype.is_float):
                 raise RuntimeError(f"gradient: {self!r} does not depend on {target!r}")
@@ -71,13 +75,21 @@ class Autograd(TensorCore):
         """Adds to `.grad` of every live tensor that requires a gradient and led to this one."""
         root, seed = self.node, self._seed("backward", gradient)
         owners: dict[Node, Self] = {}
-        for node in toposort([root], lambda node: () if node.op is Op.DETACH else node.sources):
+        history = toposort([root], lambda node: () if node.op is Op.DETACH else node.sources)
+        for node in history:
             owner = node.owner() if node.owner else None
             if owner is not None and owner._requires_grad:
                 owners[node] = owner
         if not owners:
             raise RuntimeError(f"backward: nothing that led to {self!r} has requires_grad set")
-        for node, total in differentiate(root, seed, owners).items():
+        if active.recording:
+            active.recording.before_backward(node for node in history if node.tracked)
+        found = differentiate(root, seed, owners)
+        # Left until it is realized, a gradient that cannot be had would fail other work too.
+        wanted = [total for node, total in found.items() if owners[node]._is_leaf]
+        for node in toposort(wanted, needed_sources):
+            check_present(node)
+        for node, total in found.items():
             owner = owners[node]
             if not owner._is_leaf:
                 # Left as a node, so that it is computed only if someone asks for it.

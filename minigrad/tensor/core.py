@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from minigrad.dtype import ConstType, DType, DTypeLike, dtypes, from_numpy, to_dtype
-from minigrad.engine.cell import Cell, Handle, active, lock
+from minigrad.engine.cell import Cell, Handle, PackedCell, active, lock
 from minigrad.engine.realize import Schedule, create_schedule, realize
 from minigrad.engine.scalars import Symbol
 from minigrad.ir import interpreter
@@ -97,17 +97,28 @@ class TensorCore(Handle):
         """The present value."""
         recording = active.recording
         if recording and self._birth is not recording.token:
-            recording.touch(self._cell)
+            recording.touch(self)
         node = self._cell.node
         if self._view:
             if self._view[0] is not node:
-                self._view = (node, views.reapply(*self._view, node))
-                self._view[1].cell = _nobody
+                self._follow(*self._view)
             node = self._view[1]
         if self._requires_grad:
             node.tracked = node.tracked or self._is_leaf
             node.owner = weakref.ref(self)
         return node
+
+    def _follow(self, base: Node, top: Node) -> None:
+        """Moves this view to its cell's new value. A parameter along the way stays one."""
+        node = self._cell.node
+        for link in (base, *views.chain(base, top)):
+            node = node if link is base else link.replace(node, *link.sources[1:])
+            owner = link.owner() if link.owner else None
+            if owner is not None and owner._requires_grad and owner._is_leaf:
+                if owner._cell is self._cell:
+                    node.tracked, node.owner = True, link.owner
+        node.cell = _nobody
+        self._view = (self._cell.node, node)
 
     @property
     def shape(self) -> Shape:
@@ -115,7 +126,8 @@ class TensorCore(Handle):
 
     @property
     def dtype(self) -> DType:
-        return self._cell.node.dtype
+        cell = self._cell
+        return cell.dtype if isinstance(cell, PackedCell) else cell.node.dtype
 
     @property
     def device(self) -> str:
@@ -139,8 +151,13 @@ class TensorCore(Handle):
     def requires_grad(self, wanted: bool | None) -> None:
         if wanted and not self.dtype.is_float:
             raise TypeError(f"requires_grad: only floats have gradients, and this is {self!r}")
+        if wanted and isinstance(self._cell, PackedCell):
+            raise TypeError(f"requires_grad: {self!r} is quantized, and so frozen")
         if self._requires_grad and not wanted and self._is_leaf:
             (self._view[1] if self._view else self._cell.node).tracked = False
+        if active.recording and self._birth is not active.recording.token:
+            active.recording.touch(self)
+        self._generation ^= bool(wanted) != bool(self._requires_grad)
         self._requires_grad = wanted
         if wanted:
             node = self._view[1] if self._view else self._cell.node
@@ -157,7 +174,7 @@ class TensorCore(Handle):
         """Gives this tensor, and whatever it is a view of, a new value. `x` may broadcast."""
         if not isinstance(x, TensorCore):
             x = type(self)(x, self.device, self.dtype)
-        if x.dtype is not self.dtype:
+        if x.dtype.unpacked is not self.dtype.unpacked:
             raise TypeError(f"assign: cannot write {x!r} into {self!r}; cast it first")
         self._same_device("assign", x)
         sizes = zip(reversed(x.shape), reversed(self.shape), strict=False)
@@ -169,10 +186,10 @@ class TensorCore(Handle):
         """Assigns a node of this tensor's shape and dtype."""
         with lock:
             current, base = self.node, self._cell.node
-            owner = base.owner() if base.owner else None
+            owners = [link.owner and link.owner() for link in (base, *views.chain(base, current))]
             # A parameter's new value starts a new history.
             fresh_start = any(
-                each is not None and each._requires_grad and each._is_leaf for each in (self, owner)
+                each is not None and each._requires_grad and each._is_leaf for each in owners
             )
             value = views.write_through(base, current, value)
             self._cell.assign(value.mark(Op.DETACH) if fresh_start or self.no_grad else value)
@@ -184,11 +201,13 @@ class TensorCore(Handle):
         """Makes this tensor another name for `x`, whose dtype and device may differ."""
         if x.shape != self.shape and not allow_shape_mismatch:
             raise ValueError(f"replace: {x!r} has another shape than {self!r}")
-        node = x.node
+        x._touched_cell()
+        if self._requires_grad and self._is_leaf and not x._is_leaf and x.node.tracked:
+            x = self._computed(x.node.mark(Op.DETACH))  # a parameter has no history
         if x._cell is not self._cell or x._view is not self._view:
-            self._cell.generation += 1
+            self._generation += 2
         self._cell, self._view = x._cell, x._view
-        if self._requires_grad and not node.dtype.is_float:
+        if self._requires_grad and self.dtype not in dtypes.floats:
             self._requires_grad = False
         return self
 
@@ -211,7 +230,7 @@ class TensorCore(Handle):
     def _dense(self) -> Cell:
         """A cell that holds exactly this tensor's elements, in order."""
         node = self.node
-        if not self._view:
+        if not self._view and not isinstance(self._cell, PackedCell):
             return self._cell
         if self._cell.realized and not active.recording:
             start = views.contiguous_start(self._cell.node, node)
@@ -239,7 +258,7 @@ class TensorCore(Handle):
     def numpy(self) -> np.ndarray:
         """A copy of the elements. bfloat16, which NumPy lacks, becomes float32."""
         array = self._read()
-        return array.astype(np.float32) if self.dtype is dtypes.bfloat16 else array
+        return array.astype(np.float32) if self.dtype.unpacked is dtypes.bfloat16 else array
 
     def tolist(self) -> Any:
         return self.numpy().tolist()

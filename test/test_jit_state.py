@@ -1,0 +1,197 @@
+"""TinyJit and what outlives a call: closures, pending assigns, gradients and random streams."""
+
+import types
+
+import numpy as np
+import pytest
+
+from minigrad import Tensor, TinyJit, nn
+from minigrad.engine.jit import JitError
+
+pytestmark = pytest.mark.filterwarnings("ignore:TinyJit cannot replay")
+
+
+def same_jitted(program):
+    """Runs `program(jit)` with and without TinyJit, and returns what both gave."""
+    results = []
+    for jit in (lambda function: function, TinyJit):
+        Tensor.manual_seed(0)
+        with Tensor.train():
+            results.append([each.numpy() for each in program(jit)])
+    for plain, jitted in zip(*results, strict=True):
+        np.testing.assert_allclose(jitted, plain, rtol=1e-5, atol=1e-6)
+    return results[0]
+
+
+def test_assigns_left_pending_inside_and_outside_are_flushed():
+    def program(jit):
+        count, scale = Tensor([0]), Tensor([1])
+        step = jit(lambda: count.assign(count + scale) is None)
+        for i in range(6):
+            step()
+            scale.assign(Tensor([i]))
+            count[0] += 100
+        return [count]
+
+    assert same_jitted(program) == [611]
+
+
+def test_lazy_readers_keep_their_values_across_replays():
+    def program(jit):
+        state, argument = Tensor([0, 0]), Tensor([0, 0])
+        view = state[1:]
+        step = jit(lambda x: (state.assign(state + 1), x.assign(x + state)) is None)
+        for _ in range(6):
+            yield from (state * 1, view + 0, (argument * 2)[0])
+            step(argument)
+
+    assert same_jitted(lambda jit: list(program(jit)))[-3].tolist() == [5, 5]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model, new: model.weight.assign(new),
+        lambda model, new: model.weight.replace(new),
+        lambda model, new: model.weight.replace(new.cast("float64")),
+        lambda model, new: setattr(model, "weight", new),
+        lambda model, new: nn.state.load_state_dict(model, {"weight": new}, verbose=False),
+        lambda model, new: nn.state.load_state_dict(model, {"weight": new.half()}, verbose=False),
+    ],
+)
+def test_a_closure_tensor_given_a_new_value(change):
+    model = types.SimpleNamespace(weight=Tensor([1.0]))
+    step = TinyJit(lambda x: x * model.weight)
+    for value in (1.0, 2.0, 3.0):
+        assert [step(Tensor([2.0])).item() for _ in range(4)] == [2 * value] * 4
+        change(model, Tensor([value + 1]))
+
+
+@pytest.mark.parametrize("update", ["rebind", "replace"])
+def test_state_that_the_function_does_not_write_in_place(update):
+    def program(jit):
+        model = types.SimpleNamespace(total=Tensor([0]))
+
+        @jit
+        def step(x):
+            total = model.total + x
+            model.total = total if update == "rebind" else model.total.replace(total)
+            return total
+
+        return [step(Tensor([i])) for i in range(6)] + [model.total]
+
+    assert same_jitted(program)[-1] == 15
+
+
+@pytest.mark.parametrize("period", [1, 3])
+def test_gradients_accumulate_across_calls(period):
+    def program(jit):
+        layer = nn.Linear(3, 2)
+        optimizer = nn.optim.SGD(nn.state.get_parameters(layer), 0.1, momentum=0.5)
+        accumulate = jit(lambda x: layer(x).square().mean().backward())
+        update = jit(lambda: (optimizer.step(), optimizer.zero_grad()))
+        for step in range(8 * period):
+            yield accumulate(Tensor.randn(4, 3).realize())
+            yield layer.bias.grad.clone()
+            if step % period == period - 1:
+                update()
+                assert layer.bias.grad is None
+        yield layer.weight
+
+    same_jitted(lambda jit: list(program(jit)))
+
+
+def test_accumulation_settles_into_replays():
+    weight, runs = Tensor([1.0], requires_grad=True), []
+    optimizer = nn.optim.SGD([weight], 1.0)
+    accumulate = TinyJit(lambda x: (runs.append(0), (weight * x).sum().backward())[1])
+    update = TinyJit(lambda: (runs.append(0), optimizer.step(), optimizer.zero_grad()))
+    with Tensor.train():
+        for step in range(12):
+            if step == 4:
+                runs.clear()
+            accumulate(Tensor([1.0])), accumulate(Tensor([2.0])), update()
+    assert weight.item() == 1 - 12 * 3 and not runs
+
+
+def test_gradients_of_arguments():
+    def program(jit):
+        shared = Tensor([2.0], requires_grad=True)
+        step = jit(lambda x: (x * x * shared).sum().backward())
+        for i in range(5):
+            x = Tensor([float(i)], requires_grad=True)
+            step(x)
+            yield x.grad
+        for _ in range(5):
+            step(x), step(shared)
+        yield from (x.grad, shared.grad)
+
+    assert same_jitted(lambda jit: list(program(jit)))[-2:] == [6 * 16, 30 + 5 * (16 + 12)]
+
+
+def test_a_call_does_not_cut_its_argument_from_an_earlier_graph():
+    weight = Tensor([1.0], requires_grad=True)
+    loss = (weight * 3).sum()
+    TinyJit(lambda x: x + 1)(weight)
+    loss.backward()
+    assert weight.grad.item() == 3
+
+
+def test_a_gradient_may_not_leave_the_function():
+    weight = Tensor([1.0, 2.0], requires_grad=True)
+    outside = weight * 2
+    for call in (
+        lambda: TinyJit(lambda x: x.sum().backward())(outside),
+        lambda: TinyJit(lambda x: x.sum().backward())(weight[:1]),
+        lambda: TinyJit(lambda: outside.sum().backward())(),
+    ):
+        with pytest.raises(JitError, match="detach"):
+            call()
+    step = TinyJit(lambda x: (x.detach() * weight).sum().backward())
+    assert [step(outside).item() for _ in range(4)] == [10] * 4 and weight.grad.tolist() == [8, 16]
+
+
+def test_a_tied_view_and_a_frozen_parameter():
+    def program(jit):
+        first, second = Tensor.randn(2, 2), Tensor.randn(2, 2)
+        optimizer, tied = nn.optim.SGD([first, second], 0.1), first.T
+
+        @jit
+        def step(x):
+            optimizer.zero_grad()
+            loss = (x @ tied @ second).square().mean().backward()
+            optimizer.step()
+            return loss
+
+        for i in range(9):
+            second.requires_grad = not 4 <= i < 8
+            yield from (step(Tensor.ones(1, 2)), first.clone(), second.clone())
+
+    results = same_jitted(lambda jit: list(program(jit)))
+    assert not np.array_equal(results[-2], results[-5])
+
+
+def test_random_streams_match():
+    def program(jit):
+        draw = jit(lambda x: (x + Tensor.randn(5)).dropout(0.5) + Tensor.randint(5))
+        for i in range(8):
+            if i == 5:
+                Tensor.manual_seed(0)
+            yield from (draw(Tensor.zeros(5)), Tensor.rand(2))
+
+    results = same_jitted(lambda jit: list(program(jit)))
+    assert len({each.tobytes() for each in results}) == 10
+
+
+def test_a_function_that_seeds_the_stream():
+    def program(jit):
+        draw = jit(lambda: (Tensor.rand(2), Tensor.manual_seed(7), Tensor.rand(2))[::2])
+        return [each for _ in range(5) for each in (*draw(), Tensor.rand(2))]
+
+    same_jitted(program)
+
+
+def test_a_lazy_random_parameter_is_drawn_once():
+    weight = Tensor.randn(4)
+    step = TinyJit(lambda: weight * 1)
+    assert len({step().numpy().tobytes() for _ in range(4)}) == 1
