@@ -25,6 +25,19 @@ INLINE void prefetch(const void *address) {
 #endif
 }
 
+template <int N> INLINE void add_atomically(float *first, Pack<float, N> values) {
+#pragma unroll
+    for (int i = 0; i < N; i += 4) {
+        const float *four = values.at + i;
+#if __CUDA_ARCH__ >= 900
+        asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(first + i),
+                     "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]) : "memory");
+#else
+        for (int j = 0; j < 4; j++) atomicAdd(first + i + j, four[j]);
+#endif
+    }
+}
+
 // Any combination of any type, by swapping the aligned word that holds the element.
 template <class Word, class T, class Combine> INLINE void atomically(T *element, Combine combine) {
     Word *word = (Word *)((unsigned long long)element & ~(sizeof(Word) - 1));

@@ -11,6 +11,7 @@ is in bounds and every thread reaches every barrier.
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -18,8 +19,9 @@ from minigrad.codegen.c_printer import c_type
 from minigrad.codegen.cuda_printer import CUDAPrinter
 from minigrad.codegen.program import Program, Target
 from minigrad.codegen.work import Result, Work
+from minigrad.dtype import dtypes
 from minigrad.helpers import ceil_div, next_power_of_two
-from minigrad.ir.index import TRUE, Expr, variable
+from minigrad.ir.index import TRUE, Expr, stride_of, variable
 from minigrad.ir.node import toposort
 from minigrad.ir.ops import Op
 from minigrad.schedule.kernel import Kernel
@@ -32,23 +34,42 @@ class Layout(NamedTuple):
     across: int
     down: int
     steps: int
+    ahead: int = 0
+
+
+def _transposing_length(kernel: Kernel) -> int | None:
+    """The row length of elementwise work that reads a large input down its columns."""
+    columns = (kernel.stages[-1].shape or (1,))[-1]
+    if columns < _WARP or kernel.size < _WARP * columns or kernel.stages_of(Op.SCATTER):
+        return None
+    column = variable("column", columns)
+    work = Work(kernel, variable("row", kernel.size // columns), column, columns)
+    for load in (expr for expr in toposort(work.last_pass()) if expr.op is Op.LOAD):
+        if "row" in load.names and abs(stride_of(load.sources[0], column) or 0) >= _WARP:
+            return columns
+    return None
 
 
 def choose_layout(kernel: Kernel, rows: int, columns: int, target: Target) -> Layout:
-    streamed = [node.dtype.itemsize for node in kernel.parameters if node.size * 4 >= kernel.size]
-    width = min(16 // min(streamed, default=4), 8, columns & -columns)
+    # The type that moves the most bytes gets the 16-byte accesses.
+    moved: Counter[int] = Counter()
+    for node in kernel.parameters:
+        moved[node.dtype.itemsize] += min(node.size, kernel.size) * node.dtype.itemsize
+    width = min(16 // max(moved, key=moved.__getitem__), 8, columns & -columns)
     packs = columns // width
     chunks = kernel.stages_of(Op.CHUNK)
     run = chunks[0].arg[1] if chunks else rows
     if kernel.stages_of(Op.REDUCE):
-        # Long rows get fewer threads each when there are enough rows to fill the GPU anyway.
-        plenty = rows >= 8 * target.processors and not chunks
-        per_thread = 1 if chunks or rows < target.processors else 4 if plenty else 2
-        across = next_power_of_two(ceil_div(packs, per_thread * 8 // max(width, 2)))
+        # Fewer threads to a row spend less on reducing, if there are rows enough to fill the GPU.
+        plenty = rows >= 8 * target.processors and len(kernel.parameters) * width <= 128
+        per_thread = 4 if plenty else 1 if rows < target.processors else 2
+        across = next_power_of_two(ceil_div(packs, per_thread * max(4 // width, 1)))
         across = min(max(across, min(next_power_of_two(packs), 8)), 512 if chunks else 1024)
-        across = min(across, 256) if plenty and packs > 1024 else across
-        down = min(max((512 if chunks else 128) // across, 1), next_power_of_two(run))
+        across = min(across, 256) if plenty and packs > 1024 and not chunks else across
+        down = min(max(128 // across, 2 if chunks and across < 512 else 1), next_power_of_two(run))
         return Layout(width, across, max(down, _WARP // across), min(ceil_div(packs, across), 8))
+    if rows > 1 and not chunks:  # a square of elements, so that both orders use whole cache lines
+        return Layout(width, 8, 32, 1)
     if chunks:
         # Threads go down the rows only as far as it takes to make enough of them.
         wanted = 1024 * target.processors // (ceil_div(rows, run) * packs)
@@ -61,7 +82,7 @@ def choose_layout(kernel: Kernel, rows: int, columns: int, target: Target) -> La
 
 class _Rows:
     def __init__(self, kernel: Kernel, target: Target) -> None:
-        self.columns = kernel.columns or kernel.size
+        self.columns = kernel.columns or _transposing_length(kernel) or kernel.size
         self.rows = kernel.size // self.columns
         self.layout = layout = choose_layout(kernel, self.rows, self.columns, target)
         self.out = CUDAPrinter(kernel, layout.width)
@@ -104,6 +125,20 @@ class _Rows:
             if expr.op is Op.LOAD and expr.names <= known and not self.out.operands(expr):
                 self.out.load(expr)
 
+    def prefetch(self, values: list[Expr]) -> None:
+        """Asks for the next turn's rows now, so that they arrive while this turn's are reduced."""
+        out, rows = self.out, self.layout.down * self.layout.ahead
+        with out.block(
+            f"if (turn * {self.layout.down} + {rows} < {self.run} && row + {rows} < {self.rows})"
+        ):
+            for load in (expr for expr in toposort(values) if expr.op is Op.LOAD):
+                start = out.pack_start(*load.sources, load.dtype)
+                stride = stride_of(start, self.row) if start and load.sources[1] is TRUE else 0
+                if start and stride and start.names <= out.scopes[-1].names:
+                    out.line(
+                        f"prefetch({out.parameters[load.arg]} + {out(start + stride * rows)});"
+                    )
+
     def reduce(self, phase: list[int]) -> None:
         out, totals = self.out, [self.work.reductions[place] for place in phase]
         for stage, _, name in totals:
@@ -139,7 +174,8 @@ class _Rows:
         single = []
         for scatter in work.scatters:
             start = out.pack_start(scatter.place, scatter.inside, scatter.stage.dtype)
-            if start is None or scatter.stage.arg is not None:
+            adds = scatter.stage.arg is Op.ADD and scatter.stage.dtype is dtypes.float32
+            if start is None or (scatter.stage.arg and not (adds and out.width >= 4)):
                 single.append(scatter)
             else:
                 packed.append((Result(*scatter[:3]), start, scatter.inside))
@@ -156,7 +192,10 @@ class _Rows:
         for (stage, _, name), start, inside in packed:
             target = f"*({out.pack(stage.dtype)} *)({name} + {out(start)})"
             also = "" if inside is TRUE else f" && {out(inside)}"
-            out.line(f"if ({condition}{also}) {target} = {name}_{step};")
+            write = f"{target} = {name}_{step}"
+            if stage.op is Op.SCATTER and stage.arg:
+                write = f"add_atomically({name} + {out(start)}, {name}_{step})"
+            out.line(f"if ({condition}{also}) {write};")
 
     def one_row(self) -> None:
         out, layout = self.out, self.layout
@@ -168,6 +207,8 @@ class _Rows:
         everything = [each.value for work in self.works for each in work.reductions]
         everything += [value for work in self.works for value in work.last_pass()]
         self.fetch(everything)
+        if layout.ahead and self.run > layout.down:
+            self.prefetch(everything)
         for phase in self.work.phases():
             self.reduce(phase)
         if self.work.last_pass():
@@ -186,7 +227,7 @@ class _Rows:
 
     def store_chunks(self) -> None:
         """Combines the threads that went down the rows, halving their number each time."""
-        out, (width, across, down, steps) = self.out, self.layout
+        out, (width, across, down, steps, _) = self.out, self.layout
         size = max(each.stage.dtype.itemsize for each in self.work.chunks) * width
         out.line(f"__shared__ Pack<u64, {ceil_div(size, 16) * 2}> exchange[{across * down}];")
         for stage, _, name in self.work.chunks:

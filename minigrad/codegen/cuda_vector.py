@@ -33,14 +33,14 @@ class Layout(NamedTuple):
     steps: int
     threads: int
     turns: int
-    prefetch: bool = True
+    prefetch: bool = False
 
 
 def choose_layout(kernel: Kernel, groups: int, columns: int, target: Target) -> Layout:
     densest = max(node.nbytes for node in kernel.inputs) / kernel.size  # bytes for each element
     width = min(next_power_of_two(max(int(16 / max(densest, 0.25)), 1)), 32, columns & -columns)
     packs = columns // width
-    steps = max(min(16 // width, packs // _WARP), ceil_div(packs, 512), 1)
+    steps = max(min(8 // width, packs // _WARP), ceil_div(packs, 768), 1)
     threads = round_up(ceil_div(packs, steps), _WARP)
     turns = max(min(groups // (8 * target.processors), 2), 1)
     return Layout(width, steps, threads, turns)

@@ -38,16 +38,16 @@ class Blocking(NamedTuple):
 # By kernel, and by the most bytes in one head's vector.
 _BLOCKINGS = {
     "output": {
-        128: Blocking(128, 64, 4, 3),
-        256: Blocking(128, 64, 8, 3),
+        128: Blocking(64, 64, 4, 2),
+        256: Blocking(64, 64, 4, 3),
         512: Blocking(64, 32, 4, 2),
     },
     "query": {
-        128: Blocking(128, 64, 8, 3),
-        256: Blocking(128, 64, 8, 2),
+        128: Blocking(64, 32, 4, 3),
+        256: Blocking(64, 32, 4, 2),
         512: Blocking(32, 32, 4, 1),
     },
-    "key": {128: Blocking(64, 64, 4, 2), 256: Blocking(64, 32, 4, 2), 512: Blocking(32, 32, 4, 1)},
+    "key": {128: Blocking(64, 32, 4, 3), 256: Blocking(64, 32, 4, 2), 512: Blocking(32, 32, 4, 1)},
 }
 
 
@@ -57,10 +57,8 @@ def choose_blocking(
     size = head * itemsize * (2 if itemsize == 4 or target.shared_bytes < 150_000 else 1)
     best = _BLOCKINGS[family][min(max(size, 128), 512)]
     rows = min(best.held, max(next_power_of_two(held), 16))
-    step = min(
-        best.step * (2 if rows == 16 and size <= 256 else 1), max(next_power_of_two(looped), 16)
-    )
-    return Blocking(rows, step, best.warps if rows == best.held else 4, best.stages)
+    step = min(best.step, max(next_power_of_two(looped), 16))
+    return Blocking(rows, step, best.warps, best.stages if rows == best.held else 2)
 
 
 class _Attention:
@@ -128,7 +126,7 @@ class _Attention:
 
     def start(self) -> None:
         out, size = self.out, self.blocking.held
-        out.wait_for_previous()
+        out.wait_for_previous(brief=size < 64)
         out.define("batch", f"batch = tl.program_id(0) // {self.blocks}")
         # Under a causal mask the last queries have the most keys, so they start first.
         block = f"tl.program_id(0) % {self.blocks}"
@@ -178,7 +176,7 @@ class _Attention:
         out = self.out
         scaled = "" if self.folded else f" * {self.arg.scale} + {out(self.bias)}"
         out.line(f"scores = {self.product(left, f'{right}.T')}{scaled}")
-        tests = [out.mask(self.column)] + [out(self.allowed)] * (self.allowed is not TRUE)
+        tests = [out.mask(["column"])] + [out(self.allowed)] * (self.allowed is not TRUE)
         if test := " & ".join(filter(None, tests)):
             out.line(f'scores = tl.where({test}, scores, float("-inf"))')
 

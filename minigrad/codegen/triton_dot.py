@@ -16,12 +16,12 @@ from minigrad.codegen.work import Work
 from minigrad.dtype import dtypes
 from minigrad.helpers import ceil_div, next_power_of_two
 from minigrad.ir.index import TRUE, Expr, placeholder, stride_of, variable
-from minigrad.ir.node import Node
+from minigrad.ir.node import toposort
 from minigrad.ir.ops import Op
-from minigrad.ir.scalar import convert, load
+from minigrad.ir.scalar import convert
 from minigrad.schedule.forms import CHUNK_ROWS
 from minigrad.schedule.kernel import Kernel
-from minigrad.schedule.tiles import Tile, choose_tile
+from minigrad.schedule.tiles import Tile, choose_tile, one_pass
 
 _GROUP = 8  # rows of tiles that are worked through together, so that they share the L2 cache
 
@@ -30,7 +30,8 @@ class Style(NamedTuple):
     tile: Tile
     resident: int  # blocks that stay on each multiprocessor; 0 for one block a tile
     parts: int  # the epilogue takes the tile in this many pieces, to save registers
-    bulk_stores: bool
+    early: int = 0
+    by_dot: bool = False
 
 
 class Matrix(NamedTuple):
@@ -45,28 +46,26 @@ class Matrix(NamedTuple):
         return f"[{'batch, ' * self.batched}{', '.join(starts)}]"
 
 
-def choose_style(kernel: Kernel, shape: tuple[int, int, int, int], target: Target) -> Style:
+def choose_style(
+    kernel: Kernel, shape: tuple[int, int, int, int], copies: int, target: Target
+) -> Style:
     itemsize = kernel.stages_of(Op.MATMUL)[0].sources[0].dtype.itemsize
-    tile = choose_tile(shape, itemsize, target)
+    tile = choose_tile((shape[0] * copies, *shape[1:]), itemsize, target)
     rows = max(tile.rows, CHUNK_ROWS) if kernel.stages_of(Op.CHUNK) else tile.rows
     depth = max(min(tile.depth * 2 // itemsize, next_power_of_two(shape[3])), 16)
-    stored = sum(node.dtype.itemsize for node in kernel.outputs)
-    parts = max(min(tile.columns // 64, 1 if len(kernel.inputs) <= 2 and stored <= 2 else 4), 1)
-    staging = rows * tile.columns // parts * max(stored, 2)
-    stages = min(
-        tile.stages, (target.shared_bytes - staging) // ((rows + tile.columns) * depth * itemsize)
-    )
+    parts = max(tile.columns // 64, 1)
+    room = target.shared_bytes - 1024 - 4 * rows * tile.columns // parts
+    stages = min(tile.stages, room // ((rows + tile.columns) * depth * itemsize))
     tile = tile._replace(rows=rows, depth=depth, stages=max(stages, 2))
-    hopper = target.capability >= 90 and itemsize == 2 and rows >= 64
-    return Style(tile, int(hopper), parts, hopper)
+    return Style(tile, int(target.capability >= 90 and one_pass(itemsize) and rows >= 64), parts)
 
 
 class _Dot:
-    def __init__(self, kernel: Kernel, target: Target) -> None:
+    def __init__(self, kernel: Kernel, target: Target, copies: int) -> None:
         self.kernel, self.target, self.out = kernel, target, TritonPrinter(kernel, target)
         (self.dot,) = kernel.stages_of(Op.MATMUL)
         self.shape = (*self.dot.shape, self.dot.sources[0].shape[2])
-        self.style = choose_style(kernel, self.shape, target)
+        self.style = choose_style(kernel, self.shape, copies, target)
         self.batch = variable("batch", self.shape[0])
 
     def describe(
@@ -106,25 +105,16 @@ class _Dot:
         self.out.line(f"left = {tile} // {group} % {across} * {size.columns}")
 
     def write(self, name: str, copies: int) -> Program:
-        out, (tile, resident, parts, bulk_stores) = self.out, self.style
+        out, (tile, resident, *_) = self.out, self.style
         batches, rows, columns, depth = self.shape
-        lowering, part = self.kernel.lowering(), tile.columns // parts
+        lowering = self.kernel.lowering()
         row, column = variable("row", rows), variable("column", columns)
         left_k, right_k = variable("left_k", depth), variable("right_k", depth)
         left = lowering.value(self.dot.sources[0], (self.batch, row, left_k))
         right = lowering.value(self.dot.sources[1], (self.batch, column, right_k))
         a = self.describe("a", left, (row, left_k), (tile.rows, tile.depth))
         b = self.describe("b", right, (right_k, column), (tile.depth, tile.columns))
-        sinks = {}
-        for place, node in enumerate(self.kernel.outputs):
-            if bulk_stores and node.op is not Op.CHUNK and node.dtype.itemsize in (2, 4):
-                element = load(
-                    place, node.dtype, (self.batch * rows + row) * columns + column, TRUE
-                )
-                sinks[node] = self.describe(
-                    f"sink{place}", element, (row, column), (tile.rows, part)
-                )
-        out.wait_for_previous()
+        out.wait_for_previous(brief=rows < 128)
 
         tiles = batches * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
         room = resident * self.target.processors // copies
@@ -141,6 +131,22 @@ class _Dot:
                 out.tile("row", "top", tile.rows, 0, rows)
             if not b:
                 out.tile("column", "left", tile.columns, 1, columns)
+            if self.style.early & 2:
+                ahead_row, ahead = variable("ahead_row", rows), variable("ahead", -(-columns // 64))
+                out.tile("ahead_row", "top", tile.rows, 0, rows)
+                out.tile("ahead", "left // 64", tile.columns // 64, 1, -(-columns // 64))
+                work = Work(
+                    self.kernel,
+                    self.batch * rows + ahead_row,
+                    ahead * 64,
+                    columns,
+                    placeholder("p", self.dot.dtype),
+                )
+                for e in toposort(work.last_pass()):
+                    if e.op is Op.LOAD and {"ahead_row", "ahead"} <= e.names:
+                        out.line(
+                            f'tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [{out.parameters[e.arg]} + {out(e.sources[0])}], tl.int32, False, 1)'
+                        )
             out.line(f"sums = tl.zeros(({tile.rows}, {tile.columns}), tl.float32)")
             with out.block(f"for k in range(0, {depth}, {tile.depth})"):
                 first = self.operand(a, left, ("top", "k"), "left_k", (tile.rows, tile.depth))
@@ -153,7 +159,7 @@ class _Dot:
                 self.locate("finished")
             if a:
                 out.tile("row", "top", tile.rows, 0, rows)
-            self.epilogue(row, sinks)
+            self.epilogue(row)
         return out.program(name, blocks, tile.warps, tile.stages, copies)
 
     def operand(
@@ -173,7 +179,7 @@ class _Dot:
         self.out.tile(k, "k", self.style.tile.depth, starts.index("k"), self.shape[3])
         return self.out.operand(value, shape, k)
 
-    def epilogue(self, row: Expr, sinks: dict[Node, Matrix | None]) -> None:
+    def epilogue(self, row: Expr) -> None:
         out, tile = self.out, self.style.tile
         _, rows, columns, _ = self.shape
         pieces, width = ["sums"], tile.columns
@@ -183,30 +189,46 @@ class _Dot:
                 halves = f"{piece}.reshape({tile.rows}, 2, {width}).permute(0, 2, 1).split()"
                 out.line(f"{piece}0, {piece}1 = {halves}")
             pieces = [piece + half for piece in pieces for half in "01"]
+        works = []
         for place, piece in enumerate(pieces):
-            start, column = f"left + {place * width}", variable(f"column{place}", columns)
-            out.tile(f"column{place}", start, width, 1, columns)
+            column = variable(f"column{place}", columns)
+            out.tile(f"column{place}", f"left + {place * width}", width, 1, columns)
             out.scopes[-1].names.add(piece)
             product = convert(placeholder(piece, dtypes.float32), self.dot.dtype)
-            work = Work(self.kernel, self.batch * rows + row, column, columns, product)
+            works.append(
+                (column, Work(self.kernel, self.batch * rows + row, column, columns, product))
+            )
+        out.whole.update(pieces)
+        for place, (column, work) in enumerate(works):
+            for _, ahead in works[place : place + {0: 0, 1: 9, 4: 2}[self.style.early & 5]]:
+                for expr in toposort(ahead.last_pass()):
+                    if expr.op is Op.LOAD:
+                        out(expr)
             for value in work.last_pass():
                 out(value)
-            for stage, value, name in work.stores:
-                whole = out.filled(value, (tile.rows, width))
-                if sink := sinks.get(stage):
-                    whole += f".reshape(1, {tile.rows}, {width})" * sink.batched
-                    out.line(f"{sink.name}.store({sink.place('top', start)}, {whole})")
-                else:
-                    out.store(name, work.index, whole)
+            for _, value, name in work.stores:
+                out.store(name, work.index, out.filled(value, (tile.rows, width)))
             for stage, value, name in work.chunks:
                 runs, chunk = tile.rows // CHUNK_ROWS, variable("chunk", max(stage.shape[0], 2))
-                out.tile("chunk", f"top // {CHUNK_ROWS}", runs, 0, stage.shape[0])
-                terms = out.operand(value, (tile.rows, width), "row")
-                total = f"tl.sum({terms}.reshape({runs}, {CHUNK_ROWS}, {width}), 1)"
+                if self.style.by_dot:
+                    out.tile(
+                        "chunk",
+                        f"top // {CHUNK_ROWS}",
+                        16,
+                        0,
+                        f"tl.minimum(top // {CHUNK_ROWS} + {runs}, {stage.shape[0]})",
+                    )
+                    half = value.sources[0]
+                    select = f"(tl.arange(0, 16)[:, None] == tl.arange(0, {tile.rows})[None, :] // {CHUNK_ROWS}).to({triton_type(half.dtype)})"
+                    total = f"tl.dot({select}, {out.operand(half, (tile.rows, width), 'row')})"
+                else:
+                    out.tile("chunk", f"top // {CHUNK_ROWS}", runs, 0, stage.shape[0])
+                    terms = out.operand(value, (tile.rows, width), "row")
+                    total = f"tl.sum({terms}.reshape({runs}, {CHUNK_ROWS}, {width}), 1)"
                 out.store(
                     name, chunk * columns + column, f"tl.cast({total}, {triton_type(stage.dtype)})"
                 )
 
 
 def render_dot(kernel: Kernel, name: str, target: Target, copies: int) -> Program:
-    return _Dot(kernel, target).write(name, copies)
+    return _Dot(kernel, target, copies).write(name, copies)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 
 from minigrad.codegen.printer import Printer, sum_text
 from minigrad.codegen.program import Program, Target
@@ -31,6 +32,8 @@ _FLOAT_FORMATS = {
         for op in (Op.TRUNC, Op.EXP, Op.LOG, Op.SIN, Op.COS, Op.TANH, Op.ERF)
     },
 }
+# Left to itself, a cast whose result is used again goes one at a time, at an eighth of the rate.
+_TO_BFLOAT16 = 'tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,f,f", [{}], tl.bfloat16, True, 2)'
 _HEADER = """import triton
 import triton.language as tl
 from triton.language.extra import cuda, libdevice
@@ -64,24 +67,38 @@ class TritonPrinter(Printer):
 
     def __init__(self, kernel: Kernel, target: Target) -> None:
         super().__init__(parameter_names(kernel))
-        self.kernel, self.early_start = kernel, target.capability >= 90
-        # For a variable whose tile may cross an edge, the test that it has not.
-        self.guards: dict[str, str] = {}
+        self.kernel, self.target, self.early_start = kernel, target, False
+        self.axes: dict[str, int] = {}  # along which axis of a tile each variable runs
+        self.whole: set[str] = set()  # variables that are a whole tile
+        self.limits: dict[str, int | str] = {}  # for those whose tile may cross an edge
 
-    def wait_for_previous(self) -> None:
+    def wait_for_previous(self, brief: bool) -> None:
+        """Only a `brief` kernel gains by starting early; one that fills the tensor cores loses."""
+        self.early_start = brief and self.target.capability >= 90
         if self.early_start:
             self.line("cuda.gdc_launch_dependents()", "cuda.gdc_wait()")
 
     def tile(self, name: str, start: str, size: int, axis: int, limit: int | str | None) -> None:
         """Defines `name` as `size` indices from `start`, along one axis of a two-axis tile."""
-        indices = f"tl.arange(0, {size})[{'None, :' if axis else ':, None'}]"
-        self.define(name, f"{name} = {indices}" + f" + {start}" * (start != "0"))
+        self.define(name, f"{name} = tl.arange(0, {size})" + f" + {start}" * (start != "0"))
+        self.axes[name] = axis
         if isinstance(limit, str) or (limit is not None and limit % size):
-            self.guards[name] = f"({name} < {limit})"
+            self.limits[name] = limit
 
-    def mask(self, *exprs: Expr) -> str:
-        names = frozenset().union(*(expr.names for expr in exprs))
-        return " & ".join(guard for name, guard in self.guards.items() if name in names)
+    def _spread(self, names: Collection[str]) -> str:
+        """What varies along one axis only is kept as a vector, which Triton loads far better."""
+        axes = {self.axes[name] for name in names if name in self.axes}
+        if len(axes) != 1 or not self.whole.isdisjoint(names):
+            return ""
+        return "[None, :]" if axes.pop() else "[:, None]"
+
+    def __call__(self, expr: Expr) -> str:
+        return super().__call__(expr) + self._spread(expr.names)
+
+    def mask(self, names: Collection[str], flat: bool = False) -> str:
+        """The test that none of the variables `names` is past its edge."""
+        limits = [(name, limit) for name, limit in self.limits.items() if name in names]
+        return " & ".join(f"({n}{'' if flat else self._spread([n])} < {end})" for n, end in limits)
 
     def filled(self, expr: Expr, shape: tuple[int, int]) -> str:
         """The value as a whole tile, even where it does not vary."""
@@ -91,15 +108,15 @@ class TritonPrinter(Printer):
 
     def operand(self, expr: Expr, shape: tuple[int, int], *summed: str) -> str:
         """A whole tile that is zero past the edges of the variables `summed`."""
-        test = " & ".join(self.guards[name] for name in summed if name in self.guards)
+        test = self.mask(summed)
         loaded = expr.sources[0] if expr.op is Op.CAST else expr
         if not test or (loaded.op is Op.LOAD and loaded.names.issuperset(summed)):
             return self.filled(expr, shape)
         zero = f"tl.full((), 0, {triton_type(expr.dtype)})"
         return f"tl.where({test}, {self.filled(expr, shape)}, {zero})"
 
-    def store(self, name: str, index: Expr, value: str, *variables: Expr) -> None:
-        mask = self.mask(index, *variables)
+    def store(self, name: str, index: Expr, value: str) -> None:
+        mask = self.mask(index.names)
         self.line(f"tl.store({name} + {self(index)}, {value}{f', mask={mask}' * bool(mask)})")
 
     def literal(self, expr: Expr) -> str:
@@ -113,11 +130,12 @@ class TritonPrinter(Printer):
         return f"{name} = {self._formula(expr)}"
 
     def _formula(self, expr: Expr) -> str:
-        op, values = expr.op, [self(source) for source in expr.sources]
+        op, flat = expr.op, bool(self._spread(expr.names))
+        values = [Printer.__call__(self, each) if flat else self(each) for each in expr.sources]
         kind, own = expr.sources[-1].dtype, triton_type(expr.dtype)
         if op is Op.LOAD:
             index, mask = expr.sources
-            tests = [self.mask(expr)] + [values[1]] * (mask is not TRUE)
+            tests = [self.mask(expr.names, flat)] + [values[1]] * (mask is not TRUE)
             pointer, test = (
                 f"{self.parameters[expr.arg]} + {values[0]}",
                 " & ".join(filter(None, tests)),
@@ -142,6 +160,8 @@ class TritonPrinter(Printer):
             ):
                 whole = f"tl.where({x} {test}, tl.full((), {edge}, {triton_type(limit)}), {whole})"
             return f"tl.cast({whole}, {own})"
+        if op is Op.CAST and expr.dtype is dtypes.bfloat16 and expr.names & self.whole:
+            return _TO_BFLOAT16.format(*values)
         if op is Op.CAST or op is Op.BITCAST:
             return f"tl.cast({values[0]}, {own}{', bitcast=True' * (op is Op.BITCAST)})"
         if kind.is_float and op in _FLOAT_FORMATS:

@@ -13,8 +13,6 @@ from minigrad.helpers import JIT
 from minigrad.runtime.backend import Graph, Launch
 from minigrad.runtime.devices import Device
 
-CONCURRENT = False
-
 
 def dependencies(steps: Sequence[Step], spans: Mapping[int, tuple[int, int]]) -> list[list[int]]:
     """For each step, the earlier ones that it must wait for, leaving out those implied by others.
@@ -63,11 +61,9 @@ class Replay:
             if not device:
                 self.segments.append(run)
                 continue
-            order = [[i - 1][:i] for i in range(len(run))]
-            order = dependencies(run, spans) if CONCURRENT else order
             launches = [
                 Launch(step.program, self._pointers(step), after)
-                for step, after in zip(run, order, strict=True)
+                for step, after in zip(run, dependencies(run, spans), strict=True)
                 if step.program
             ]
             graph = Device[device].graph(launches)

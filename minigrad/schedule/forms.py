@@ -21,9 +21,18 @@ from minigrad.helpers import ceil_div
 from minigrad.ir import attention
 from minigrad.ir.index import stride_of, variable
 from minigrad.ir.lower import Lowering
-from minigrad.ir.node import Node, accumulator, identity_of, inverse, positions, resized, toposort
+from minigrad.ir.node import (
+    Node,
+    accumulator,
+    concatenate,
+    identity_of,
+    inverse,
+    positions,
+    resized,
+    toposort,
+)
 from minigrad.ir.ops import VIEWS, Op
-from minigrad.ir.simplify import lift_dot, rewrite
+from minigrad.ir.simplify import lift_dot, rewrite, without_reshapes
 from minigrad.schedule.packed import VECTOR, place_unpacking, unpacking_of
 from minigrad.schedule.target import Target
 from minigrad.schedule.tiles import choose_splits
@@ -47,6 +56,8 @@ def to_forms(roots: Sequence[Node], target_of: Callable[[str], Target]) -> list[
             # Memory order, not the view's, decides between summing rows and summing columns.
             axes = [source.arg[axis] for axis in node.arg[1]]
             return source.sources[0].reduce(node.arg[0], axes).permute(source.arg)
+        if node.op is Op.SCATTER and target_of(node.device).kind == "cuda":
+            return _few_rows(node)
         return lift_dot(node, original)
 
     roots = rewrite(roots, expand)
@@ -140,6 +151,20 @@ def _attention(node: Node, target: Target) -> Node | None:
     return result.cast(node.dtype).reshape(node.shape)
 
 
+def _few_rows(node: Node) -> Node | None:
+    """Many rows added into a tiny table are column sums: atomic adds would wait on one another."""
+    if node.arg is not Op.ADD or len(node.shape) != 2 or node.shape[0] > 4:
+        return None
+    base, values, rows, columns = node.sources
+    if values.size < 64 * node.size or values.shape[-1] != node.shape[1] or columns.op is not Op.EXPAND:
+        return None
+    along = columns.sources[0]
+    if without_reshapes(along).op is not Op.IOTA or not along.size == along.shape[-1] == node.shape[1]:
+        return None
+    chosen = (rows.equals(row).where(values, 0) for row in range(node.shape[0]))
+    return base + concatenate([each.reshape((values.size // along.size, along.size)).sum(0) for each in chosen], 0)
+
+
 def _strides(node: Node) -> list[int | None]:
     """How far apart each axis's elements are in whatever `node` is a view of."""
     inner = node
@@ -165,16 +190,19 @@ def _summed_product(node: Node) -> Node:
 
 
 def _aligned(operand: Node) -> Node:
-    """A copy with padded rows, if misaligned ones would keep a GPU from loading 16 bytes at once."""
+    """A padded or transposed copy, if the tensor cores could not be fed from it as it is."""
     strides, unit = _strides(operand), 16 // operand.dtype.itemsize
     if None in strides or 1 not in strides[1:] or operand.shape[0] > 1 and not strides[0]:
         return operand
-    if all(stride == 1 or (stride or 0) % unit == 0 for stride in strides):
+    # Tensor cores can transpose only two-byte elements.
+    along_depth = strides[2] == 1 or operand.dtype.itemsize > 2
+    aligned = all(stride == 1 or (stride or 0) % unit == 0 for stride in strides)
+    if aligned and along_depth == (strides[2] == 1):
         return operand
-    rows = operand if strides[2] == 1 else operand.swap()
+    rows = operand if along_depth else operand.swap()
     length = rows.shape[2]
     rows = rows.pad_axis(2, 0, -length % 64).mark(Op.CONTIGUOUS).slice_axis(2, range(length))
-    return rows if strides[2] == 1 else rows.swap()
+    return rows if along_depth else rows.swap()
 
 
 def _dot(node: Node, order: Sequence[int], target: Target) -> Node:

@@ -130,10 +130,11 @@ class Kernel:
     def nbytes(self) -> int:
         """Each element read or written counts once."""
         written = sum(min(n.size, loop_size(n)) * n.dtype.itemsize for n in self.outputs)
-        wanted = dict.fromkeys(self.body, 0) | {stage: loop_size(stage) for stage in self.stages}
+        wanted = dict.fromkeys(self.body, 0)
         for node in reversed(self.body):
             tiled = node.op in (Op.MATMUL, Op.ATTENTION)
             for source in read_sources(node) if node not in self.inputs else ():
-                more = source.size if tiled else wanted[node]
+                more = loop_size(node) if node in self.stages else wanted[node]
+                more = source.size if tiled else more
                 wanted[source] = min(source.size, wanted[source] + more)
         return written + sum(wanted[node] * node.dtype.itemsize for node in self.inputs)

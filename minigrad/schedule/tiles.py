@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from minigrad.helpers import ceil_div
+from minigrad.helpers import ALLOW_TF32, ceil_div
 from minigrad.schedule.target import Target
 
 
@@ -47,10 +47,14 @@ def _time(tile: Tile, shape: tuple[int, int, int, int], itemsize: int, target: T
     return ceil_div(count, target.processors) * (step * depth + finish) + _TILE_START
 
 
+def one_pass(itemsize: int) -> bool:
+    """Otherwise float32 operands are split in two, in registers, and multiplied three times."""
+    return itemsize == 2 or bool(ALLOW_TF32)
+
+
 def _candidates(itemsize: int, target: Target) -> list[Tile]:
-    # float32 operands are split into several parts in registers, which leaves room for less.
-    roomy = itemsize == 2 and target.capability >= 90
-    return [tile for tile in TILES if roomy or tile.columns <= 128]
+    widest = 64 if not one_pass(itemsize) else 256 if target.capability >= 90 else 128
+    return [tile for tile in TILES if tile.columns <= widest]
 
 
 def choose_tile(shape: tuple[int, int, int, int], itemsize: int, target: Target) -> Tile:

@@ -167,6 +167,8 @@ def _inline_assembly(asm, constraints, args, dtype, is_pure, pack):
     """Knows the approximate float32 functions, taken as exact, and waits between kernels."""
     if "griddepcontrol" in asm:
         return tl.full((), 0, dtype)
+    if asm == "cvt.rn.bf16x2.f32 $0, $2, $1;":
+        return args[0].to(tl.bfloat16)
     if match := re.fullmatch(r"\s*(\w+)\.approx(\.ftz)?\.f32 \$0, \$1(, \$2)?;\s*", asm):
         return _elementwise((_LIBDEVICE | _INSTRUCTIONS)[match[1]], *args)
     raise NotImplementedError(f"the emulator cannot run the inline assembly {asm!r}")
