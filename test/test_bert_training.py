@@ -108,10 +108,14 @@ def test_two_hundred_mixed_precision_steps_follow_pytorch_and_resume(start, dtyp
     for number, batch in enumerate(batches):
         torch_optimizer.param_groups[0]["lr"] = 1e-4 * min((number + 1) / 20, (200 - number) / 180)
         torch_optimizer.zero_grad()
-        (loss := torch_loss(theirs, batch)).backward()
+        # bfloat16 alone moves PyTorch's early losses by 1%, so it is compared like with like.
+        with torch.autocast(torch_device(), torch.bfloat16, enabled=dtype == "bfloat16"):
+            loss = torch_loss(theirs, batch)
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
         torch_optimizer.step()
         expected.append(loss.item())
+    print(f"largest gap: {np.abs(np.divide(ours, expected) - 1).max():.2%}")
     np.testing.assert_allclose(ours, expected, rtol=0.01)
     assert np.mean(ours[-20:]) < 0.9 * np.mean(ours[:20])
     # Not exactly equal everywhere: a GPU adds the embeddings' gradients in no fixed order.
