@@ -8,8 +8,9 @@ from typing import Any
 
 from minigrad.engine.cell import Cell
 from minigrad.engine.execute import SCALAR_BYTES, write_scalars
+from minigrad.engine.lead import Lead, leading_steps
 from minigrad.engine.plan import place_temporaries
-from minigrad.engine.realize import realize, release, uninterrupted
+from minigrad.engine.realize import Schedule, realize, release, uninterrupted
 from minigrad.engine.recording import Recording
 from minigrad.engine.replay import Replay
 from minigrad.engine.scalars import Draw, Variable, random_stream
@@ -24,6 +25,7 @@ class Capture:
         self,
         recording: Recording,
         inputs: Sequence[Cell],
+        paths: Sequence[tuple[Any, ...]],
         variables: Sequence[Variable],
         outputs: Sequence[Cell],
         arenas: dict[str, Buffer],
@@ -71,7 +73,12 @@ class Capture:
         for slot, (device, offset) in places.items():
             addresses[slot] = arenas[device].address + offset
             spans[slot] = (addresses[slot], addresses[slot] + temporaries[slot][1])
-        self.replay = Replay(recording.steps, addresses, spans)
+        late = {*recording.scalars, *(slot for slot, *_ in self.outputs)}
+        leading = leading_steps(recording.steps, temporaries, late)
+        self.replay = Replay(recording.steps, addresses, spans, leading)
+        arguments = zip(self.input_slots, paths, inputs, strict=True)
+        found = {slot: (path, c.node.buffer) for slot, path, c in arguments if slot is not None}
+        self.lead = Lead(self.replay.leading, addresses, found) if leading else None
 
     def is_stale(self) -> bool:
         """Whether a tensor that it reads has been replaced, so that it can never apply again."""
@@ -103,7 +110,13 @@ class Capture:
         position = start.position + origin.position - self.first_draw.position
         return Draw(start.seeding, start.seed, position).key
 
-    def __call__(self, inputs: Sequence[Cell], variables: Sequence[Variable]) -> list[Cell]:
+    def __call__(
+        self,
+        inputs: Sequence[Cell],
+        variables: Sequence[Variable],
+        started: tuple[dict[int, int], int] | None = None,
+    ) -> list[Cell]:
+        """`started` has the pointers that `lead` was given, and `Schedule.runs` at that time."""
         written = [cell for reference in self.written if (cell := reference()) is not None]
         written += [inputs[place] for place in self.written_inputs]
         state: list[Any] = [reference() for reference in self.state]
@@ -134,7 +147,10 @@ class Capture:
                 for block in self.blocks.values():
                     write_scalars(block, values)
             self.replay.rebind(moved)
-            self.replay.run()
+            # Any schedule that ran since the lead started may have changed what it read.
+            pointers, runs = started or ({}, -1)
+            same = [self.replay.addresses[slot] for slot in pointers] == list(pointers.values())
+            self.replay.run(started=same and runs == Schedule.runs)
             for cell in watched:
                 cell.renew()
             for reference, gradient in self.gradients_set:

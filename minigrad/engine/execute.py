@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +24,7 @@ SCALAR_BYTES = 16  # Triton is told that every pointer is a multiple of this
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """One launch, copy or call. `slots` has the buffers that it writes, then those that it reads."""
+    """One launch, copy or call. `slots` has the buffers that it writes, then those it reads."""
 
     name: str
     device: str
@@ -45,13 +46,13 @@ def read_node(node: Node, address: int) -> np.ndarray:
     return array
 
 
-def interpret(kernel: Kernel, written: Sequence[int], read: Sequence[int]) -> list[np.ndarray]:
-    """What `kernel` should store, according to the NumPy interpreter."""
+def operands(kernel: Kernel, written: Sequence[int], read: Sequence[int]) -> dict[Node, np.ndarray]:
+    """What the NumPy interpreter needs to work out what `kernel` should store."""
     known = {node: read_node(node, at) for node, at in zip(kernel.inputs, read, strict=True)}
     for node, address in zip(kernel.outputs, written, strict=True):
         if node.op is Op.SCATTER:  # it works in place, on memory that already holds its base
             known[node.sources[0]] = read_node(node, address)
-    return evaluate(kernel.outputs, known)
+    return known
 
 
 def _run(step: Step, pointers: Sequence[int]) -> None:
@@ -65,7 +66,8 @@ def _run(step: Step, pointers: Sequence[int]) -> None:
         where = dict(zip(kernel.inputs, read, strict=True))
         node.arg[0].launch(backend, written[0], [where[source] for source in node.sources])
         return
-    for address, value in zip(written, interpret(kernel, written, read), strict=True):
+    values = evaluate(kernel.outputs, operands(kernel, written, read))
+    for address, value in zip(written, values, strict=True):
         backend.write(address, np.ascontiguousarray(value))
 
 
@@ -112,9 +114,8 @@ def run_steps(steps: Sequence[Step], addresses: Sequence[int]) -> None:
 
 
 def write_scalars(buffer: Buffer, values: Sequence[int]) -> None:
-    block = np.zeros((len(values), SCALAR_BYTES // 8), np.int64)
-    block[:, 0] = values
-    buffer.backend.write(buffer.address, block)
+    block = struct.pack(f"q{SCALAR_BYTES - 8}x" * len(values), *values)
+    buffer.backend.write(buffer.address, np.frombuffer(block, np.uint8))
 
 
 def scalar_addresses(scalars: Sequence[tuple[str, int]]) -> tuple[list[Buffer], list[int]]:

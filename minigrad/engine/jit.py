@@ -13,8 +13,10 @@ from typing import Any, NamedTuple
 from minigrad.engine.arguments import Identity, describe, map_leaves
 from minigrad.engine.capture import Capture
 from minigrad.engine.cell import Cell, Handle, active, lock, recorded_by
-from minigrad.engine.realize import realize
+from minigrad.engine.lead import path_to
+from minigrad.engine.realize import Schedule, realize
 from minigrad.engine.recording import JitError, Recording
+from minigrad.engine.replay import stepwise
 from minigrad.engine.scalars import Symbol
 from minigrad.helpers import ALLOW_TF32, DEFAULT_FLOAT, FUSE, JIT, QUANT_KERNEL
 from minigrad.ir.node import Node, toposort
@@ -76,6 +78,8 @@ class _Call:
         """The memory that the call reads each tensor from."""
         realize([tensor._cell for tensor in self.tensors if not tensor._view or not copy_views])
         dense: Any = {id(t): t for t in self.tensors if t._view and copy_views}
+        if not dense:
+            return [tensor._cell for tensor in self.tensors]
         dense = {number: tensor._dense() for number, tensor in dense.items()}
         realize(dense.values())
         return [dense.get(id(tensor), tensor._cell) for tensor in self.tensors]
@@ -116,6 +120,7 @@ class TinyJit:
         self._arenas: dict[str, Buffer] = {}
         # Views are passed as copies, so that every slice shares a capture, until one is written.
         self._writes_views = False
+        self._likely: Capture | None = None
         self._misses = 0
         self.cnt = 0
 
@@ -129,6 +134,11 @@ class TinyJit:
         if not JIT or active.recording:
             return self.function(*args, **kwargs)
         with lock:
+            # The capture that served the last two calls will most likely serve this one.
+            likely, self._likely = self._likely, None
+            lead = likely and likely.lead
+            pointers = lead.start((args, kwargs)) if lead and not stepwise() else None
+            started = None if pointers is None else (pointers, Schedule.runs)
             call = _Call(self, args, kwargs)
             signature = call.signature()
             self.cnt += 1
@@ -136,7 +146,9 @@ class TinyJit:
                 if entry.signature == signature and entry.capture.applies(call.variables):
                     if not entry.capture.is_stale():
                         self._misses = min(self._misses, 0)
-                        return self._replay(entry, call)
+                        return self._replay(
+                            entry, call, started if entry.capture is likely else None
+                        )
             self._note_miss(signature)
             return self._record(call, capturing=signature in self._seen)
 
@@ -154,10 +166,12 @@ class TinyJit:
             name = getattr(self, "__name__", "a function")
             warnings.warn(f"TinyJit cannot replay {name}: {cause}", RuntimeWarning, stacklevel=3)
 
-    def _replay(self, entry: _Entry, call: _Call) -> Any:
-        if entry is not self._entries[0]:
+    def _replay(self, entry: _Entry, call: _Call, started: Any) -> Any:
+        if entry is self._entries[0]:
+            self._likely = entry.capture
+        else:
             self._entries = [entry, *(each for each in self._entries if each is not entry)]
-        outputs = entry.capture(call.cells(not self._writes_views), call.variables)
+        outputs = entry.capture(call.cells(not self._writes_views), call.variables, started)
         return self._fill(entry.result, entry.gradients, call, outputs)
 
     @staticmethod
@@ -198,7 +212,10 @@ class TinyJit:
         if capturing:
             current = [entry for entry in self._entries if not entry.capture.is_stale()]
             self._entries = current[: _MOST_CAPTURES - 1]
-            capture = Capture(recording, inputs, call.variables, outputs, self._arenas)
+            paths = [path_to(tensor, (call.args, call.kwargs)) for tensor in call.tensors]
+            capture = self._likely = Capture(
+                recording, inputs, paths, call.variables, outputs, self._arenas
+            )
             self._entries.insert(0, _Entry(signature, capture, result, gradients))
         return self._fill(result, gradients, call, outputs)
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import contextlib
 import math
-import signal
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, ClassVar
 
 from minigrad.engine.cell import Cell, active, holder, lazy_readers, lock, recorded_by, stored_cells
 from minigrad.engine.execute import Step, run_steps, scalar_addresses
@@ -61,6 +61,8 @@ def _unseen_sources(node: Node, seen: dict[Node, int]) -> Any:
 class Schedule(list[Step]):
     """The steps that compute some cells, bound to buffers. It can be run any number of times."""
 
+    runs: ClassVar[int] = 0  # of any schedule
+
     def __init__(self, wanted: list[Cell]) -> None:
         self.cells, order = _gather(wanted)
         structure, stored, variables = outline(order, [(c.node, c.home) for c in self.cells])
@@ -97,6 +99,7 @@ class Schedule(list[Step]):
     def run(self) -> None:
         addresses, held = self.bind()
         with uninterrupted() if self.plan.overwrites else contextlib.nullcontext():
+            Schedule.runs += 1
             run_steps(self, addresses)
             self.commit()
         del held
@@ -104,21 +107,25 @@ class Schedule(list[Step]):
             active.recording.record(self)
 
 
-@contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Holds Ctrl-C back, since stopping halfway through in-place updates would corrupt them."""
-    previous = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(previous):
-        yield
-        return
-    caught: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *details: caught.append(details))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)
-    if caught:
-        previous(*caught[0])
+class uninterrupted:
+    """Holds Ctrl-C back, since stopping halfway through in-place updates would corrupt them.
+
+    Every replay passes here, and `signal`'s wrappers cost several times as much as `_signal`.
+    """
+
+    def __enter__(self) -> None:
+        self.caught: list[Any] = []
+        self.previous = _signal.getsignal(_signal.SIGINT)
+        if callable(self.previous) and threading.current_thread() is threading.main_thread():
+            _signal.signal(_signal.SIGINT, lambda *details: self.caught.append(details))
+        else:
+            self.previous = None
+
+    def __exit__(self, kind: object, *rest: object) -> None:
+        if self.previous:
+            _signal.signal(_signal.SIGINT, self.previous)
+        if self.caught and kind is None:
+            self.previous(*self.caught[0])
 
 
 # Schedules handed out and not yet run. Their cells count as stored, so any other work runs them.
@@ -134,6 +141,15 @@ def run_owed() -> None:
             del _owed[0]
 
 
+# What a debugging check found. It waits for the schedule's end, so that no update is half done.
+findings: list[Exception] = []
+
+
+def raise_finding() -> None:
+    if findings:
+        raise findings.pop().with_traceback(None)
+
+
 def _unrealized(cells: Iterable[Cell]) -> list[Cell]:
     stored = (part for cell in cells for part in stored_cells(cell))
     return list(dict.fromkeys(cell for cell in stored if not cell.realized))
@@ -144,6 +160,7 @@ def realize(cells: Iterable[Cell]) -> None:
         run_owed()
         if wanted := _unrealized(cells):
             Schedule(wanted).run()
+        raise_finding()
 
 
 def release(cells: list[Cell]) -> list[Cell]:
@@ -180,3 +197,4 @@ def run_schedule(schedule: Schedule, var_vals: Any = None, do_update_stats: bool
                 for cell in watched:
                     cell.renew()
         schedule.ahead = False
+        raise_finding()

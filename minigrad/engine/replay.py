@@ -45,13 +45,23 @@ def dependencies(steps: Sequence[Step], spans: Mapping[int, tuple[int, int]]) ->
     return result
 
 
+def stepwise() -> bool:
+    return execute.observed() or JIT.value == 2
+
+
 class Replay:
     """Each run of kernels on one device is a graph. Copies and calls run between the graphs."""
 
     def __init__(
-        self, steps: list[Step], addresses: list[int], spans: Mapping[int, tuple[int, int]]
+        self,
+        steps: list[Step],
+        addresses: list[int],
+        spans: Mapping[int, tuple[int, int]],
+        leading: int = 0,
     ) -> None:
-        self.steps, self.addresses = steps, addresses
+        """The first `leading` steps stay out of the graphs, so that they can be started early."""
+        self.steps, self.addresses, self.leading = steps, addresses, steps[:leading]
+        steps = steps[leading:]
         self.segments: list[Graph | list[Step]] = []
         self.uses: dict[int, list[tuple[Graph, int, Step]]] = defaultdict(list)
         graphed = [step for step in steps if step.program]
@@ -84,10 +94,15 @@ class Replay:
         for graph, position, step in dict.fromkeys(stale):
             graph.rebind(position, self._pointers(step))
 
-    def run(self) -> None:
-        if execute.observed() or JIT.value == 2:
+    def run(self, started: bool = False) -> None:
+        if stepwise():
             execute.run_steps(self.steps, self.addresses)
             return
+        if started:
+            for step in self.leading:
+                execute.count(1, step.operations, step.nbytes)
+        elif self.leading:
+            execute.run_steps(self.leading, self.addresses)
         for segment in self.segments:
             if isinstance(segment, list):
                 execute.run_steps(segment, self.addresses)

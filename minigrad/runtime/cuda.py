@@ -18,6 +18,7 @@ import numpy as np
 from minigrad.codegen.program import Program, Target
 from minigrad.runtime.allocator import Allocator
 from minigrad.runtime.backend import Backend, Graph, Launch
+from minigrad.runtime.buffer import Buffer
 from minigrad.runtime.cuda_compiler import Cubin, CUDACompiler, nvrtc_version, triton_version
 from minigrad.runtime.cuda_driver import INSTALL_ADVICE, Driver, Handle, KernelCall
 from minigrad.runtime.errors import CompileError, DeviceError
@@ -84,7 +85,7 @@ class CUDABackend(Backend):
         idle_limit = self.memory_info()[1] // 4
         self.allocator = Allocator(name, driver.allocate, self._free, self.memory_info, idle_limit)
         self._kernels = Loader(CUDACompiler(capability), self._load)
-        self._arguments = _Arguments()
+        self._arguments, self._scratch = _Arguments(), Buffer(self, 0)
 
     def memory_info(self) -> tuple[int, int]:
         """The free and the total bytes. What the allocator has cached does not count as free."""
@@ -170,15 +171,14 @@ class CUDABackend(Backend):
     def launch(self, program: Program, addresses: Sequence[int]) -> None:
         if 0 in program.grid:
             return
-        nbytes = self.scratch_bytes(program)
-        scratch = self.allocate(nbytes) if nbytes else 0
+        # Single launches never overlap, so they all share one scratch.
+        if (nbytes := self.scratch_bytes(program)) > self._scratch.nbytes:
+            self._scratch = Buffer(self, nbytes)
+        scratch = self._scratch
         try:
-            self.driver.launch(self.bind(program, addresses, scratch))
+            self.driver.launch(self.bind(program, addresses, scratch.address if nbytes else 0))
         except DeviceError as error:
             raise DeviceError(f"cannot launch {_describe(program)}: {error}") from None
-        finally:
-            if scratch:
-                self.release(scratch, nbytes)
 
     def graph(self, launches: Sequence[Launch]) -> Graph:
         self.prepare([launch.program for launch in launches])

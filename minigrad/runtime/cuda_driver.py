@@ -66,7 +66,7 @@ class Driver:
         )
 
     def _check(self, function: Callable[..., Any], result: tuple[Any, ...]) -> Any:
-        if status := result[0].value:
+        if status := int(result[0]):
             meaning = (self.api.cuGetErrorString(result[0])[1] or b"unknown").decode()
             raise DeviceError(f"{function.__name__}: {meaning} ({result[0].name}, {status})")
         return result[-1] if len(result) <= 2 else result[1:]
