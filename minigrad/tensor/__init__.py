@@ -11,8 +11,8 @@ from typing import Any, NoReturn, Self, overload
 
 import numpy as np
 
-from minigrad.engine.cell import Handle, PackedCell
 from minigrad.dtype import DTypeLike, dtypes, to_dtype
+from minigrad.engine.cell import Handle, PackedCell
 from minigrad.ir import packed
 from minigrad.ir.node import Shape
 from minigrad.ir.ops import Op
