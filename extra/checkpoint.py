@@ -31,6 +31,18 @@ def find_weights(folder: Path, base_name: str | None = None) -> Path:
     raise FileNotFoundError(f"{folder} has no weights file ({', '.join(_SUFFIXES)})")
 
 
+def find_gguf(path: Path) -> Path | None:
+    """The file, if `path` is a GGUF file or a folder with no other kind of model."""
+    if not path.is_dir():
+        return path if path.suffix.lower() == ".gguf" else None
+    if any(each.suffix in _SUFFIXES for each in path.iterdir()):
+        return None
+    found = sorted(each.name for each in path.iterdir() if each.suffix.lower() == ".gguf")
+    if len(found) > 1:
+        raise CheckpointError(f"{path} has several GGUF files; name one of: {', '.join(found)}")
+    return path / found[0] if found else None
+
+
 def _read_file(path: Path) -> dict[str, LazyArray]:
     if path.suffix in _SUFFIXES[1:]:
         from minigrad.nn.torch_file import read_torch

@@ -51,3 +51,11 @@ def perplexity(losses: Sequence[float]) -> float:
             f"the loss is {mean}: the model's weights are damaged, or overflow its dtype"
         )
     return math.exp(mean) if mean < 700 else math.inf
+
+
+def word_perplexity(
+    losses: Sequence[float], windows: np.ndarray, decode: Callable[[list[int]], str]
+) -> float:
+    """The same loss shared among the words predicted, so that tokenizers can be compared."""
+    words = sum(len(decode(window[1:].tolist()).split()) for window in windows)
+    return perplexity([math.fsum(losses) * (windows.shape[1] - 1) / max(words, 1)])

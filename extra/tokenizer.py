@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from extra import chat_template, hub
+from extra.checkpoint import find_gguf
 from minigrad.helpers import atomic_write
 
 _SETTINGS_FILES = ("special_tokens_map.json", "tokenizer_config.json")
@@ -42,7 +43,7 @@ class Tokenizer(ABC):
     eos_token: str | None = None
     chat_template: str | None = None
     customary_template: str | None = None  # for a chat with a model that brings no template
-    _files: Mapping[str, Path] = {}  # that it was read from, by their standard names
+    _files: Mapping[str, Path | bytes] = {}  # that it was read from, by their standard names
 
     @abstractmethod
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
@@ -57,7 +58,11 @@ class Tokenizer(ABC):
     @staticmethod
     def from_pretrained(source: str | os.PathLike[str]) -> Tokenizer:
         """The tokenizer of a Hugging Face name, a folder, or a file in that folder."""
+        from extra.gguf_tokenizer import read_gguf_tokenizer
+
         path = hub.resolve(source, weights=False)
+        if (gguf := find_gguf(path)) and (embedded := read_gguf_tokenizer(gguf)):
+            return embedded
         folder = path if path.is_dir() else path.parent
         settings: dict[str, Any] = {}
         for name in _SETTINGS_FILES:
@@ -85,9 +90,9 @@ class Tokenizer(ABC):
         target = Path(folder).expanduser()
         target.mkdir(parents=True, exist_ok=True)
         for name, source in self._files.items():
-            if source.is_file():
+            if isinstance(source, bytes) or source.is_file():
                 with atomic_write(target / name) as file:
-                    file.write(source.read_bytes())
+                    file.write(source if isinstance(source, bytes) else source.read_bytes())
 
     @property
     def stop_ids(self) -> list[int]:

@@ -11,9 +11,10 @@ from extra.generation import DEFAULT_NEW_TOKENS
 from extra.hub import resolve
 from extra.models.llama import LlamaForCausalLM
 from extra.tokenizer import Tokenizer
+from minigrad.quant.api import quantize_, to_config
 
 
-def add_model_arguments(parser: ArgumentParser) -> None:
+def add_model_arguments(parser: ArgumentParser, quant: bool = True) -> None:
     parser.add_argument("model", metavar="MODEL", help="a Hugging Face name, a folder or a file")
     parser.add_argument(
         "--dtype",
@@ -22,13 +23,20 @@ def add_model_arguments(parser: ArgumentParser) -> None:
         metavar="{float32,float16,bfloat16}",
         help="default: the checkpoint's on a GPU, float32 on a CPU",
     )
+    if quant:
+        examples = "int4, int8, hqq4, rtn5:g32"
+        parser.add_argument("--quant", metavar="SPEC", help=f"quantize while loading: {examples}")
 
 
 def load(arguments: Namespace) -> tuple[LlamaForCausalLM, Tokenizer]:
-    """The model, whose weights are not read yet, and its tokenizer."""
+    """The model, whose weights are read only if they must be quantized, and its tokenizer."""
+    quant = None if arguments.quant is None else to_config(arguments.quant)
     path = resolve(arguments.model)
     model = LlamaForCausalLM.from_pretrained(path, dtype=arguments.dtype)
-    return model, Tokenizer.from_pretrained(path)
+    tokenizer = Tokenizer.from_pretrained(path)
+    if quant:
+        quantize_(model, quant)
+    return model, tokenizer
 
 
 def add_sampling_arguments(parser: ArgumentParser) -> None:

@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 
 from extra.commands import options
 from extra.hub import read_text
-from extra.perplexity import perplexity, split_windows, window_losses
+from extra.perplexity import perplexity, split_windows, window_losses, word_perplexity
 from extra.token_ids import host_ids
 
 
@@ -25,6 +25,8 @@ def run(arguments: Namespace) -> None:
     ids = tokenizer.encode(text, add_special_tokens=False)
     windows = split_windows(ids, arguments.seq_len, arguments.windows, arguments.skip)
     windows = host_ids("the tokenized text", windows, model.config.vocab_size)
-    result = perplexity(window_losses(model, windows, model.device, progress=True))
+    losses = window_losses(model, windows, model.device, progress=True)
+    result, by_word = perplexity(losses), word_perplexity(losses, windows, tokenizer.decode)
     print(f"windows: {len(windows)} of {arguments.seq_len} tokens")
+    print(f"per word: {by_word:.3f}")
     print(f"perplexity: {result:.3f}")

@@ -206,9 +206,12 @@ class LlamaForCausalLM(Generative):
             quantize_(model, quant)
         return model
 
-    def save_pretrained(self, folder: Source) -> None:
-        """Writes config.json and model.safetensors, which transformers can load too."""
-        save_checkpoint(self, Path(folder).expanduser())
+    def save_pretrained(self, folder: Source, *, format: str = "minigrad") -> None:
+        """Writes config.json and model.safetensors, which transformers can load too.
+
+        For quantized weights that holds only with `format="gptq"`.
+        """
+        save_checkpoint(self, Path(folder).expanduser(), format)
 
     @property
     def dtype(self) -> DType:

@@ -13,10 +13,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from extra.checkpoint import read_weights
+from extra.checkpoint import find_gguf, read_weights
 from extra.hub import Source, read_json, resolve
 from extra.models.llama_config import LlamaConfig
+from extra.models.llama_gguf import read_llama_gguf
 from extra.models.llama_meta import read_meta
+from extra.quantized_checkpoint import (
+    OWN_SETTINGS,
+    base_name,
+    export_gptq,
+    join_layers,
+    read_settings,
+)
 from minigrad import Device, Tensor, nn
 from minigrad.dtype import DType, dtypes
 from minigrad.helpers import atomic_write, dedup
@@ -41,6 +49,9 @@ class Checkpoint:
         """A GPU runs a model in the precision that it was saved in, and a CPU in float32."""
         if not Device.canonicalize(device).startswith("CUDA"):
             return dtypes.default_float
+        return self.saved_dtype()
+
+    def saved_dtype(self) -> DType:
         norm = self.weights.get("model.norm.weight")
         name = self.settings.get("dtype") or self.settings.get("torch_dtype")
         return _FLOATS.get(str(name or (norm and norm.dtype.name)), dtypes.default_float)
@@ -50,14 +61,18 @@ def open_checkpoint(source: Source) -> Checkpoint:
     """Reads the config and the weights' headers from a Hugging Face name, a folder or a file."""
     path = resolve(source)
     folder = path if path.is_dir() else path.parent
+    if gguf := find_gguf(path):
+        return Checkpoint(*read_llama_gguf(gguf), folder, {"dtype": "float16"})
     asks_for_meta = path.name.startswith(("consolidated.", "params.json"))
     if (folder / "params.json").is_file():
         if asks_for_meta or not (folder / "config.json").is_file():
             return Checkpoint(*read_meta(folder), folder, {})
     config, settings = _read_config(folder)
+    packing = read_settings(folder, settings)
+    stored = read_weights(folder if path.name == "config.json" else path, base_name(packing))
     weights = {
         f"model.{name}" if name.startswith(("embed_tokens.", "layers.", "norm.")) else name: array
-        for name, array in read_weights(folder if path.name == "config.json" else path).items()
+        for name, array in join_layers(stored, packing).items()
         if not name.endswith("rotary_emb.inv_freq")
     }
     if config.num_hidden_layers > len(weights):  # before so many layers are built
@@ -137,17 +152,36 @@ def _fill(tensor: Tensor, name: str, left: dict[str, LazyArray]) -> None:
         )
     if "float" not in array.dtype.name:
         raise CheckpointError(f"{name} is {array.dtype} in the checkpoint, not a float type")
-    tensor.replace(array.tensor(tensor.dtype, tensor.device))
+    # A packed weight is repacked now, so that only one is ever in memory in both layouts.
+    tensor.replace(array.tensor(tensor.dtype, tensor.device)).realize()
 
 
-def save_checkpoint(model: LlamaForCausalLM, folder: Path) -> None:
+def save_checkpoint(
+    model: LlamaForCausalLM, folder: Path, form: str = "minigrad", source: Checkpoint | None = None
+) -> None:
+    """`form` is that of quantized weights. The others are copied from `source`, if it is given."""
+    if form not in ("minigrad", "gptq"):
+        raise ValueError(f"the format {form!r} is not supported, only minigrad, gptq")
     weights, settings = get_state_dict(model), model.config.to_dict()
     settings["tie_word_embeddings"] = weights[HEAD] is weights[EMBEDDING]
     if settings["tie_word_embeddings"]:
         del weights[HEAD]
-    settings["dtype"] = settings["torch_dtype"] = model.dtype.name
+    dtype = source.saved_dtype() if source else model.dtype
+    settings["dtype"] = settings["torch_dtype"] = dtype.name
+    floats = [name for name, weight in weights.items() if weight.dtype in dtypes.floats]
+    if source:
+        weights |= {name: source.weights[name] for name in floats}
+    if form == "gptq":
+        weights, settings["quantization_config"] = export_gptq(weights)
+    elif len(floats) < len(weights):
+        settings["quantization_config"] = OWN_SETTINGS
     text = json.dumps(settings, indent=2, default=lambda number: number.item())
     folder.mkdir(parents=True, exist_ok=True)
     safe_save(weights, folder / "model.safetensors", {"format": "pt"})
     with atomic_write(folder / "config.json") as file:
         file.write(f"{text}\n".encode())
+    if form == "gptq":
+        with atomic_write(folder / "quantize_config.json") as file:
+            file.write(json.dumps(settings["quantization_config"], indent=2).encode())
+    else:
+        (folder / "quantize_config.json").unlink(missing_ok=True)  # it would outrank config.json

@@ -50,6 +50,7 @@ class LlamaConfig:
     rms_norm_eps: float = 1e-6
     rope_theta: float = 10000.0
     rope_scaling: dict[str, Any] | None = None
+    rope_divisors: list[float] | None = None  # of each frequency, as a GGUF file may have them
     tie_word_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False
@@ -103,6 +104,13 @@ class LlamaConfig:
                 _require_known("layer type", kind, ("full_attention", "sliding_attention"))
 
     def _check_rope(self) -> None:
+        if (divisors := self.rope_divisors) is not None:
+            if not isinstance(divisors, list) or len(divisors) != self.head_dim // 2:
+                raise ValueError(
+                    f"RoPE has {self.head_dim // 2} frequencies, and needs a divisor for each"
+                )
+            for divisor in divisors:
+                _require_positive("a divisor of RoPE's frequencies", divisor, whole=False)
         scaling = self.rope_scaling or {}
         if not isinstance(scaling, Mapping):
             raise ValueError(f"rope_scaling must be an object, not {scaling!r}")
@@ -129,6 +137,7 @@ class LlamaConfig:
         """Radians per position for each pair, rounded to float32 where training rounded them."""
         exponents = np.arange(0, self.head_dim, 2, dtype=np.float32) / self.head_dim
         frequencies = 1 / (self.rope_theta ** exponents.astype(np.float64)).astype(np.float32)
+        frequencies /= np.array(self.rope_divisors or 1, np.float32)
         if (scaling := self.rope_scaling) is None:
             return frequencies
         kept: Any = 0  # how much of a frequency escapes the scaling
@@ -174,8 +183,9 @@ class LlamaConfig:
         settings["architectures"] = [f"{ARCHITECTURES[settings['model_type']]}ForCausalLM"]
         if self.model_type == "qwen2":
             settings |= {"use_sliding_window": bool(self.sliding_window), "max_window_layers": 0}
-        if self.layer_types is None:
-            del settings["layer_types"]
+        for name in ("layer_types", "rope_divisors"):
+            if settings[name] is None:
+                del settings[name]
         return settings
 
 

@@ -22,11 +22,13 @@ from minigrad.tensor import Tensor
 METADATA_KEY, VERSION = "minigrad.quantized", 1
 
 
-def from_codes(dtype: QuantizedDType, codes: Tensor, inputs: int = 0, **tables: Tensor) -> Tensor:
-    """A quantized tensor from a matrix of whole numbers, which with `order` may be wider than `inputs`."""
+def from_codes(
+    dtype: QuantizedDType, codes: Tensor, tables: Mapping[str, Tensor], inputs: int = 0
+) -> Tensor:
+    """A quantized tensor from whole numbers, which with `order` may be wider than `inputs`."""
     planes = packed.pack(codes.node, dtype.bits)
     parts = {name: Tensor._computed(plane) for name, plane in planes.items()}
-    parts |= {name: table.detach().flatten() for name, table in tables.items()}
+    parts |= {name: table if table.ndim == 1 else table.flatten() for name, table in tables.items()}
     return Tensor._packed(dtype, (codes.shape[0], inputs or codes.shape[1]), parts)
 
 

@@ -10,6 +10,7 @@ from minigrad.dtype import dtypes
 from minigrad.engine.cell import stored_cells
 from minigrad.engine.jit import TinyJit
 from minigrad.helpers import DEBUG, Timing
+from minigrad.nn.gguf_file import gguf_load
 from minigrad.nn.safetensors_file import safe_load, safe_load_metadata, safe_save
 from minigrad.nn.torch_file import torch_load
 from minigrad.tensor import Tensor
@@ -17,6 +18,7 @@ from minigrad.tensor import Tensor
 __all__ = [
     "get_parameters",
     "get_state_dict",
+    "gguf_load",
     "load_state_dict",
     "safe_load",
     "safe_load_metadata",

@@ -28,8 +28,8 @@ def to_config(config: Config | str) -> Config:
         raise TypeError(f"expected a quantization config or text such as 'int4', not {config!r}")
     if not (match := _SPEC.fullmatch(config.strip()) or _SPEC.fullmatch(config.lower())):
         raise ValueError(
-            f"cannot read the quantization {config!r}; write int4, int8, rtn or hqq, then any bits, "
-            "group size and settings, as in hqq3:g32:axis=1. GPTQ needs `minigrad quantize`"
+            f"cannot read the quantization {config!r}; write int4, int8, rtn or hqq, then any "
+            "bits, group size and settings, as in hqq3:g32:axis=1. GPTQ needs `minigrad quantize`"
         )
     method, bits, group_size, more = match.groups()
     settings: dict[str, Any] = {

@@ -135,7 +135,7 @@ def from_gptq(
         places = tables["order"].maximum(0)
     compute = to_dtype(dtype or tables["scales"].dtype)
     kind = quantized_dtype(bits, size, "row", "integer", order is not None, compute)
-    return from_codes(kind, _read_stream(Tensor(words, device).T, bits, places), inputs, **tables)
+    return from_codes(kind, _read_stream(Tensor(words, device).T, bits, places), tables, inputs)
 
 
 def from_awq(
@@ -162,7 +162,7 @@ def from_awq(
         tables["zeros"] = _read_stream(Tensor(zeros, device), 4, places).T
     zero, compute = "symmetric" if qzeros is None else "integer", dtype or tables["scales"].dtype
     kind = quantized_dtype(4, inputs // count, "row", zero, False, to_dtype(compute))
-    return from_codes(kind, _read_stream(Tensor(words, device), 4, places).T, **tables)
+    return from_codes(kind, _read_stream(Tensor(words, device), 4, places).T, tables)
 
 
 def gptq_zeros(weight: Tensor) -> np.ndarray:
@@ -171,7 +171,8 @@ def gptq_zeros(weight: Tensor) -> np.ndarray:
     assert isinstance(dtype, QuantizedDType)
     if dtype.bits not in GPTQ_BITS or dtype.grouping != "row" or dtype.zero == "float":
         raise ValueError(
-            f"the GPTQ format has 2, 3, 4 or 8 bits, groups along rows and integer zeros, not {dtype}"
+            "the GPTQ format has 2, 3, 4 or 8 bits, groups along rows and integer zeros, "
+            f"not {dtype}"
         )
     if "zeros" in parts:
         return parts["zeros"].numpy().reshape(weight.shape[0], -1)

@@ -114,7 +114,8 @@ class _Sweep:
         self.last_statistics: tuple[Factor, Tensor | None] | None = None
 
     def run(self, report: Report) -> dict[str, Tensor]:
-        names, results = {id(layer): name for name, layer in self.layers.items()}, {}
+        names = {id(layer): name for name, layer in self.layers.items()}
+        results: dict[str, Tensor] = {}
         waiting = everyone = self.runs + self.twins
         with watching(self.layers.values(), everyone):
             while len(results) < len(names):

@@ -175,4 +175,4 @@ class Solver:
         if act_order:
             tables["order"] = factor.order[:inputs]
         dtype = self.groups.dtype(form.bits, form.zero, form.compute, act_order)
-        return from_codes(dtype, results[1][:, :inputs], **tables).realize()
+        return from_codes(dtype, results[1][:, :inputs], tables).realize()

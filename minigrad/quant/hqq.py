@@ -11,7 +11,7 @@ from minigrad.dtype import dtypes
 from minigrad.helpers import ceil_div, dedup
 from minigrad.nn.packed_array import from_codes
 from minigrad.quant.layers import Config, Layer, check_choice, check_count, is_named, tag_of
-from minigrad.quant.rounding import Format, Groups
+from minigrad.quant.rounding import Format, Grid, Groups
 from minigrad.tensor import Tensor
 
 _ROUNDS, _NORM, _BETA = 20, 0.7, 10.0
@@ -129,7 +129,7 @@ class HqqConfig(Config):
         codes = codes.round().clamp(0, top).cast(dtypes.uint8).contiguous()
         if settings["offload_meta"]:
             tables = {key: table.to("CPU") for key, table in tables.items()}
-        return from_codes(groups.dtype(bits, "float", weight.dtype), codes, **tables)
+        return from_codes(groups.dtype(bits, "float", weight.dtype), codes, tables)
 
 
 def _solve(groups: Tensor, axis: int, top: int, round_zero: bool) -> tuple[Tensor, Tensor]:
@@ -164,7 +164,7 @@ def _coded(name: str, table: Tensor, run: int | None) -> tuple[Tensor, dict[str,
     groups = Groups((1, size), ceil_div(size, ceil_div(size, run or size)))
     form, flat = Format(8, "float", dtypes.float32), table.reshape(1, size)
     grid = form.fit(groups.split(flat), 1)
-    each = grid._make(map(groups.spread, grid))
+    each = Grid(*map(groups.spread, grid))
     codes = form.codes(flat, each).cast(dtypes.uint8).contiguous()
     parts = {name: codes, f"{name}_step": grid.scale, f"{name}_base": grid.shift}
     return form.values(codes.float(), each).contiguous(), parts

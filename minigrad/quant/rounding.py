@@ -157,7 +157,7 @@ class RoundingConfig(Config):
         grid = Grid(*(each.contiguous() for each in grid))
         codes = form.codes(matrix.float(), Grid(*map(groups.spread, grid)))
         dtype = groups.dtype(self.bits, self.zero, weight.dtype)
-        return from_codes(dtype, codes.cast(dtypes.uint8).contiguous(), **form.tables(grid))
+        return from_codes(dtype, codes.cast(dtypes.uint8).contiguous(), form.tables(grid))
 
 
 class Int4WeightOnlyConfig(RoundingConfig):

@@ -33,7 +33,7 @@ def _kernel(rows: int, target: Target) -> str:
 
 
 def place_unpacking(dot: Node, target: Target, uses: Counter[Node]) -> Node | None:
-    """The same DOT with that choice made, if it has such an operand and the choice is still open."""
+    """The same DOT with that choice made, if it has such an operand and none was made yet."""
     for place, source in enumerate(dot.sources):
         views, marker = under_views(source)
         if marker.op is not Op.UNPACKED or marker.arg is not None:

@@ -219,7 +219,7 @@ class Indexing(Functions):
         if not isinstance(src, TensorCore):
             return self._number(operation, src, self.dtype).cast(self.dtype).expand(shape)
         values = self._operand(operation, src)
-        if src.dtype is not self.dtype:
+        if src.dtype.unpacked is not self.dtype.unpacked:
             raise OperandError(f"{operation}: the source {src!r} has another dtype than {self!r}")
         if src.ndim != index.ndim or any(map(operator.lt, src.shape, index.shape)):
             raise OperandError(

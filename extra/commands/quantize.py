@@ -1,0 +1,154 @@
+"""Quantizes a model and saves it in a new folder."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import sys
+import time
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from extra.commands import options
+from extra.hub import read_text, resolve
+from extra.models.llama import LlamaForCausalLM
+from extra.models.llama_checkpoint import open_checkpoint, save_checkpoint
+from extra.perplexity import split_windows
+from extra.token_ids import host_ids
+from extra.tokenizer import Tokenizer
+from minigrad import Tensor
+from minigrad.ir.packed import ZEROS
+from minigrad.quant import GPTQConfig, HqqConfig, RoundingConfig, compute_error, quantize_
+from minigrad.quant.formats import GPTQ_BITS
+from minigrad.quant.layers import Config, chosen_layers
+
+# The options that only some methods take. One that is not given is left to the method's default.
+_OWN_OPTIONS = {
+    "rtn": ("zero", "axis", "clip"),
+    "hqq": ("axis", "quant_zero", "quant_scale"),
+    "gptq": ("zero", "clip", "act_order", "fit_float", "block_size", "damping", "calibration"),
+}
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    options.add_model_arguments(parser, quant=False)
+    add, switch = parser.add_argument, BooleanOptionalAction
+    add("out", metavar="OUT", help="a folder that is empty or does not exist yet")
+    add("--method", choices=_OWN_OPTIONS, help="default: gptq with --calibration, else hqq")
+    add("--bits", type=int, default=4, help="1 to 6, or 8 (default: 4)")
+    add("--group-size", type=int, default=64, metavar="N", help="-1 is a whole row (default: 64)")
+    add("--format", choices=("minigrad", "gptq"), default="minigrad", help="of the files written")
+    add("--skip-modules", nargs="*", metavar="NAME", help="layers left in float (default: lm_head)")
+    add("--embeddings", action="store_true", help="quantize the embeddings too")
+    add("--zero", choices=ZEROS, help="rtn, gptq: the kind of zero point (default: integer)")
+    add("--axis", type=int, choices=(0, 1), help="rtn, hqq: of the groups (defaults: 1, 0)")
+    add("--clip", action=switch, help="rtn, gptq: search for each group's range (gptq's default)")
+    add("--quant-zero", action=switch, help="hqq: store zeros in 8 bits (default: no)")
+    add("--quant-scale", action=switch, help="hqq: store scales in 8 bits (default: no)")
+    add("--calibration", metavar="FILE", help="gptq: text like that which the model will see")
+    add("--samples", type=int, default=32, metavar="N", help="gptq: windows of it (default: 32)")
+    add("--seq-len", type=int, default=512, metavar="N", help="gptq: their tokens (default: 512)")
+    add("--act-order", action=switch, help="gptq: most active inputs first (default: yes)")
+    add("--fit-float", action=switch, help="gptq: aim at the float model's outputs (default: yes)")
+    add("--block-size", type=int, metavar="N", help="gptq: columns in a block (default: 128)")
+    add("--damping", type=float, help="gptq: share of the mean diagonal (default: 0.01)")
+
+
+def _config(arguments: Namespace) -> Config:
+    method = arguments.method or ("gptq" if arguments.calibration else "hqq")
+    if arguments.method is None and method == "hqq" and arguments.format == "gptq":
+        method = "rtn"
+    settings: dict[str, Any] = {"skip_modules": arguments.skip_modules}
+    for name in {name for names in _OWN_OPTIONS.values() for name in names}:
+        if (value := getattr(arguments, name)) is not None:
+            if name not in _OWN_OPTIONS[method]:
+                raise ValueError(
+                    f"--{name.replace('_', '-')} is not an option of --method {method}"
+                )
+            settings[name] = value
+    if method == "gptq" and not arguments.calibration:
+        raise ValueError("--method gptq needs calibration text: add --calibration FILE")
+    if arguments.format == "gptq":
+        plain = arguments.zero != "float" and arguments.axis != 0 and not arguments.embeddings
+        if method == "hqq" or not plain or arguments.bits not in GPTQ_BITS:
+            raise ValueError(
+                "--format gptq holds only linear layers of 2, 3, 4 or 8 bits, with groups on "
+                "axis 1 and zeros that are not floats, which rules out hqq"
+            )
+    size = None if arguments.group_size == -1 else arguments.group_size
+    kind: Any = {"rtn": RoundingConfig, "hqq": HqqConfig, "gptq": GPTQConfig}[method]
+    settings = {"quant_zero": False, **settings} if method == "hqq" else settings
+    return kind(arguments.bits, size, embeddings=arguments.embeddings, **settings)
+
+
+@contextlib.contextmanager
+def _scratch_beside(out: Path) -> Iterator[Path]:
+    scratch = out.with_name(f".{out.name[:64]}.{os.urandom(6).hex()}.partial")
+    try:
+        scratch.mkdir(parents=True)
+    except OSError as error:
+        raise type(error)(error.errno, error.strerror, os.fspath(out)) from None
+    try:
+        yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _windows(arguments: Namespace, model: LlamaForCausalLM, tokenizer: Tokenizer) -> list[Any]:
+    ids = tokenizer.encode(read_text(arguments.calibration), add_special_tokens=False)
+    try:
+        if arguments.seq_len > (context := model.config.max_position_embeddings):
+            raise ValueError(f"--seq-len {arguments.seq_len} is beyond the context of {context}")
+        windows = split_windows(ids, arguments.seq_len, arguments.samples)
+    except ValueError as error:
+        raise ValueError(f"the calibration text {arguments.calibration}: {error}") from None
+    return list(host_ids("the calibration text", windows, model.config.vocab_size)[:, None])
+
+
+def run(arguments: Namespace) -> None:
+    from tqdm import tqdm
+
+    config, out = _config(arguments), Path(arguments.out).expanduser().resolve()
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise FileExistsError(f"{arguments.out} already exists and is not an empty folder")
+    source = resolve(arguments.model)
+    model = LlamaForCausalLM.from_pretrained(source, dtype=arguments.dtype)
+    try:
+        tokenizer = Tokenizer.from_pretrained(source)
+    except FileNotFoundError:
+        if isinstance(config, GPTQConfig):
+            raise
+        tokenizer = None
+    if isinstance(config, GPTQConfig) and tokenizer:
+        config.calibration = _windows(arguments, model, tokenizer)
+    count, rows, start = len(chosen_layers(model, config)), [], time.perf_counter()
+    with _scratch_beside(out):
+        pass  # a place that cannot be written is found out before the work, not after it
+
+    with tqdm(total=count, unit="layer", mininterval=0.1 if sys.stderr.isatty() else 10) as bar:
+
+        def report(name: str, weight: Tensor, result: Tensor) -> None:
+            rows.append((name, result.shape, result.nbytes(), compute_error(weight, result)))
+            bar.update()
+
+        try:
+            quantize_(model, config, report=report)
+        except ValueError:
+            bar.leave = False
+            raise
+    with _scratch_beside(out) as scratch:
+        save_checkpoint(model, scratch, arguments.format, open_checkpoint(source))
+        if tokenizer:
+            tokenizer.save_pretrained(scratch)
+        os.replace(scratch, out)
+
+    width = max(len(name) for name, *_ in rows)
+    print(f"{'layer':{width}}  {'shape':>13}  {'bits':>5}  {'weight error':>12}")
+    for name, (outputs, inputs), nbytes, decibels in rows:
+        shape, bits = f"{outputs}x{inputs}", 8 * nbytes / (outputs * inputs)
+        print(f"{name:{width}}  {shape:>13}  {bits:5.2f}  {10 ** (-decibels / 20):12.2%}")
+    size = sum(file.stat().st_size for file in out.iterdir())
+    print(f"wrote {arguments.out}: {size / 1e6:.1f} MB, in {time.perf_counter() - start:.0f} s")

@@ -1,0 +1,188 @@
+"""GPTQ and AWQ checkpoints: their settings, and their layers as packed weights."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from extra.hub import read_json
+from minigrad import Tensor
+from minigrad.dtype import DType
+from minigrad.nn.lazy_array import CheckpointError, LazyArray
+from minigrad.nn.packed_array import VERSION, PackedArray
+from minigrad.quant import QuantizedDType, from_awq, from_gptq, to_gptq
+from minigrad.quant.formats import GPTQ_BITS, GPTQ_FORMATS, gptq_zeros
+from minigrad.quant.layers import check_choice, check_count
+
+OWN_SETTINGS = {"quant_method": "minigrad", "version": VERSION}
+_PARTS = ("qweight", "qzeros", "scales", "g_idx")
+_OLD_NAMES = {"w_bit": "bits", "wbits": "bits", "q_group_size": "group_size"}
+
+
+def read_settings(folder: Path, config: Mapping[str, Any]) -> dict[str, Any] | None:
+    """How the checkpoint is quantized, if in another project's format. `config` is config.json."""
+    files = (folder / name for name in ("quantize_config.json", "quant_config.json"))
+    file = next(filter(Path.is_file, files), None)
+    given = read_json(file) if file else config.get("quantization_config")
+    if given is None:
+        return None
+    try:
+        if not isinstance(given, dict):
+            raise ValueError(f"quantization_config must be an object, not {given!r}")
+        return _checked({_OLD_NAMES.get(key, key): value for key, value in given.items()})
+    except ValueError as error:
+        raise CheckpointError(f"{file or folder / 'config.json'}: {error}") from None
+
+
+def _checked(given: dict[str, Any]) -> dict[str, Any] | None:
+    method = str(given.get("quant_method") or ("awq" if "zero_point" in given else "gptq")).lower()
+    check_choice("quant_method", method, ("gptq", "awq", "minigrad"))
+    if method == "minigrad":
+        return None  # the weights file describes itself
+    check_choice("bits", given.get("bits"), GPTQ_BITS if method == "gptq" else (4,))
+    if given.get("group_size") not in (None, -1):
+        check_count("group_size", given["group_size"])
+    if method == "awq":
+        version = given.get("version") or given.get("format") or "gemm"
+        check_choice("version", str(version).lower(), ("gemm",))
+        return {**given, "quant_method": method}
+    form = given.get("checkpoint_format") or given.get("format") or "gptq"
+    form = "marlin" if given.get("is_marlin_format") else form
+    check_choice("checkpoint_format", form, GPTQ_FORMATS[:2])
+    meta = given.get("meta")
+    writer = re.search(
+        r"gptqmodel:(\d+)\.(\d+)", str(isinstance(meta, dict) and meta.get("quantizer"))
+    )
+    if form == "gptq" and writer and (int(writer[1]), int(writer[2])) >= (0, 9):
+        form = "gptqmodel"
+    return {**given, "quant_method": method, "checkpoint_format": form}
+
+
+def base_name(settings: Mapping[str, Any] | None) -> str | None:
+    """What the weights file may be called, apart from the standard names."""
+    if settings is None:
+        return None
+    usual = f"gptq_model-{settings['bits']}bit-{settings.get('group_size', -1)}g"
+    return str(settings.get("model_file_base_name") or usual)
+
+
+def _for_module(settings: Mapping[str, Any], module: str) -> Mapping[str, Any]:
+    """With the first of GPTQModel's `dynamic` rules that applies."""
+    for pattern, changes in (settings.get("dynamic") or {}).items():
+        if re.match(pattern.removeprefix("-:").removeprefix("+:"), module):
+            if pattern.startswith("-:"):
+                raise ValueError(f"the config's dynamic rule {pattern!r} says it is not quantized")
+            return {**settings, **changes}
+    return settings
+
+
+def _layer(
+    settings: Mapping[str, Any], parts: dict[str, LazyArray]
+) -> tuple[tuple[int, int], Callable[..., Tensor]]:
+    """Its shape, and the function that makes it from its parts' arrays."""
+    bits, size, awq = (
+        settings["bits"],
+        settings.get("group_size"),
+        settings["quant_method"] == "awq",
+    )
+    for name in ("scales",) + ("qzeros",) * (not awq or settings.get("zero_point", True)):
+        if name not in parts:
+            raise ValueError(f"the checkpoint has no {name} for it")
+    (words, _), (groups, outputs) = parts["qweight"].shape, parts["scales"].shape
+    if awq:
+        if size not in (None, -1) and groups * size != words or size == -1 != -groups:
+            raise ValueError(f"{groups} groups of {words} inputs contradict group_size {size}")
+        return (outputs, words), functools.partial(from_awq, qzeros=None)
+    check_choice("bits", bits, GPTQ_BITS)
+    inputs = parts["g_idx"].shape[0] if "g_idx" in parts else words * 32 // bits
+    if settings.get("desc_act") and "g_idx" not in parts and groups > 1:
+        if not settings.get("static_groups"):
+            raise ValueError("the config says desc_act, but the checkpoint has no g_idx for it")
+    form = settings["checkpoint_format"]
+    return (outputs, inputs), functools.partial(
+        from_gptq, bits=bits, group_size=size, checkpoint_format=form
+    )
+
+
+def _packed(module: str, settings: Mapping[str, Any], parts: dict[str, LazyArray]) -> PackedArray:
+    def refusal(error: Exception) -> CheckpointError:
+        described = f"{settings['quant_method']}, {settings['bits']} bits"
+        return CheckpointError(f"{module} does not fit its config ({described}): {error}")
+
+    try:
+        shape, make = _layer(_for_module(settings, module), parts)
+    except (ValueError, TypeError, AttributeError, IndexError, re.error) as error:
+        raise refusal(error) from None
+
+    def build(dtype: DType, device: str) -> Tensor:
+        try:
+            return make(
+                **{key: part.read() for key, part in parts.items()}, dtype=dtype, device=device
+            )
+        except (ValueError, TypeError) as error:
+            raise refusal(error) from None
+
+    return PackedArray.of(shape, build)
+
+
+def join_layers(
+    weights: Mapping[str, LazyArray], settings: Mapping[str, Any] | None
+) -> dict[str, LazyArray]:
+    """The weights, with each quantized layer's tensors as one `weight`."""
+    joined = dict(weights)
+    modules = [name.removesuffix(".qweight") for name in weights if name.endswith(".qweight")]
+    if settings is None and modules:
+        raise CheckpointError(
+            f"the checkpoint has {modules[0]}.qweight, but no quantize_config.json or "
+            "quantization_config to say how it is packed"
+        )
+    if settings is None:
+        return joined
+    if not modules:
+        raise CheckpointError(
+            f"the config says {settings['quant_method']}, but no tensor is a qweight"
+        )
+    for module in modules:
+        parts = {
+            key: joined.pop(f"{module}.{key}") for key in _PARTS if f"{module}.{key}" in joined
+        }
+        joined[f"{module}.weight"] = _packed(module, settings, parts)
+    return joined
+
+
+def export_gptq(weights: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The tensors and the settings of a GPTQ checkpoint: v1, unless that cannot hold a zero."""
+    kinds = {n: w.dtype for n, w in weights.items() if isinstance(w.dtype, QuantizedDType)}
+    if not kinds:
+        raise ValueError("the GPTQ format needs quantized weights, and this model has none")
+    first = next(iter(kinds.values()))
+    sizes = [kind.group_size for n, kind in kinds.items() if kind.group_size < weights[n].shape[1]]
+    size, form = sizes[0] if sizes else -1, "gptq"
+    for name, kind in kinds.items():
+        try:
+            form = form if gptq_zeros(weights[name]).all() else "gptq_v2"
+            inputs = weights[name].shape[1]
+            if (kind.bits, kind.group_size) != (first.bits, min(size, inputs) if sizes else inputs):
+                raise ValueError(f"one config cannot describe both {first} and {kind}")
+            if "embed" in name:
+                raise ValueError("the GPTQ format has no quantized embeddings")
+        except ValueError as error:
+            raise ValueError(f"cannot export {name}: {error}") from None
+    tensors: dict[str, Tensor | np.ndarray] = {n: w for n, w in weights.items() if n not in kinds}
+    for name in kinds:
+        parts = to_gptq(weights[name], form)
+        tensors |= {name.removesuffix("weight") + key: part for key, part in parts.items()}
+    return tensors, {
+        "quant_method": "gptq",
+        "bits": first.bits,
+        "group_size": size,
+        "desc_act": any(kind.act_order for kind in kinds.values()),
+        "sym": all(kind.zero == "symmetric" for kind in kinds.values()),
+        "lm_head": "lm_head.weight" in kinds,
+        "checkpoint_format": form,
+    }

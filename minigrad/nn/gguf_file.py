@@ -1,0 +1,238 @@
+"""The GGUF format of llama.cpp, versions 2 and 3. Quantized tensors stay packed."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minigrad.dtype import DType, dtypes
+from minigrad.helpers import round_up
+from minigrad.ir.packed import quantized_dtype
+from minigrad.nn.lazy_array import CheckpointError, LazyArray, OpenFile
+from minigrad.nn.packed_array import PackedArray, from_codes
+from minigrad.tensor import Tensor
+
+_NUMBERS = dict(zip((*range(8), 10, 11, 12), map(np.dtype, "BbHhIif?Qqd"), strict=True))
+_STRING, _ARRAY = 8, 9
+_PLAIN = {0: dtypes.float32, 1: dtypes.float16, 28: dtypes.float64, 30: dtypes.bfloat16}
+_PLAIN |= {24: dtypes.int8, 25: dtypes.int16, 26: dtypes.int32, 27: dtypes.int64}
+_UNSUPPORTED = dict(zip((9, 10, 11, 15), "Q8_1 Q2_K Q3_K Q8_K".split(), strict=True))
+_UNSUPPORTED |= dict(
+    enumerate("IQ2_XXS IQ2_XS IQ3_XXS IQ1_S IQ4_NL IQ3_S IQ2_S IQ4_XS".split(), 16)
+)
+_UNSUPPORTED |= {29: "IQ1_M", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4"}
+
+
+class Field(NamedTuple):
+    """Some bits of each of a block's codes: the byte that has them, and where in it."""
+
+    byte: np.ndarray
+    shift: np.ndarray
+    bits: int
+
+
+class Block(NamedTuple):
+    name: str
+    nbytes: int
+    group_size: int
+    fields: tuple[Field, ...]  # the lowest bits first
+    tables: dict[str, Callable[[np.ndarray], np.ndarray]]  # each from [blocks, bytes]
+
+    @property
+    def weights(self) -> int:
+        return len(self.fields[0].byte)
+
+
+def _half(at: int, sign: int = 1) -> Callable[[np.ndarray], np.ndarray]:
+    return lambda blocks: sign * np.ascontiguousarray(blocks[:, at : at + 2]).view(np.float16)
+
+
+def _six_bits(at: int, nibble: int) -> Callable[[np.ndarray], np.ndarray]:
+    """A K-quant's eight scales or minimums. The last four borrow the first four's top bits."""
+
+    def read(blocks: np.ndarray) -> np.ndarray:
+        first, last = blocks[:, at : at + 4], blocks[:, 12:16] >> 4 * nibble & 15
+        return np.hstack([first & 63, last | first >> 6 << 4])
+
+    return read
+
+
+def _block_types() -> dict[int, Block]:
+    i, (j, k) = np.arange(32), divmod(np.arange(256), 32)
+
+    def nibbles(at: int) -> Field:
+        return Field(at + i % 16, i // 16 * 4, 4)
+
+    def fifth(at: int) -> Field:
+        return Field(at + i // 8, i % 8, 1)
+
+    def long_nibbles(at: int) -> Field:
+        return Field(at + j // 2 * 32 + k, j % 2 * 4, 4)
+
+    scaled = {"scales": _half(0)}
+    shifted = {**scaled, "offsets": _half(2)}
+    nested = {"scales": _six_bits(4, 0), "scales_step": _half(0)}
+    nested |= {"offsets": _six_bits(8, 1), "offsets_step": _half(2, -1)}
+    six = (
+        Field(j // 4 * 64 + j % 2 * 32 + k, j % 4 // 2 * 4, 4),
+        Field(128 + j // 4 * 32 + k, j % 4 * 2, 2),
+    )
+    signed = {"scales": lambda blocks: blocks[:, 192:208].view(np.int8), "scales_step": _half(208)}
+    return {
+        2: Block("Q4_0", 18, 32, (nibbles(2),), scaled),
+        3: Block("Q4_1", 20, 32, (nibbles(4),), shifted),
+        6: Block("Q5_0", 22, 32, (nibbles(6), fifth(2)), scaled),
+        7: Block("Q5_1", 24, 32, (nibbles(8), fifth(4)), shifted),
+        8: Block("Q8_0", 34, 32, (Field(2 + i, 0 * i, 8),), scaled),
+        12: Block("Q4_K", 144, 32, (long_nibbles(16),), nested),
+        13: Block("Q5_K", 176, 32, (long_nibbles(48), Field(16 + k, j, 1)), nested),
+        14: Block("Q6_K", 210, 16, six, signed),
+    }
+
+
+BLOCKS = _block_types()
+
+
+def from_blocks(block: Block, raw: LazyArray) -> PackedArray:
+    """The matrix whose rows of blocks are the rows of bytes `raw`."""
+    count = math.prod(raw.shape) // block.nbytes
+    shape = (raw.shape[0], raw.shape[1] // block.nbytes * block.weights)
+
+    def build(dtype: DType, device: str) -> Tensor:
+        blocks, fields, bits = raw.tensor(device=device).reshape(count, block.nbytes), [], 0
+        for byte, shift, width in block.fields:
+            shifts = Tensor(shift.astype(np.uint8), device)
+            field = blocks[:, Tensor(byte.astype(np.int32), device)] >> shifts & (1 << width) - 1
+            fields.append(field << bits)
+            bits += width
+        codes = fields[0] if len(fields) == 1 else fields[0] | fields[1]
+        codes = codes ^ 128 if bits == 8 else codes  # these alone are stored signed
+
+        def table(read: Callable[[np.ndarray], np.ndarray]) -> Tensor:
+            def whole() -> np.ndarray:
+                return read(raw.read().reshape(count, block.nbytes)).reshape(-1)
+
+            one = read(np.zeros((1, block.nbytes), np.uint8))
+            return LazyArray(one.dtype, (count * one.size,), whole).tensor(device=device)
+
+        tables = {name: table(read) for name, read in block.tables.items()}
+        zero = "float" if "offsets" in tables else "symmetric"
+        kind = quantized_dtype(bits, block.group_size, "row", zero, False, dtype)
+        return from_codes(kind, codes.reshape(shape), tables)
+
+    return PackedArray.of(shape, build)
+
+
+class Entry(NamedTuple):
+    """A tensor. With a `block`, `raw` is its bytes, in a row for each of its rows."""
+
+    shape: tuple[int, ...]
+    raw: LazyArray
+    block: Block | None
+
+    def array(self) -> LazyArray:
+        return from_blocks(self.block, self.raw) if self.block else self.raw
+
+
+class _Reader:
+    def __init__(self, data: np.ndarray) -> None:
+        self.data, self.position = data.data, 0
+
+    def take(self, count: int) -> memoryview:
+        if count > len(self.data) - self.position:
+            raise ValueError(f"it is cut short: {len(self.data)} bytes end inside its header")
+        self.position += count
+        return self.data[self.position - count : self.position]
+
+    def integer(self, size: int = 8) -> int:
+        return int.from_bytes(self.take(size), "little")
+
+    def string(self) -> str:
+        return str(self.take(self.integer()), "utf-8", "replace")
+
+    def values(self, kind: int, count: int) -> list[Any]:
+        if kind in _NUMBERS:
+            return np.frombuffer(
+                self.take(count * _NUMBERS[kind].itemsize), _NUMBERS[kind]
+            ).tolist()
+        if kind == _STRING:
+            return [self.string() for _ in range(count)]
+        if kind == _ARRAY:
+            return [self.values(self.integer(4), self.integer()) for _ in range(count)]
+        raise ValueError(f"it has a value of the unknown type {kind}")
+
+
+def _parse(
+    size: int, read: Callable[[int, int], np.ndarray]
+) -> tuple[dict[str, Any], dict[str, Entry]]:
+    reader = _Reader(read(0, size))
+    if (magic := bytes(reader.take(min(size, 4)))) != b"GGUF":
+        raise ValueError(f"it begins with {magic!r}, not b'GGUF'")
+    if (version := reader.integer(4)) not in (2, 3):
+        raise ValueError(f"its version is {version}, and only little-endian 2 and 3 are supported")
+    tensor_count, metadata = reader.integer(), {}
+    for _ in range(reader.integer()):
+        if (key := reader.string()) in metadata:
+            raise ValueError(f"it has the key {key[:200]!r} twice")
+        metadata[key] = reader.values(reader.integer(4), 1)[0]
+    described = {}
+    for _ in range(tensor_count):
+        name, rank = reader.string(), reader.integer(4)
+        if name in described or rank > 8:
+            raise ValueError(
+                f"it has {name[:200]!r} {f'with {rank} axes' if rank > 8 else 'twice'}"
+            )
+        described[name] = reader.values(10, rank)[::-1], reader.integer(4), reader.integer()
+    alignment = metadata.get("general.alignment", 32)
+    if type(alignment) is not int or alignment < 1:
+        raise ValueError(f"its general.alignment is {alignment!r}")
+    first = round_up(reader.position, alignment)
+
+    def entry(name: str, shape: tuple[int, ...], kind: int, start: int) -> Entry:
+        block, stored, dtype = BLOCKS.get(kind), shape, _PLAIN.get(kind, dtypes.uint8).numpy
+        if block is None and kind not in _PLAIN:
+            known = ", ".join(["F32", "F16", "BF16", *(each.name for each in BLOCKS.values())])
+            label = _UNSUPPORTED.get(kind, f"number {kind}")
+            raise ValueError(f"{name} has the type {label}, which is not supported, only {known}")
+        if block:
+            if not shape or not all(shape) or shape[-1] % block.weights:
+                raise ValueError(f"{name} has shape {shape}, not whole {block.name} blocks")
+            stored = (math.prod(shape[:-1]), shape[-1] // block.weights * block.nbytes)
+        count = math.prod(stored) * dtype.itemsize
+        if start + count > size:
+            raise ValueError(f"it is cut short: {size} bytes, and {name} ends at {start + count}")
+        raw = LazyArray(dtype, stored, lambda: read(start, count).view(dtype).reshape(stored))
+        return Entry(shape, raw, block)
+
+    return metadata, {
+        name: entry(name[:200], tuple(shape), kind, first + offset)
+        for name, (shape, kind, offset) in described.items()
+    }
+
+
+def read_gguf(source: str | os.PathLike[str] | Tensor) -> tuple[dict[str, Any], dict[str, Entry]]:
+    """The metadata and the tensors of a file, or of its bytes. No tensor is read yet."""
+    if isinstance(source, Tensor):
+        data = source.flatten().bitcast(dtypes.uint8).numpy()
+        name, size, read = "the tensor", data.size, lambda start, count: data[start : start + count]
+    else:
+        file = OpenFile(source)
+        name, size, read = file.path, file.size, file.bytes
+    try:
+        return _parse(size, read)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"cannot read {name} as GGUF: {error}") from None
+
+
+def gguf_load(tensor: str | os.PathLike[str] | Tensor) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """A GGUF file's metadata and tensors, given its path or its bytes."""
+    metadata, entries = read_gguf(tensor)
+    device = tensor.device if isinstance(tensor, Tensor) else None
+    return metadata, {
+        name: entry.array().tensor(device=device).reshape(entry.shape)
+        for name, entry in entries.items()
+    }
