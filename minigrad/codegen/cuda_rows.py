@@ -62,7 +62,7 @@ def choose_layout(kernel: Kernel, rows: int, columns: int, target: Target) -> La
     if kernel.stages_of(Op.REDUCE):
         # Fewer threads to a row spend less on reducing, if there are rows enough to fill the GPU.
         plenty = rows >= 8 * target.processors and len(kernel.parameters) * width <= 128
-        per_thread = 4 if plenty else 1 if rows < target.processors else 2
+        per_thread = 1 if rows < target.processors or len(chunks) > 3 else 4 if plenty else 2
         across = next_power_of_two(ceil_div(packs, per_thread * max(4 // width, 1)))
         across = min(max(across, min(next_power_of_two(packs), 8)), 512 if chunks else 1024)
         across = min(across, 256) if plenty and packs > 1024 and not chunks else across

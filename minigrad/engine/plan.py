@@ -11,8 +11,11 @@ from typing import Any, Generic, TypeVar
 
 from minigrad.codegen.program import ALIGNMENT, Program
 from minigrad.codegen.render import kernel_name, render
-from minigrad.engine.execute import Step
+from minigrad.engine import stored_plans
+from minigrad.engine.execute import Step, observers
 from minigrad.helpers import ALLOW_TF32, FUSE, QUANT_KERNEL
+from minigrad.ir.node import Node
+from minigrad.ir.ops import Op
 from minigrad.runtime.devices import Device
 from minigrad.schedule.kernel import Kernel
 from minigrad.schedule.memory import pack
@@ -21,6 +24,7 @@ from minigrad.schedule.outline import Outline
 from minigrad.schedule.passes import schedule
 
 T = TypeVar("T")
+_STORED_FROM = 1500  # nodes
 
 
 class RecentCache(Generic[T]):
@@ -101,7 +105,7 @@ def _step(batch: list[Task], slots: dict[Any, int]) -> Step:
 
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Planning makes objects that all stay alive, which the collector would scan again and again."""
+    """Planning makes objects that all stay alive, which the collector would keep scanning."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -111,11 +115,26 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+def _disk_key(outline: Outline, settings: tuple[Any, ...]) -> str | None:
+    """None where the disk would not help, or where someone will look inside the kernels."""
+    if len(outline.entries) < _STORED_FROM or Node.labeller or observers:
+        return None
+    if any(entry[0] is Op.CALL or entry[-1] is not None for entry in outline.entries):
+        return None
+    return repr((outline, [each[1:] for each in settings]))
+
+
 @_collector_paused()
-def _build(outline: Outline) -> Plan:
-    scheduled = schedule(outline, lambda device: Device[device].target)
-    steps = [_step(batch, scheduled.slots) for batch in scheduled.batches]
-    temporaries = {slot: (n.device, n.nbytes) for slot, n in scheduled.temporaries.items()}
+def _build(outline: Outline, settings: tuple[Any, ...]) -> Plan:
+    key = _disk_key(outline, settings)
+    if key and (found := stored_plans.fetch(key)):
+        steps, temporaries = found
+    else:
+        scheduled = schedule(outline, lambda device: Device[device].target)
+        steps = [_step(batch, scheduled.slots) for batch in scheduled.batches]
+        temporaries = {slot: (n.device, n.nbytes) for slot, n in scheduled.temporaries.items()}
+        if key:
+            stored_plans.store(key, steps, temporaries)
     places, arenas = place_temporaries(steps, temporaries)
     overwrites = any(home is not None for _, home in outline.outputs)
     ordered = [places[slot] for slot in temporaries]
@@ -124,5 +143,7 @@ def _build(outline: Outline) -> Plan:
 
 def plan_for(outline: Outline) -> Plan:
     devices = dict.fromkeys(entry[5] for entry in outline.entries)
-    key = (outline, tuple(map(_settings, devices)))
-    return _plans.get(key, lambda: _build(outline), len(outline.entries) + 100)
+    # With labels on, kernels also say why they store their results.
+    settings = tuple(map(_settings, devices))
+    key = (outline, settings, Node.labeller is None, bool(observers))
+    return _plans.get(key, lambda: _build(outline, settings), len(outline.entries) + 100)
