@@ -38,23 +38,39 @@ class CUDAPrinter(CPrinter):
         start = index - self.lane
         return None if alignment(start) % min(self.width, 16 // dtype.itemsize) else start
 
-    def operands(self, expr: Expr) -> tuple[Expr, ...]:
-        packed = expr.op is Op.LOAD and self.pack_start(*expr.sources, expr.dtype)
-        return () if packed else expr.sources
+    def load_start(self, load: Expr) -> tuple[Expr, Expr] | None:
+        """Where a load's pack starts, and the mask for all of it, if it can be one access."""
+        index, mask = load.sources
+        # A pack that is certainly inside its buffer can be read whole, and masked afterwards.
+        if (
+            "lane" in mask.names
+            and 0 <= index.low
+            and index.high < self.kernel.parameters[load.arg].size
+        ):
+            mask = TRUE
+        start = self.pack_start(index, mask, load.dtype)
+        return start and (start, mask)
 
-    def load(self, expr: Expr) -> str:
-        index, mask = expr.sources
-        start = self.pack_start(index, mask, expr.dtype)
-        if start is None:
-            return super().load(expr)
-        scope, key = self.scope_for(start.names | mask.names), ("pack", expr)
+    def operands(self, expr: Expr) -> tuple[Expr, ...]:
+        return () if expr.op is Op.LOAD and self.load_start(expr) else expr.sources
+
+    def fetch_pack(self, load: Expr, start: Expr, mask: Expr) -> str:
+        scope, key = self.scope_for(start.names | mask.names), ("pack", load.arg, start, mask)
         if key not in scope.values:
-            name, pack = self.fresh("pack"), self.pack(expr.dtype)
-            fetch = f"*(const {pack} *)({self.parameters[expr.arg]} + {self(start)})"
+            name, pack = self.fresh("pack"), self.pack(load.dtype)
+            fetch = f"*(const {pack} *)({self.parameters[load.arg]} + {self(start)})"
             guard = "" if mask is TRUE else f"{{}}; if ({self(mask)}) {name} = "
             scope.lines.append(f"{pack} {name} = {guard}{fetch};")
             scope.values[key] = name
-        return f"{scope.values[key]}.at[lane]"
+        return scope.values[key]
+
+    def load(self, expr: Expr) -> str:
+        if not (packed := self.load_start(expr)):
+            return super().load(expr)
+        element = f"{self.fetch_pack(expr, *packed)}.at[lane]"
+        return (
+            element if packed[1] is expr.sources[1] else f"{self(expr.sources[1])} ? {element} : 0"
+        )
 
     def shuffle(self, totals: list[Result], threads: int) -> None:
         if threads == 1:

@@ -122,8 +122,8 @@ class _Rows:
         """Issues every wide load that can be issued, so that all are in flight before any use."""
         known = self.out.scopes[-1].names | {"lane"}
         for expr in toposort(values):
-            if expr.op is Op.LOAD and expr.names <= known and not self.out.operands(expr):
-                self.out.load(expr)
+            if expr.op is Op.LOAD and expr.names <= known and (packed := self.out.load_start(expr)):
+                self.out.fetch_pack(expr, *packed)
 
     def prefetch(self, values: list[Expr]) -> None:
         """Asks for the next turn's rows now, so that they arrive while this turn's are reduced."""

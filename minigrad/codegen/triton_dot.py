@@ -15,10 +15,10 @@ from minigrad.codegen.triton_printer import TritonPrinter, precision, triton_typ
 from minigrad.codegen.work import Work
 from minigrad.dtype import dtypes
 from minigrad.helpers import ceil_div, next_power_of_two
-from minigrad.ir.index import TRUE, Expr, placeholder, stride_of, variable
+from minigrad.ir.index import Expr, placeholder, stride_of, variable
 from minigrad.ir.node import toposort
 from minigrad.ir.ops import Op
-from minigrad.ir.scalar import convert
+from minigrad.ir.scalar import conjuncts, convert
 from minigrad.schedule.forms import CHUNK_ROWS
 from minigrad.schedule.kernel import Kernel
 from minigrad.schedule.tiles import Tile, choose_tile, one_pass
@@ -72,9 +72,19 @@ class _Dot:
         self, name: str, value: Expr, axes: tuple[Expr, Expr], block: tuple[int, int]
     ) -> Matrix | None:
         """A descriptor for what `value` loads, if the copy engine can address it."""
-        if self.target.capability < 90 or value.op is not Op.LOAD or value.sources[1] is not TRUE:
+        if self.target.capability < 90 or value.op is not Op.LOAD:
             return None
         index, everything = value.sources[0], (self.batch, *axes)
+        extents = [axis.high + 1 for axis in everything]
+        for test in conjuncts(value.sources[1]):  # the engine itself pads the far edges with zeros
+            if (
+                test.op is not Op.LT
+                or test.sources[0] not in axes
+                or test.sources[1].op is not Op.CONSTANT
+            ):
+                return None
+            axis = everything.index(test.sources[0])
+            extents[axis] = min(extents[axis], test.sources[1].arg)
         strides = [stride_of(index, axis) for axis in everything]
         if None in strides or 1 not in strides[1:] or min(block) * value.dtype.itemsize < 32:
             return None
@@ -88,7 +98,7 @@ class _Dot:
             n * value.dtype.itemsize % 16 for n in (offset.arg, *(steps[a] for a in order[:-1]))
         ):
             return None
-        sizes = ([everything[a].high + 1, steps[a], (1, *block)[a]] for a in order)
+        sizes = ([extents[a], steps[a], (1, *block)[a]] for a in order)
         shape, apart, box = map(list, zip(*sizes, strict=True))
         base = self.out.parameters[value.arg] + f" + {offset.arg}" * bool(offset.arg)
         self.out.line(f"{name} = tl.make_tensor_descriptor({base}, {shape}, {apart}, {box})")

@@ -9,21 +9,16 @@ ATTENTION  on a GPU; elsewhere plain ops
 
 from __future__ import annotations
 
-import functools
-import itertools
 import math
 import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 from minigrad.dtype import dtypes
-from minigrad.helpers import ceil_div
+from minigrad.helpers import ceil_div, round_up
 from minigrad.ir import attention
-from minigrad.ir.index import stride_of, variable
-from minigrad.ir.lower import Lowering
 from minigrad.ir.node import (
     Node,
-    accumulator,
     concatenate,
     identity_of,
     inverse,
@@ -31,11 +26,11 @@ from minigrad.ir.node import (
     resized,
     toposort,
 )
-from minigrad.ir.ops import VIEWS, Op
+from minigrad.ir.ops import Op
 from minigrad.ir.simplify import lift_dot, rewrite, without_reshapes
-from minigrad.schedule.packed import VECTOR, place_unpacking, unpacking_of
+from minigrad.schedule.dots import LONG_ROW, fold, slices, to_matmul
+from minigrad.schedule.packed import place_unpacking
 from minigrad.schedule.target import Target
-from minigrad.schedule.tiles import choose_splits
 
 # Column sums first add runs of this many rows: few enough for one block of a row kernel to take.
 CHUNK_ROWS = 32
@@ -71,7 +66,7 @@ def to_forms(roots: Sequence[Node], target_of: Callable[[str], Target]) -> list[
     def shape(node: Node, original: Node) -> Node | None:
         if node.op is Op.DOT:
             order = _wanted_order(original, consumers) if original.op is Op.DOT else None
-            return _dot(node, order or range(len(node.shape)), target_of(node.device))
+            return to_matmul(node, order or range(len(node.shape)), target_of(node.device))
         if node.op is Op.ATTENTION and node.arg.order is None:
             return _laid_out(node, _wanted_order(original, consumers))
         if node.op is Op.REDUCE:
@@ -107,15 +102,6 @@ def _laid_out(node: Node, order: list[int]) -> Node:
     return Node(Op.ATTENTION, node.dtype, shape, node.sources, arg).permute(inverse(order))
 
 
-def _fold(op: Op, nodes: Sequence[Node]) -> Node:
-    return functools.reduce(lambda left, right: left.apply(op, right), nodes)
-
-
-def _slices(node: Node, axis: int) -> list[Node]:
-    """A short axis taken apart, so that reducing it is elementwise work that fuses anywhere."""
-    return [node.slice_axis(axis, range(i, i + 1)) for i in range(node.shape[axis])]
-
-
 def _attention(node: Node, target: Target) -> Node | None:
     query, key, value = node.sources[:3]
     widest = max(query.shape[-1], value.shape[-1]) * query.dtype.itemsize // 2
@@ -139,14 +125,14 @@ def _attention(node: Node, target: Target) -> Node | None:
     arg = node.arg._replace(empty="zero", order=tuple(range(rank + 3)))
     shape = (*batch, splits, queries)
     parts = Node(Op.ATTENTION, dtypes.float32, (*shape, value.shape[-1]), sources, arg)
-    largest, log2_sums = (_slices(each, rank) for each in attention.statistics(sources, arg))
-    overall = _fold(Op.MAX, largest)
+    largest, log2_sums = (slices(each, rank) for each in attention.statistics(sources, arg))
+    overall = fold(Op.MAX, largest)
     weights = [
         ((each - overall) * math.log2(math.e) + log2_sum).apply(Op.EXP2)
         for each, log2_sum in zip(largest, log2_sums, strict=True)
     ]
-    total = _fold(Op.ADD, weights)
-    result = _fold(Op.ADD, list(map(operator.mul, weights, _slices(parts, rank)))) / total
+    total = fold(Op.ADD, weights)
+    result = fold(Op.ADD, list(map(operator.mul, weights, slices(parts, rank)))) / total
     result = result if node.arg.empty == "zero" else (total < 0.5).where(math.nan, result)
     return result.cast(node.dtype).reshape(node.shape)
 
@@ -156,110 +142,22 @@ def _few_rows(node: Node) -> Node | None:
     if node.arg is not Op.ADD or len(node.shape) != 2 or node.shape[0] > 4:
         return None
     base, values, rows, columns = node.sources
-    if values.size < 64 * node.size or values.shape[-1] != node.shape[1] or columns.op is not Op.EXPAND:
+    if (
+        values.size < 64 * node.size
+        or values.shape[-1] != node.shape[1]
+        or columns.op is not Op.EXPAND
+    ):
         return None
     along = columns.sources[0]
-    if without_reshapes(along).op is not Op.IOTA or not along.size == along.shape[-1] == node.shape[1]:
+    if (
+        without_reshapes(along).op is not Op.IOTA
+        or not along.size == along.shape[-1] == node.shape[1]
+    ):
         return None
     chosen = (rows.equals(row).where(values, 0) for row in range(node.shape[0]))
-    return base + concatenate([each.reshape((values.size // along.size, along.size)).sum(0) for each in chosen], 0)
-
-
-def _strides(node: Node) -> list[int | None]:
-    """How far apart each axis's elements are in whatever `node` is a view of."""
-    inner = node
-    while inner.op in VIEWS or inner.op is Op.CAST:
-        inner = inner.sources[0]
-    lowering = Lowering({inner: 0})
-    axes = [variable(f"axis{axis}", size) for axis, size in enumerate(node.shape)]
-    lowering.value(node, axes)
-    index = next((index for _, index in lowering.loads), None)
-    return [None if index is None else stride_of(index, axis) for axis in axes]
-
-
-def _summed_product(node: Node) -> Node:
-    """A dot as plain ops, summed along the axis that suits how its larger operand is stored."""
-    wide = accumulator(node.sources[0].dtype)
-    left, right = (source.cast(wide) for source in node.sources)
-    strides = _strides(max(node.sources, key=lambda source: source.size))
-    kept = [axis for axis in range(len(node.shape)) if axis not in node.arg]
-    last = [axis for axis in kept if strides[axis] == 1]
-    order = [*(axis for axis in kept if axis not in last), *node.arg, *last]
-    product = left.permute(order) * right.permute(order)
-    return product.sum(*map(order.index, node.arg)).permute(inverse(order)).cast(node.dtype)
-
-
-def _aligned(operand: Node) -> Node:
-    """A padded or transposed copy, if the tensor cores could not be fed from it as it is."""
-    strides, unit = _strides(operand), 16 // operand.dtype.itemsize
-    if None in strides or 1 not in strides[1:] or operand.shape[0] > 1 and not strides[0]:
-        return operand
-    # Tensor cores can transpose only two-byte elements.
-    along_depth = strides[2] == 1 or operand.dtype.itemsize > 2
-    aligned = all(stride == 1 or (stride or 0) % unit == 0 for stride in strides)
-    if aligned and along_depth == (strides[2] == 1):
-        return operand
-    rows = operand if along_depth else operand.swap()
-    length = rows.shape[2]
-    rows = rows.pad_axis(2, 0, -length % 64).mark(Op.CONTIGUOUS).slice_axis(2, range(length))
-    return rows if along_depth else rows.swap()
-
-
-def _dot(node: Node, order: Sequence[int], target: Target) -> Node:
-    left, right = node.sources
-    kept = [axis for axis in order if node.shape[axis] > 1]
-
-    def side(axis: int) -> int:
-        """1 if only the left operand has the axis, -1 if only the right, 0 if both do."""
-        return (left.shape[axis] > 1) - (right.shape[axis] > 1)
-
-    def extent(axes: Sequence[int]) -> int:
-        return math.prod(max(left.shape[axis], right.shape[axis]) for axis in axes)
-
-    own = {sign: [axis for axis in kept if side(axis) == sign] for sign in (1, -1, 0)}
-    depth, narrowest = extent(node.arg), min(extent(own[1]), extent(own[-1]))
-    tiled = left.dtype.is_float and (target.kind != "cuda" or left.dtype is not dtypes.float64)
-    tiled = tiled and VECTOR not in map(unpacking_of, node.sources)
-    if not tiled or narrowest == 1 or depth < 4 or node.size * depth <= 4096:
-        return _summed_product(node)
-
-    # N is the last run of one operand's axes and M the run before it. Any axis further out counts
-    # as batch, which stores the result in the order wanted, unless that would starve the tiles.
-    runs = [list(run) for _, run in itertools.groupby(kept, side)]
-    rows, columns = runs[-2:]
-    sign = side(columns[0]) or -1
-    roomy = all(extent(run) >= min(32, extent(own[side(run[0])])) for run in (rows, columns))
-    if not (roomy and side(rows[0]) * side(columns[0]) == -1):
-        rows, columns = own[-sign], own[sign]
-    batch = [axis for axis in kept if axis not in rows + columns]
-    sizes = (extent(batch), extent(rows), extent(columns), depth)
-    splits = choose_splits(sizes, left.dtype.itemsize, target) if target.kind == "cuda" else 1
-
-    def operand(source: Node, axes: list[int], reuse: int) -> Node:
-        used = [*batch, *axes, *node.arg]
-        shape = [extent([axis]) if axis in used else 1 for axis in range(len(node.shape))]
-        unused = [axis for axis in range(len(shape)) if axis not in used]
-        source = source.expand(shape).permute(unused + used)
-        if target.kind == "cuda" and reuse >= 256 and source.size >= 1 << 16:
-            source = _aligned(source.reshape((sizes[0], extent(axes), depth)))
-        source = source.reshape((sizes[0], extent(axes), splits, depth // splits)).swap(1, 2)
-        return source.reshape((sizes[0] * splits, extent(axes), depth // splits))
-
-    first, second = (left, right) if sign == -1 else (right, left)
-    dtype = node.dtype if splits == 1 else accumulator(left.dtype)
-    shape = (sizes[0] * splits, *sizes[1:3])
-    operands = (operand(first, rows, sizes[2]), operand(second, columns, sizes[1]))
-    result = Node(Op.MATMUL, dtype, shape, operands)
-    result = result.reshape((sizes[0], splits, sizes[1] * sizes[2]))
-    result = _fold(Op.ADD, _slices(result, 1)) if splits <= 8 else result.sum(1)
-    stored = [
-        *(axis for axis in range(len(node.shape)) if axis not in kept),
-        *batch,
-        *rows,
-        *columns,
-    ]
-    result = result.cast(node.dtype).reshape([node.shape[axis] for axis in stored])
-    return result.permute(inverse(stored))
+    return base + concatenate(
+        [each.reshape((values.size // along.size, along.size)).sum(0) for each in chosen], 0
+    )
 
 
 def _padded(node: Node, axis: int, multiple: int, op: Op) -> Node:
@@ -297,6 +195,8 @@ def _reduce(node: Node, target: Target) -> Node | None:
         partial = Node(Op.CHUNK, node.dtype, (runs, width), (source,), (op, run))
         return partial.reshape((outer, runs // outer, width)).reduce(op, [1]).reshape(node.shape)
     run = _row_length(node.size, length, target)
+    if target.kind == "cuda" and run == length > 2 * LONG_ROW:  # padded rows may load in packs
+        run = round_up(length, 8)
     if source.shape == (node.size, run) and axes == (1,):
         return None
     source = _padded(source.permute([*kept, *axes]).reshape((node.size, length)), 1, run, op)

@@ -1,0 +1,132 @@
+"""Turns a DOT into a MATMUL, or where one operand is a vector, into a sum of products."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+
+from minigrad.dtype import dtypes
+from minigrad.ir.index import stride_of, variable
+from minigrad.ir.lower import Lowering
+from minigrad.ir.node import (
+    Node,
+    accumulator,
+    inverse,
+)
+from minigrad.ir.ops import VIEWS, Op
+from minigrad.schedule.packed import VECTOR, unpacking_of
+from minigrad.schedule.target import Target
+from minigrad.schedule.tiles import choose_splits
+
+# From this length on, padding a row to whole 16-byte packs costs next to nothing.
+LONG_ROW = 4096
+
+
+def fold(op: Op, nodes: Sequence[Node]) -> Node:
+    return functools.reduce(lambda left, right: left.apply(op, right), nodes)
+
+
+def slices(node: Node, axis: int) -> list[Node]:
+    """A short axis taken apart, so that reducing it is elementwise work that fuses anywhere."""
+    return [node.slice_axis(axis, range(i, i + 1)) for i in range(node.shape[axis])]
+
+
+def _strides(node: Node) -> list[int | None]:
+    """How far apart each axis's elements are in whatever `node` is a view of."""
+    inner = node
+    while inner.op in VIEWS or inner.op is Op.CAST:
+        inner = inner.sources[0]
+    lowering = Lowering({inner: 0})
+    axes = [variable(f"axis{axis}", size) for axis, size in enumerate(node.shape)]
+    lowering.value(node, axes)
+    index = next((index for _, index in lowering.loads), None)
+    return [None if index is None else stride_of(index, axis) for axis in axes]
+
+
+def _summed_product(node: Node) -> Node:
+    """A dot as plain ops, summed along the axis that suits how its larger operand is stored."""
+    wide = accumulator(node.sources[0].dtype)
+    left, right = (source.cast(wide) for source in node.sources)
+    strides = _strides(max(node.sources, key=lambda source: source.size))
+    kept = [axis for axis in range(len(node.shape)) if axis not in node.arg]
+    last = [axis for axis in kept if strides[axis] == 1]
+    order = [*(axis for axis in kept if axis not in last), *node.arg, *last]
+    product = left.permute(order) * right.permute(order)
+    return product.sum(*map(order.index, node.arg)).permute(inverse(order)).cast(node.dtype)
+
+
+def _aligned(operand: Node) -> Node:
+    """A padded or transposed copy, if the tensor cores could not be fed from it as it is."""
+    strides, unit = _strides(operand), 16 // operand.dtype.itemsize
+    if None in strides or 1 not in strides[1:] or operand.shape[0] > 1 and not strides[0]:
+        return operand
+    # Tensor cores can transpose only two-byte elements.
+    along_depth = strides[2] == 1 or operand.dtype.itemsize > 2
+    aligned = all(stride == 1 or (stride or 0) % unit == 0 for stride in strides)
+    if aligned and along_depth == (strides[2] == 1):
+        return operand
+    rows = operand if along_depth else operand.swap()
+    length = rows.shape[2]
+    rows = rows.pad_axis(2, 0, -length % 64).mark(Op.CONTIGUOUS).slice_axis(2, range(length))
+    return rows if along_depth else rows.swap()
+
+
+def to_matmul(node: Node, order: Sequence[int], target: Target) -> Node:
+    left, right = node.sources
+    kept = [axis for axis in order if node.shape[axis] > 1]
+
+    def side(axis: int) -> int:
+        """1 if only the left operand has the axis, -1 if only the right, 0 if both do."""
+        return (left.shape[axis] > 1) - (right.shape[axis] > 1)
+
+    def extent(axes: Sequence[int]) -> int:
+        return math.prod(max(left.shape[axis], right.shape[axis]) for axis in axes)
+
+    own = {sign: [axis for axis in kept if side(axis) == sign] for sign in (1, -1, 0)}
+    depth, narrowest = extent(node.arg), min(extent(own[1]), extent(own[-1]))
+    tiled = left.dtype.is_float and (target.kind != "cuda" or left.dtype is not dtypes.float64)
+    tiled = tiled and VECTOR not in map(unpacking_of, node.sources)
+    if not tiled or narrowest == 1 or depth < 4 or node.size * depth <= 4096:
+        return _summed_product(node)
+
+    # N is the last run of one operand's axes and M the run before it. Any axis further out counts
+    # as batch, which stores the result in the order wanted, unless that would starve the tiles.
+    runs = [list(run) for _, run in itertools.groupby(kept, side)]
+    rows, columns = runs[-2:]
+    sign = side(columns[0]) or -1
+    roomy = all(extent(run) >= min(32, extent(own[side(run[0])])) for run in (rows, columns))
+    if not (roomy and side(rows[0]) * side(columns[0]) == -1):
+        rows, columns = own[-sign], own[sign]
+    batch = [axis for axis in kept if axis not in rows + columns]
+    sizes = (extent(batch), extent(rows), extent(columns), depth)
+    splits = choose_splits(sizes, left.dtype.itemsize, target) if target.kind == "cuda" else 1
+
+    def operand(source: Node, axes: list[int], reuse: int) -> Node:
+        used = [*batch, *axes, *node.arg]
+        shape = [extent([axis]) if axis in used else 1 for axis in range(len(node.shape))]
+        unused = [axis for axis in range(len(shape)) if axis not in used]
+        source = source.expand(shape).permute(unused + used)
+        if target.kind == "cuda" and reuse >= 256 and source.size >= 1 << 16:
+            source = _aligned(source.reshape((sizes[0], extent(axes), depth)))
+        source = source.reshape((sizes[0], extent(axes), splits, depth // splits)).swap(1, 2)
+        return source.reshape((sizes[0] * splits, extent(axes), depth // splits))
+
+    first, second = (left, right) if sign == -1 else (right, left)
+    dtype = node.dtype if splits == 1 else accumulator(left.dtype)
+    first, second = operand(first, rows, sizes[2]), operand(second, columns, sizes[1])
+    if target.kind == "cuda" and sizes[2] % 8 and sizes[2] >= LONG_ROW:  # so that stores are wide
+        second = second.pad_axis(1, 0, -sizes[2] % 64)
+    result = Node(Op.MATMUL, dtype, (*first.shape[:2], second.shape[1]), (first, second))
+    result = result.slice_axis(2, range(sizes[2]))
+    result = result.reshape((sizes[0], splits, sizes[1] * sizes[2]))
+    result = fold(Op.ADD, slices(result, 1)) if splits <= 8 else result.sum(1)
+    stored = [
+        *(axis for axis in range(len(node.shape)) if axis not in kept),
+        *batch,
+        *rows,
+        *columns,
+    ]
+    result = result.cast(node.dtype).reshape([node.shape[axis] for axis in stored])
+    return result.permute(inverse(stored))
