@@ -45,7 +45,8 @@ def with_prelude(code: str, *headers: str) -> str:
     for name, paragraph in reversed([each for file in headers for each in _definitions(file)]):
         if name is None or name in words:
             kept.append(paragraph)
-            words.update(re.findall(r"\w+", paragraph))
+            # Its own name is dropped, so a later header's definition replaces an earlier one's.
+            words = words.union(re.findall(r"\w+", paragraph)) - {name}
     return "\n".join(reversed(kept)) + "\n\n" + code
 
 

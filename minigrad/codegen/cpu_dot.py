@@ -1,93 +1,216 @@
 """The dot skeleton on the CPU.
 
 A work item is a tile of the result. Both operands are packed through their holes, a slab of K at a
-time, so the innermost loop reads plain floats whatever the views and dtypes were.
+time, so the innermost loop reads plain floats whatever the views and dtypes were. The right
+operand's slab stays in the second-level cache while strips of the left one pass through the first.
 """
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from minigrad.codegen.c_printer import c_type
+from minigrad.codegen.cpu_lanes import Lanes
 from minigrad.codegen.cpu_printer import CPUPrinter
 from minigrad.codegen.program import Program, Target
 from minigrad.codegen.work import Work
+from minigrad.dtype import dtypes
 from minigrad.helpers import ceil_div, round_up
-from minigrad.ir.index import placeholder, variable
+from minigrad.ir.index import Expr, placeholder, variable
 from minigrad.ir.node import accumulator
 from minigrad.ir.ops import Op
 from minigrad.ir.scalar import convert
 from minigrad.schedule.forms import CHUNK_ROWS
 from minigrad.schedule.kernel import Kernel
 
-_TILE = 256
+_TALLEST, _WIDEST, _DEEPEST = 1024, 384, 384
+_LEFT, _RIGHT = 0, 1
 
 _MULTIPLY = """typedef {T} Vector __attribute__((vector_size({vector_bytes})));
 static void multiply(const {T} *a, const Vector *b, {T} *c, i64 depth, int first) {{
-    Vector sums[{height}][2] = {{0}};
+    Vector sums[{height}][{vectors}];
+#pragma GCC unroll 32
+    for (int n = 0; n < {height} * {vectors}; n++) sums[n / {vectors}][n % {vectors}] = (Vector){{0}};
     for (i64 k = 0; k < depth; k++)
-#pragma GCC unroll {height}
-        for (int i = 0; i < {height}; i++) {{
-            sums[i][0] += a[i * {slab} + k] * b[2 * k];
-            sums[i][1] += a[i * {slab} + k] * b[2 * k + 1];
+#pragma GCC unroll 32
+        for (int n = 0; n < {height} * {vectors}; n++) {{
+            int i = n / {vectors}, j = n % {vectors};
+            sums[i][j] += a[i * {row_stride} + k * {k_stride}] * b[k * {vectors} + j];
         }}
-#pragma GCC unroll {height}
-    for (int i = 0; i < {height}; i++) {{
-        Vector *row = (Vector *)(c + i * {wide});
-        row[0] = first ? sums[i][0] : row[0] + sums[i][0];
-        row[1] = first ? sums[i][1] : row[1] + sums[i][1];
+#pragma GCC unroll 32
+    for (int n = 0; n < {height} * {vectors}; n++) {{
+        Vector *to = (Vector *)(c + n / {vectors} * {wide}) + n % {vectors};
+        *to = sums[n / {vectors}][n % {vectors}] + (first ? (Vector){{0}} : *to);
     }}
 }}
 """
 
 
-def render_dot(kernel: Kernel, name: str, target: Target, copies: int) -> Program:
-    (dot,) = kernel.stages_of(Op.MATMUL)
-    (batches, rows, columns), depth = dot.shape, dot.sources[0].shape[2]
-    dtype = accumulator(dot.sources[0].dtype)
-    kind, panel = c_type(dtype), 2 * target.vector_bytes // dtype.itemsize
-    height = 8 if target.vector_bytes == 64 else 4
-    tall = round_up(ceil_div(rows, ceil_div(rows, _TILE)), CHUNK_ROWS)
-    wide = round_up(ceil_div(columns, ceil_div(columns, _TILE)), panel)
-    slab, across, down = min(depth, _TILE), ceil_div(columns, wide), ceil_div(rows, tall)
-    batch, row, column, k = map(variable, ("batch", "row", "column", "k"), (*dot.shape, depth))
-    lowering, out = kernel.lowering(), CPUPrinter(kernel)
-    left = convert(lowering.value(dot.sources[0], (batch, row, k)), dtype)
-    right = convert(lowering.value(dot.sources[1], (batch, column, k)), dtype)
-    product = convert(placeholder("product", dtype), dot.dtype)
+class Tiling(NamedTuple):
+    height: int  # the rows, and the vectors of columns, whose sums are in registers
+    vectors: int
+    panel: int  # the columns in those vectors
+    tall: int
+    wide: int
+    slab: int
 
-    out.line(f"{kind} *b = ({kind} *)scratch, *c = b + {wide * slab}, *a = c + {tall * wide};")
-    with out.block("for (i64 item = begin; item < end; item++)"):
-        out.define("batch", f"i64 batch = item / {across * down};")
-        out.line(
-            f"i64 top = item / {across} % {down} * {tall}, left = item % {across} * {wide};",
-            f"i64 tall = {rows} - top < {tall} ? {rows} - top : {tall};",
-            f"i64 wide = {columns} - left < {wide} ? {columns} - left : {wide};",
+
+def _even_part(size: int, most: int, multiple: int) -> int:
+    return round_up(ceil_div(size, ceil_div(size, most)), multiple)
+
+
+def choose_tiling(shape: tuple[int, ...], depth: int, itemsize: int, target: Target) -> Tiling:
+    (batches, rows, columns), lanes = shape, target.vector_bytes // itemsize
+    height = min(8 if target.vector_bytes == 64 else 4, 1 << (rows - 1).bit_length())
+    # Three vectors take fewer loads for each product, unless they waste more at the edge.
+    vectors = min((1, 2, 3), key=lambda n: round_up(columns, n * lanes) * (1 + 0.25 / n**2))
+    panel = vectors * lanes
+    tall, wide = _even_part(rows, _TALLEST, CHUNK_ROWS), _even_part(columns, _WIDEST, panel)
+
+    def is_balanced() -> bool:
+        items = batches * ceil_div(rows, tall) * ceil_div(columns, wide)
+        return items >= 0.9 * round_up(items, target.processors)
+
+    while not is_balanced() and max(tall, wide) > 64:
+        if tall >= wide:
+            tall = _even_part(rows, tall - CHUNK_ROWS, CHUNK_ROWS)
+        else:
+            wide = _even_part(columns, wide - panel, panel)
+    slab = _even_part(depth, _DEEPEST * 4 // itemsize, 16)
+    return Tiling(height, vectors, panel, tall, wide, slab)
+
+
+class _Dot:
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        self.kernel, self.lowering = kernel, kernel.lowering()
+        (self.dot,) = kernel.stages_of(Op.MATMUL)
+        self.depth, self.dtype = (
+            self.dot.sources[0].shape[2],
+            accumulator(self.dot.sources[0].dtype),
         )
-        with out.block(f"for (i64 start = 0; start < {depth}; start += {slab})"):
-            out.line(f"i64 deep = {depth} - start < {slab} ? {depth} - start : {slab};")
-            # Past an edge the last row or column is repeated, and its products are not used.
-            with out.block(f"for (i64 j = 0; j < (wide + {panel - 1}) / {panel} * {panel}; j++)"):
-                out.define("column", "i64 column = left + (j < wide ? j : wide - 1);")
-                with out.block("for (i64 k = start; k < start + deep; k++)", "k"):
-                    place = f"j / {panel} * {panel * slab} + (k - start) * {panel} + j % {panel}"
-                    out.line(f"b[{place}] = {out(right)};")
-            with out.block(f"for (i64 i = 0; i < tall; i += {height})"):
-                with out.block(f"for (i64 r = 0; r < {height}; r++)"):
-                    out.define("row", "i64 row = top + (i + r < tall ? i + r : tall - 1);")
-                    with out.block(
-                        "#pragma omp simd\nfor (i64 k = start; k < start + deep; k++)", "k"
-                    ):
-                        out.line(f"a[r * {slab} + k - start] = {out(left)};")
-                with out.block(f"for (i64 j = 0; j < wide; j += {panel})"):
-                    out.line(
-                        f"multiply(a, (Vector *)(b + j * {slab}), c + i * {wide} + j, deep, !start);"
-                    )
-        with out.block("for (i64 row = top; row < top + tall; row++)", "row"):
-            loop = "#pragma omp simd\nfor (i64 column = left; column < left + wide; column++)"
-            with out.block(loop, "column"):
-                out.define("product", f"{kind} product = c[(row - top) * {wide} + column - left];")
-                out.finish(Work(kernel, batch * rows + row, column, columns, product), row, column)
+        self.tiling = choose_tiling(self.dot.shape, self.depth, self.dtype.itemsize, target)
+        self.out = CPUPrinter(kernel, target)
+        self.lanes = Lanes(self.out)
+        self.batch, self.k = variable("batch", self.dot.shape[0]), variable("k", self.depth)
+        # A left operand that is stored by columns is packed that way, a vector of rows at a time.
+        self.by_columns = self.runs_across(_LEFT)
+        self.strip = max(self.lanes.count * self.by_columns, self.tiling.height)
+        self.pitch = self.tiling.slab + 16  # so that rows do not compete for a set of the cache
+
+    def size(self, side: int) -> int:
+        return self.dot.shape[1 + side]
+
+    def value(self, side: int, along_k: bool, position: Expr | None = None) -> Expr:
+        """An operand at the variables `line` and `k`, with `position` in place of one of them."""
+        at = [variable("line", self.size(side)), self.k]
+        at[along_k] = position or at[along_k]
+        return convert(self.lowering.value(self.dot.sources[side], (self.batch, *at)), self.dtype)
+
+    def vector(self, side: int, along_k: bool) -> Expr | None:
+        """The operand's vector number `step` in that direction, if it can be loaded as one."""
+        steps = (self.depth if along_k else self.size(side)) // self.lanes.count
+        if not steps or self.dtype is not dtypes.float32:
+            return None
+        position = variable("step", steps) * self.lanes.count + self.lanes.lane
+        value = self.value(side, along_k, position)
+        return value if self.lanes.loads_directly(value) else None
+
+    def runs_across(self, side: int) -> bool:
+        return not self.vector(side, True) and bool(self.vector(side, False))
+
+    def fill(self, side: int, along_k: bool, first: str, end: str, element: str) -> None:
+        """Packs a run along `k` or `line`. `element` is where each goes, in terms of that name."""
+        out, count, name = self.out, self.lanes.count, "k" if along_k else "line"
+        if vector := self.vector(side, along_k):
+            with out.loop("step", f"{first} / {count}", f"{end} / {count}"):
+                out.line(f"i64 {name} = step * {count};")
+                out.line(f"*(Floats *)&{element} = {self.lanes(vector)};")
+            first = f"{end} / {count} * {count}"
+        if not vector or (self.depth if along_k else self.size(side)) % count:
+            with out.loop(name, first, end, simd=not vector and side == _LEFT):
+                out.line(f"{element} = {out(self.value(side, along_k))};")
+
+    def fill_lines(self, side: int, first: str, end: str, count: int) -> None:
+        """Packs lines into `a`. Past an edge the last is repeated, and its products are not used."""
+        with self.out.loop("r", 0, count):
+            self.out.define("line", f"i64 line = {first} + r < {end} ? {first} + r : {end} - 1;")
+            self.fill(side, True, "start", "stop", f"a[r * {self.pitch} + k - start]")
+
+    def fill_across(self, side: int, first: str, end: str, array: str, width: int) -> None:
+        """Packs lines into panels of `width`, in each of which K is the outer axis."""
+        out, size, offset = self.out, width * self.tiling.slab, f"(u64)(line - {first})"
+        if self.size(side) % width:  # stale bits could be subnormal, and slow
+            last, nbytes = (
+                f"{array} + ({end} - {first}) / {width} * {size}",
+                size * self.dtype.itemsize,
+            )
+            out.line(f"if (({end} - {first}) % {width}) __builtin_memset({last}, 0, {nbytes});")
+        with out.loop("k", "start", "stop"):
+            place = f"{offset} / {width} * {size} + (k - start) * {width} + {offset} % {width}"
+            self.fill(side, False, first, end, f"{array}[{place}]")
+
+    def pack_right(self) -> None:
+        out, count, (*_, panel, _, _, slab) = self.out, self.lanes.count, self.tiling
+        if not self.vector(_RIGHT, True):
+            return self.fill_across(_RIGHT, "left", "right", "b", panel)
+        with out.loop("j", 0, f"(right - left + {panel - 1}) / {panel} * {panel}", count):
+            self.fill_lines(_RIGHT, "left + j", "right", count)
+            with out.loop("k", 0, "stop - start", count):
+                to = f"b + j / {panel} * {panel * slab} + k * {panel} + j % {panel}"
+                out.line(f"transpose({to}, {panel}, a + k, {self.pitch}, {count});")
+
+    def write(self) -> int:
+        out, (height, _, panel, tall, wide, slab) = self.out, self.tiling
+        (batches, rows, columns), depth, strip = self.dot.shape, self.depth, self.strip
+        across, down = ceil_div(columns, wide), ceil_div(rows, tall)
+        # With a single slab, each strip of the result is finished as soon as it is begun.
+        kept, origin = (tall, "top") if depth > slab else (strip, "i")
+        out.scratch("a", self.dtype, max(strip, self.lanes.count) * self.pitch)
+        out.scratch("b", self.dtype, wide * slab)
+        out.scratch("c", self.dtype, kept * wide)
+        with out.loop("item", "begin", "end"):
+            out.define("batch", f"i64 batch = item / {across * down};")
+            out.line(
+                f"i64 top = item / {across} % {down} * {tall}, left = item % {across} * {wide};",
+                f"i64 bottom = top + {tall} < {rows} ? top + {tall} : {rows};",
+                f"i64 right = left + {wide} < {columns} ? left + {wide} : {columns};",
+            )
+            with out.loop("start", 0, depth, slab):
+                out.line(f"i64 stop = start + {slab} < {depth} ? start + {slab} : {depth};")
+                self.pack_right()
+                with out.loop("i", "top", "bottom", strip):
+                    out.line(f"i64 below = i + {strip} < bottom ? i + {strip} : bottom;")
+                    if self.by_columns:
+                        self.fill_across(_LEFT, "i", "below", "a", strip)
+                    else:
+                        self.fill_lines(_LEFT, "i", "below", strip)
+                    with out.loop("j", 0, "right - left", panel), out.loop("r", 0, strip, height):
+                        sums = f"c + (i + r - {origin}) * {wide} + j"
+                        operands = f"a + r, (Vector *)(b + j * {slab})"
+                        out.line(f"multiply({operands}, {sums}, stop - start, !start);")
+                    with out.block(f"if (stop == {depth})"):
+                        self.finish(f"c[(row - {origin}) * {wide} + column - left]")
+        return batches * across * down
+
+    def finish(self, element: str) -> None:
+        out, (_, rows, columns) = self.out, self.dot.shape
+        row, column = variable("row", rows), variable("column", columns)
+        product = convert(placeholder("product", self.dtype), self.dot.dtype)
+        work = Work(self.kernel, self.batch * rows + row, column, columns, product)
+        with out.loop("row", "i", "below"), out.loop("column", "left", "right", simd=True):
+            out.define("product", f"{c_type(self.dtype)} product = {element};")
+            out.finish(work, row, column)
+
+
+def render_dot(kernel: Kernel, name: str, target: Target, copies: int) -> Program:
+    dot = _Dot(kernel, target)
+    items = dot.write()
+    row_stride, k_stride = (1, dot.strip) if dot.by_columns else (dot.pitch, 1)
     helpers = _MULTIPLY.format(
-        T=kind, vector_bytes=target.vector_bytes, height=height, slab=slab, wide=wide
+        T=c_type(dot.dtype),
+        vector_bytes=target.vector_bytes,
+        row_stride=row_stride,
+        k_stride=k_stride,
+        **dot.tiling._asdict(),
     )
-    scratch = (wide * slab + tall * wide + height * slab) * dtype.itemsize
-    return out.program(name, batches * across * down, scratch, helpers)
+    return dot.out.program(name, items, helpers)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-from minigrad.codegen.c_printer import c_type
 from minigrad.codegen.cpu_printer import CPUPrinter
 from minigrad.codegen.program import Program, Target
 from minigrad.codegen.work import Work
@@ -15,8 +14,6 @@ from minigrad.ir.ops import Op
 from minigrad.schedule.kernel import Kernel
 
 _ITEM_SIZE = 1 << 14  # elements
-_LANES = 64  # separate running totals, which vectorize without reordering any one sum
-_SIMD = "#pragma omp simd\n"
 
 
 def _row_length(kernel: Kernel) -> int:
@@ -34,29 +31,6 @@ def _row_length(kernel: Kernel) -> int:
     return length
 
 
-def _reduce(out: CPUPrinter, work: Work, phase: list[int], columns: int) -> None:
-    totals, lanes = [work.reductions[place] for place in phase], min(_LANES, max(columns // 4, 1))
-    for stage, _, name in totals:
-        start = out.identity(stage.arg[0], stage.dtype)
-        out.line(f"{c_type(stage.dtype)} {name} = {start}, {name}_of[{lanes}];")
-        out.line(f"for (int lane = 0; lane < {lanes}; lane++) {name}_of[lane] = {start};")
-    with out.block(f"for (i64 at = 0; at < {columns}; at += {lanes})"):
-        count = (
-            f"(at + {lanes} > {columns} ? {columns % lanes} : {lanes})"
-            if columns % lanes
-            else lanes
-        )
-        out.line(f"i64 count = {count};")
-        with out.block(f"{_SIMD}for (i64 lane = 0; lane < count; lane++)"):
-            out.define("column", "i64 column = at + lane;")
-            for stage, value, name in totals:
-                total = out.combined(stage.arg[0], stage.dtype, f"{name}_of[lane]", out(value))
-                out.line(f"{name}_of[lane] = {total};")
-    for stage, _, name in totals:
-        total = out.combined(stage.arg[0], stage.dtype, name, f"{name}_of[lane]")
-        out.define(name, f"for (int lane = 0; lane < {lanes}; lane++) {name} = {total};")
-
-
 def render_rows(kernel: Kernel, name: str, target: Target, copies: int) -> Program:
     columns = kernel.columns or _row_length(kernel)
     rows = kernel.size // columns
@@ -68,20 +42,19 @@ def render_rows(kernel: Kernel, name: str, target: Target, copies: int) -> Progr
     serial = any(scatter.stage.arg for scatter in work.scatters + work.row_scatters)
     run, span = (rows, columns) if serial else (run, span)
     tiles = ceil_div(columns, span)
-    with out.block("for (i64 item = begin; item < end; item++)"):
+    with out.loop("item", "begin", "end"):
         out.line(
             f"i64 top = item / {tiles} * {run}, left = item % {tiles} * {span};",
             f"i64 bottom = top + {run} < {rows} ? top + {run} : {rows};",
             f"i64 right = left + {span} < {columns} ? left + {span} : {columns};",
         )
-        with out.block("for (i64 row = top; row < bottom; row++)", "row"):
+        with out.loop("row", "top", "bottom"):
             for phase in work.phases():
-                _reduce(out, work, phase, columns)
+                out.reduce_row([work.reductions[place] for place in phase], columns)
             for value in work.per_row():
                 out(value)
             if work.last_pass():
-                loop = "for (i64 column = left; column < right; column++)"
-                with out.block(loop if serial else _SIMD + loop, "column"):
+                with out.loop("column", "left", "right", simd=not serial):
                     out.finish(work, row, column)
             for store in work.row_stores:
                 out.line(f"{store.name}[row] = {out(store.value)};")

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from minigrad.codegen import (
+    cpu_attention,
     cpu_dot,
     cpu_rows,
+    cpu_vector,
     cuda_rows,
     cuda_vector,
     scan,
@@ -17,7 +19,9 @@ from minigrad.schedule.kernel import Kernel
 
 _SKELETONS = {
     ("cpu", "rows"): cpu_rows.render_rows,
+    ("cpu", "vector"): cpu_vector.render_vector,
     ("cpu", "matmul"): cpu_dot.render_dot,
+    ("cpu", "attention"): cpu_attention.render_attention,
     ("cpu", "scan"): scan.render_scan,
     ("cuda", "rows"): cuda_rows.render_rows,
     ("cuda", "vector"): cuda_vector.render_vector,
@@ -30,7 +34,9 @@ _SKELETONS = {
 def kernel_name(kernel: Kernel) -> str:
     """What it does and its sizes. It holds no text of the user's."""
     kind, sizes = kernel.skeleton, [kernel.size]
-    if kind == "matmul":
+    if kind == "call":
+        kind = kernel.stages[0].arg.name
+    elif kind == "matmul":
         dot = kernel.stages_of(Op.MATMUL)[0]
         kind, sizes = "dot", [*dot.shape[dot.shape[0] == 1 :], dot.sources[0].shape[2]]
     elif kind == "attention":
@@ -47,7 +53,9 @@ def kernel_name(kernel: Kernel) -> str:
 
 
 def render(kernel: Kernel, target: Target, copies: int = 1) -> Program | None:
-    """None for work that is not generated: copies, calls, and all on the NumPy device."""
+    """None for work that is not generated: copies, most calls, and all on the NumPy device."""
+    if kernel.skeleton == "call":
+        return kernel.stages[0].arg.program
     skeleton = _SKELETONS.get((target.kind, kernel.skeleton))
     name = kernel_name(kernel) + f"_times{copies}" * (copies > 1)
     return skeleton(kernel, name, target, copies) if skeleton else None

@@ -89,14 +89,7 @@ class _Attention:
         self.allowed, self.bias, self.keep = (
             self.at(place, *pair) for place in (_ALLOWED, _BIAS, _KEEP)
         )
-        if self.bias.op is Op.WHERE:  # an additive mask of 0 and -inf is a boolean one
-            condition, *branches = self.bias.sources
-            for kept, other, test in (
-                (*branches, condition),
-                (*branches[::-1], scalar.apply(Op.NOT, condition)),
-            ):
-                if other.op is Op.CONSTANT and other.arg == -math.inf:
-                    self.allowed, self.bias = scalar.both(self.allowed, test), kept
+        self.allowed, self.bias = scalar.without_hidden(self.allowed, self.bias)
         # Without a bias, scaling and the change to base two fold into one multiply-add.
         self.folded = self.bias.op is Op.CONSTANT and self.bias.arg == 0 and self.arg.scale > 0
 

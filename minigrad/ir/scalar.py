@@ -186,6 +186,8 @@ def apply(op: Op, *operands: Expr) -> Expr:
         if op is Op.NEG:
             return apply(Op.SUB, literal(0, kind), operands[0])
         result = _index_arithmetic(op, *operands) if len(operands) == 2 else None
+    elif op is Op.NOT and kind.kind == "u":  # Triton's interpreter cannot invert these
+        return apply(Op.XOR, operands[0], literal(kind.max, kind))
     elif op is Op.DIV and kind.is_float and operands[1].op is Op.CONSTANT:
         fraction, exponent = math.frexp(operands[1].arg)
         if abs(fraction) == 0.5 and abs(exponent) < 100:  # a power of two has an exact reciprocal
@@ -206,6 +208,20 @@ def bitcast(expr: Expr, dtype: DType) -> Expr:
     if expr.dtype.is_int and dtype.is_int or dtypes.bool in (expr.dtype, dtype):
         return convert(expr, dtype)
     return make(Op.BITCAST, dtype, (expr,))
+
+
+def without_hidden(allowed: Expr, bias: Expr) -> tuple[Expr, Expr]:
+    """Attention's mask and bias, with a choice of -inf in the bias moved to the mask."""
+    if bias.op is Op.CAST and bias.sources[0].op is Op.WHERE:
+        condition, *branches = bias.sources[0].sources
+        bias = where(condition, *(convert(branch, bias.dtype) for branch in branches))
+    if bias.op is Op.WHERE:
+        condition, chosen, otherwise = bias.sources
+        options = ((chosen, otherwise, condition), (otherwise, chosen, apply(Op.NOT, condition)))
+        for kept, other, test in options:
+            if other.op is Op.CONSTANT and other.arg == -math.inf:
+                return both(allowed, test), kept
+    return allowed, bias
 
 
 def conjuncts(condition: Expr) -> list[Expr]:

@@ -4,7 +4,7 @@ REDUCE     [rows, columns] along the columns
 CHUNK      [rows, columns] along runs of rows
 SCAN       [outer, length, inner] along the length
 MATMUL     [B, M, K] by [B, N, K]
-ATTENTION  on a GPU; elsewhere plain ops
+ATTENTION  on a GPU, and for a few queries on a CPU; otherwise plain ops
 """
 
 from __future__ import annotations
@@ -37,6 +37,7 @@ CHUNK_ROWS = 32
 _LONGEST_CHUNK = 256
 _SCAN_RUN = 64
 _WIDEST_HEAD = 256
+_MOST_CPU_QUERIES = 8  # with more, packing the keys for a dot pays
 
 
 def to_forms(roots: Sequence[Node], target_of: Callable[[str], Target]) -> list[Node]:
@@ -105,6 +106,10 @@ def _laid_out(node: Node, order: list[int]) -> Node:
 def _attention(node: Node, target: Target) -> Node | None:
     query, key, value = node.sources[:3]
     widest = max(query.shape[-1], value.shape[-1]) * query.dtype.itemsize // 2
+    if target.kind == "cpu" and query.dtype is not dtypes.float64 and node.arg.part == "output":
+        whole_vectors = math.gcd(query.shape[-1], value.shape[-1]) % (target.vector_bytes // 4) == 0
+        if whole_vectors and query.shape[-2] <= _MOST_CPU_QUERIES and widest <= 4 * _WIDEST_HEAD:
+            return None
     if target.kind != "cuda" or query.dtype is dtypes.float64 or widest > _WIDEST_HEAD:
         return attention.plain(node)
     *batch, queries, _ = query.shape

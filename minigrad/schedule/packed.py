@@ -19,7 +19,7 @@ from minigrad.schedule.target import Target
 KERNELS = ("vector", "fused", "dequantize")
 # An UNPACKED node's arg becomes one of the first two, or (the last, which of its uses this is).
 VECTOR, FUSED, DEQUANTIZE = KERNELS
-_MOST_FUSED_ROWS = {"cuda": 256, "cpu": 0, "numpy": 0}
+_MOST_FUSED_ROWS = {"cuda": 256, "cpu": math.inf, "numpy": 0}
 
 
 def _kernel(rows: int, target: Target) -> str:

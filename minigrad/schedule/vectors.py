@@ -1,4 +1,4 @@
-"""Matrix-vector products on a GPU, where a launch costs as much as megabytes of weights.
+"""Matrix-vector products. On a GPU, a launch costs as much as megabytes of weights.
 
 So two more things fuse here than into other row kernels. Each block can compute the vector for
 itself (a norm), and it can take rows in pairs, for an epilogue that mixes the two (RoPE).
@@ -37,6 +37,12 @@ def is_matrix_vector(grouping: Grouping, group: Group) -> bool:
         if not any(how is Access.COLUMN and node.size == columns for node, how in reads.items()):
             return False
     return True
+
+
+def _suits(group: Group, target: Target) -> bool:
+    """A CPU has the skeleton only for sums in float32."""
+    single = all(stage.dtype.name == "float32" for stage in group.stages if stage.op is Op.REDUCE)
+    return target.kind == "cuda" or (target.kind == "cpu" and single)
 
 
 def paired_rows(rows: int, distance: int) -> tuple[Expr, Expr]:
@@ -99,7 +105,7 @@ def vector_kernels(
     products: dict[Group, int | None] = {
         group: None
         for group in grouping.groups()
-        if target_of(group.stages[0].device).kind == "cuda" and is_matrix_vector(grouping, group)
+        if is_matrix_vector(grouping, group) and _suits(group, target_of(group.stages[0].device))
     }
     for group in products:
         for child in sorted(group.children, key=lambda child: child.stages[0].serial):

@@ -1,0 +1,96 @@
+typedef f32 Floats __attribute__((vector_size(4 * LANES), aligned(1)));
+typedef u32 Words __attribute__((vector_size(4 * LANES), aligned(1)));
+typedef i32 Ints __attribute__((vector_size(4 * LANES), aligned(1)));
+#ifdef __clang__
+#define SHUFFLE(x, y, ...) __builtin_shufflevector(x, y, __VA_ARGS__)
+#else
+#define SHUFFLE(x, y, ...) __builtin_shuffle(x, y, (Ints){__VA_ARGS__})
+#endif
+// Assembly, as including the intrinsics would take longer than compiling the kernel.
+#if LANES == 16 && defined(__AVX512F__)
+#define HALF "t"
+#elif LANES == 8 && defined(__AVX2__) && defined(__F16C__)
+#define HALF "x"
+#endif
+
+// A register that begins with `count` bytes, a power of two. Nothing after them is read.
+INLINE Words first_bytes(const void *from, int count) {
+    typedef u64 Pairs __attribute__((vector_size(4 * LANES)));
+    Words words = {0};
+    u64 few = 0;
+    if (count == 4 * LANES) return *(const Words *)from;
+    if (count <= 8) return __builtin_memcpy(&few, from, count), (Words)((Pairs){0} + few);
+#ifdef HALF
+    if (count == 16) __asm__("vmovups %1, %x0" : "=x"(words) : "m"(*(const u8(*)[16])from));
+    else __asm__("vmovups %1, %t0" : "=x"(words) : "m"(*(const u8(*)[32])from));
+#else
+    __builtin_memcpy(&words, from, count);
+#endif
+    return words;
+}
+
+#define WIDENED(result, packed, T, instruction, part) \
+    T narrow[sizeof(Words) / sizeof(T)]; \
+    __builtin_memcpy(narrow, &packed, sizeof packed); \
+    for (int lane = 0; lane < LANES; lane++) result[lane] = narrow[lane];
+#ifdef HALF
+#undef WIDENED
+#define WIDENED(result, packed, T, instruction, part) \
+    __asm__(instruction " %" part "1, %0" : "=v"(result) : "v"(packed));
+#endif
+
+INLINE Words widen_u8(Words x) { Words y = {0}; WIDENED(y, x, u8, "vpmovzxbd", "x") return y; }
+
+INLINE Words widen_i8(Words x) { Words y = {0}; WIDENED(y, x, i8, "vpmovsxbd", "x") return y; }
+
+INLINE Words widen_u16(Words x) { Words y = {0}; WIDENED(y, x, u16, "vpmovzxwd", HALF) return y; }
+
+INLINE Words widen_i16(Words x) { Words y = {0}; WIDENED(y, x, i16, "vpmovsxwd", HALF) return y; }
+
+INLINE Floats widen_bf16(Words x) { return (Floats)(widen_u16(x) << 16); }
+
+INLINE Floats widen_f16(Words x) {
+#ifdef HALF
+    Floats y;
+    WIDENED(y, x, f16, "vcvtph2ps", HALF)
+    return y;
+#else
+    Words bits = widen_u16(x), size = bits & 0x7fff, small = (Words)(size < 0x400);
+    Words moved = (size << 13) + 0x38000000 + ((Words)(size >= 0x7c00) & 0x38000000);
+    Words subnormal = (Words)(__builtin_convertvector((Ints)size, Floats) * 0x1p-24f);
+    return (Floats)((subnormal & small) | (moved & ~small) | (bits & 0x8000) << 16);
+#endif
+}
+
+INLINE f32 sum_of_lanes(Floats x) {
+#if LANES == 16
+    x += SHUFFLE(x, x, 8, 9, 10, 11, 12, 13, 14, 15, 0, 1, 2, 3, 4, 5, 6, 7);
+#endif
+    typedef f32 Four __attribute__((vector_size(16)));
+    union { Floats whole; Four parts[LANES / 4]; } split = {x};
+    Four four = split.parts[0];
+#if LANES > 4
+    four += split.parts[1];
+#endif
+    four += (Four){four[2], four[3], four[2], four[3]};
+    return four[0] + four[1];
+}
+
+// Reads LANES rows of `count` floats from `count` vectors, and writes each column as a vector.
+INLINE void transpose(f32 *to, i64 to_stride, const f32 *from, i64 from_stride, int count) {
+    Floats vectors[32], next[32];
+#pragma GCC unroll 32
+    for (int i = 0; i < count; i++) vectors[i] = *(const Floats *)(from + i * from_stride);
+#pragma GCC unroll 1
+    for (int round = 1; round < LANES && count > 1; round *= 2) {
+#pragma GCC unroll 16
+        for (int i = 0; i < count / 2; i++) {
+            next[2 * i] = SHUFFLE(vectors[i], vectors[i + count / 2], FIRST_HALVES);
+            next[2 * i + 1] = SHUFFLE(vectors[i], vectors[i + count / 2], SECOND_HALVES);
+        }
+#pragma GCC unroll 32
+        for (int i = 0; i < count; i++) vectors[i] = next[i];
+    }
+#pragma GCC unroll 32
+    for (int i = 0; i < count; i++) *(Floats *)(to + i * to_stride) = vectors[i];
+}
