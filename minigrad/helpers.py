@@ -51,7 +51,11 @@ def getenv(key: str) -> int: ...
 def getenv(key: str, default: T) -> T: ...
 def getenv(key: str, default: Any = 0) -> Any:
     """The environment variable `key`, read as the type of `default`. Blank means unset."""
-    text = os.environ.get(key, "").strip()
+    return _parsed(key, os.environ.get(key, ""), default)
+
+
+def _parsed(key: str, text: str, default: Any) -> Any:
+    text = text.strip()
     if not text:
         return default
     if default is None or isinstance(default, str):
@@ -74,7 +78,7 @@ class ContextVar(Generic[T]):
     def __init__(self, key: str, default_value: T) -> None:
         if key in ContextVar.registry:
             raise RuntimeError(f"ContextVar: the setting {key} already exists")
-        self.key = key
+        self.key, self.default = key, default_value
         self.value: T = getenv(key, default_value)
         ContextVar.registry[key] = self
 
@@ -104,6 +108,8 @@ JIT = ContextVar("JIT", 1)
 BEAM = ContextVar("BEAM", 0)
 PROFILE = ContextVar("PROFILE", 0)
 FUSE = ContextVar("FUSE", 1)
+CHECK_KERNELS = ContextVar("CHECK_KERNELS", 0)
+CHECK_NAN = ContextVar("CHECK_NAN", 0)
 QUANT_KERNEL = ContextVar("QUANT_KERNEL", "")
 
 # Switches of tinygrad's compiler, accepted so that its programs run.
@@ -119,12 +125,18 @@ _IGNORED_SETTINGS = frozenset(
 class Context(contextlib.ContextDecorator):
     """Overrides settings for a block or a function: `with Context(DEBUG=2): ...`."""
 
+    listeners: ClassVar[list[Callable[[], None]]] = []  # called after each change
+
     def __init__(self, **settings: Any) -> None:
         for key in settings:
             if key not in ContextVar.registry and key not in _IGNORED_SETTINGS:
                 known = ", ".join(sorted(ContextVar.registry))
                 raise SettingError(f"Context: unknown setting {key}; the settings are {known}")
-        self.settings = {k: v for k, v in settings.items() if k in ContextVar.registry}
+        self.settings = {
+            key: _parsed(key, value, setting.default) if isinstance(value, str) else value
+            for key, value in settings.items()
+            if (setting := ContextVar.registry.get(key)) is not None
+        }
         self._saved: list[dict[str, Any]] = []
 
     def __enter__(self) -> Context:
@@ -139,6 +151,8 @@ class Context(contextlib.ContextDecorator):
     def _apply(values: dict[str, Any]) -> None:
         for key, value in values.items():
             ContextVar.registry[key].value = value
+        for listener in Context.listeners:
+            listener()
 
 
 class GlobalCounters:

@@ -79,8 +79,9 @@ def test_more_than_2_to_the_31_elements_in_memory():
 
 
 def test_the_last_of_more_than_2_to_the_31_elements():
-    assert Tensor.arange(2**31 + 7)[-1].item() == 2**31 + 6
-    assert Tensor([1, 2, 3]).expand(2**30, 3).flatten()[-1].item() == 3
+    device = "CPU" if Device.DEFAULT == "NUMPY" else None  # the interpreter would store them all
+    assert Tensor.arange(2**31 + 7, device=device)[-1].item() == 2**31 + 6
+    assert Tensor([1, 2, 3], device).expand(2**30, 3).flatten()[-1].item() == 3
 
 
 def test_mean_of_70000_float16_ones():

@@ -5,7 +5,8 @@ import types
 import numpy as np
 import pytest
 
-from minigrad import Tensor, TinyJit, nn
+from minigrad import Context, Tensor, TinyJit, nn
+from minigrad.engine import lead
 from minigrad.engine.jit import JitError
 
 pytestmark = pytest.mark.filterwarnings("ignore:TinyJit cannot replay")
@@ -129,6 +130,21 @@ def test_gradients_of_arguments():
     assert same_jitted(lambda jit: list(program(jit)))[-2:] == [6 * 16, 30 + 5 * (16 + 12)]
 
 
+def test_an_argument_whose_gradient_is_cleared_is_replayed():
+    x, runs = Tensor([1.0], requires_grad=True), []
+
+    @TinyJit
+    def step(x):
+        runs.append(0)
+        x.grad = None
+        x.square().sum().backward()
+
+    for value in range(5):
+        step(x.assign(Tensor([float(value)])))
+        assert x.grad.item() == 2 * value
+    assert len(runs) == 2
+
+
 def test_a_call_does_not_cut_its_argument_from_an_earlier_graph():
     weight = Tensor([1.0], requires_grad=True)
     loss = (weight * 3).sum()
@@ -195,3 +211,31 @@ def test_a_lazy_random_parameter_is_drawn_once():
     weight = Tensor.randn(4)
     step = TinyJit(lambda: weight * 1)
     assert len({step().numpy().tobytes() for _ in range(4)}) == 1
+
+
+def test_kernels_started_before_the_checks_change_nothing(gpu, monkeypatch):
+    monkeypatch.setattr(lead, "_SHORTEST", 0)
+    started, start = [], lead.Lead.start
+    monkeypatch.setattr(
+        lead.Lead, "start", lambda *given: started.append(start(*given)) or started[-1]
+    )
+
+    def program(jit):
+        weight, total = Tensor([1.0, 2.0, 3.0, 4.0]), Tensor.zeros(4)
+        step = jit(lambda x: total.assign(total + (x[0] * weight).contiguous().flip(0)) * 1)
+        surprises = [
+            lambda x: weight.assign(weight + 1) is None or x,
+            lambda x: weight.replace(Tensor([5.0, 6.0, 7.0, 8.0])) is None or x,
+            lambda x: x.assign(x * 2),
+            lambda x: x[::-1],
+            lambda x: x.int().realize(),
+            lambda x: x + weight,
+            lambda x: total,
+        ]
+        for surprise in surprises:
+            yield from (step([Tensor.rand(4).realize()]) for _ in range(4))
+            yield step([surprise(Tensor([4.0, 1.0, 2.0, 3.0]))])
+
+    with Context(DEV=gpu):
+        same_jitted(lambda jit: list(program(jit)))
+    assert sum(each is not None for each in started) > 7

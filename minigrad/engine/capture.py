@@ -75,7 +75,7 @@ class Capture:
             spans[slot] = (addresses[slot], addresses[slot] + temporaries[slot][1])
         late = {*recording.scalars, *(slot for slot, *_ in self.outputs)}
         leading = leading_steps(recording.steps, temporaries, late)
-        self.replay = Replay(recording.steps, addresses, spans, leading)
+        self.replay = Replay(recording.steps, addresses, spans, supplied, leading)
         arguments = zip(self.input_slots, paths, inputs, strict=True)
         found = {slot: (path, c.node.buffer) for slot, path, c in arguments if slot is not None}
         self.lead = Lead(self.replay.leading, addresses, found) if leading else None

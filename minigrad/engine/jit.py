@@ -14,7 +14,7 @@ from minigrad.engine.arguments import Identity, describe, map_leaves
 from minigrad.engine.capture import Capture
 from minigrad.engine.cell import Cell, Handle, active, lock, recorded_by
 from minigrad.engine.lead import path_to
-from minigrad.engine.realize import Schedule, realize
+from minigrad.engine.realize import Schedule, raise_finding, realize
 from minigrad.engine.recording import JitError, Recording
 from minigrad.engine.replay import stepwise
 from minigrad.engine.scalars import Symbol
@@ -60,15 +60,13 @@ class _Call:
         same = seen.setdefault(id(leaf), len(seen))
         shared = seen.setdefault(id(cell), len(seen)), bool(leaf._view)
         state = Identity(cell) if cell in self.jit._closure else None
-        # A gradient that is already there is added to, which makes it state too.
-        gradient = Identity(leaf._grad) if leaf._is_leaf and leaf._grad is not None else None
-        role = bool(leaf._requires_grad), leaf._is_leaf, gradient
+        role = bool(leaf._requires_grad), leaf._is_leaf
         return leaf.shape, leaf.dtype, leaf.device, role, view, same, shared, state
 
     def signature(self) -> tuple[Any, ...]:
         seen: dict[int, int] = {}
         keys = [self._leaf_key(leaf, seen) for leaf in self.leaves]
-        modes = (Handle.public.training, Handle.public.no_grad, Device.DEFAULT, Node.labeller)
+        modes = (Handle.public.training, Handle.public.no_grad, Device.DEFAULT)
         settings = (DEFAULT_FLOAT.value, ALLOW_TF32.value, FUSE.value, QUANT_KERNEL.value)
         described = self.structure.items()
         parts = [(name, key, *keys[first:end]) for name, (key, first, end) in described]
@@ -100,6 +98,15 @@ class _Entry(NamedTuple):
     capture: Capture
     result: Any
     gradients: list[Any]  # what each argument's `.grad` becomes
+    labeller: Any  # a capture without the labels that are wanted now is made again
+    given: list[tuple[int, Any]]  # the arguments whose `.grad` was read, and weakly what it was
+
+    def applies(self, call: _Call) -> bool:
+        for place, found in self.given:
+            gradient = call.tensors[place]._grad
+            if gradient is not (found and found()) or (found and gradient is None):
+                return False
+        return self.capture.applies(call.variables)
 
 
 class TinyJit:
@@ -143,8 +150,8 @@ class TinyJit:
             signature = call.signature()
             self.cnt += 1
             for entry in self._entries:
-                if entry.signature == signature and entry.capture.applies(call.variables):
-                    if not entry.capture.is_stale():
+                if entry.signature == signature and entry.applies(call):
+                    if Node.labeller in (None, entry.labeller) and not entry.capture.is_stale():
                         self._misses = min(self._misses, 0)
                         return self._replay(
                             entry, call, started if entry.capture is likely else None
@@ -172,7 +179,9 @@ class TinyJit:
         else:
             self._entries = [entry, *(each for each in self._entries if each is not entry)]
         outputs = entry.capture(call.cells(not self._writes_views), call.variables, started)
-        return self._fill(entry.result, entry.gradients, call, outputs)
+        result = self._fill(entry.result, entry.gradients, call, outputs)
+        raise_finding()
+        return result
 
     @staticmethod
     def _fill(result: Any, gradients: list[Any], call: _Call, outputs: list[Cell]) -> Any:
@@ -216,7 +225,12 @@ class TinyJit:
             capture = self._likely = Capture(
                 recording, inputs, paths, call.variables, outputs, self._arenas
             )
-            self._entries.insert(0, _Entry(signature, capture, result, gradients))
+            named = getattr(self.function, "func", self.function)  # a partial has no name
+            capture.replay.name = getattr(named, "__qualname__", type(named).__name__)
+            read = recording.gradients_given
+            given = [(i, read[id(t)][1]) for i, t in enumerate(call.tensors) if id(t) in read]
+            entry = _Entry(signature, capture, result, gradients, Node.labeller, given)
+            self._entries.insert(0, entry)
         return self._fill(result, gradients, call, outputs)
 
     def _run(
@@ -233,7 +247,6 @@ class TinyJit:
                 recording.histories.add(stand_in.node.serial)
         args, kwargs = map_leaves(lambda x: stand_ins.get(id(x), x), (call.args, call.kwargs))
         arguments = [stand_ins[id(tensor)] for tensor in call.tensors]
-        earlier = [tensor._grad for tensor in call.tensors]
         places = {id(each): _Place("argument", place) for place, each in enumerate(arguments)}
         outputs: dict[Cell, _Place] = {}
 
@@ -254,8 +267,8 @@ class TinyJit:
 
         result = map_leaves(place_of, self.function(*args, **kwargs), records=True)
         gradients = [
-            _UNCHANGED if tensor._grad is before else place_of(tensor._grad)
-            for tensor, before in zip(call.tensors, earlier, strict=True)
+            place_of(tensor._grad) if id(tensor) in recording.gradients_changed else _UNCHANGED
+            for tensor in call.tensors
         ]
         for tensor, stand_in, gradient in zip(call.tensors, arguments, gradients, strict=True):
             tensor._grad = tensor._grad if gradient is _UNCHANGED else None

@@ -150,8 +150,16 @@ def raise_finding() -> None:
         raise findings.pop().with_traceback(None)
 
 
+_promised: list[Cell] = []
+
+
+def promised() -> list[Cell]:
+    """Cells that the next schedule stores whether it needs them or not: those of collectives."""
+    return active.recording.promised if active.recording else _promised
+
+
 def _unrealized(cells: Iterable[Cell]) -> list[Cell]:
-    stored = (part for cell in cells for part in stored_cells(cell))
+    stored = (part for cell in (*promised(), *cells) for part in stored_cells(cell))
     return list(dict.fromkeys(cell for cell in stored if not cell.realized))
 
 
@@ -160,6 +168,7 @@ def realize(cells: Iterable[Cell]) -> None:
         run_owed()
         if wanted := _unrealized(cells):
             Schedule(wanted).run()
+            promised().clear()
         raise_finding()
 
 
@@ -178,6 +187,7 @@ def create_schedule(cells: Iterable[Cell]) -> Schedule:
         schedule = Schedule(_unrealized(cells))
         schedule.bind()
         schedule.commit()
+        promised().clear()
         _owed.append(schedule)
         return schedule
 

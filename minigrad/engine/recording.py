@@ -29,7 +29,7 @@ class Recording:
         self.born: weakref.WeakSet[Cell] = weakref.WeakSet()
         self.written: weakref.WeakSet[Cell] = weakref.WeakSet()
         self.handles: list[weakref.ref[Handle]] = []  # the tensors that the call made
-        # Tensors reached through a closure or an attribute, with their generations, and their cells.
+        # Tensors reached through a closure or an attribute, with their generations; their cells.
         self.closure: dict[weakref.ref[Handle], int] = {}
         self.state: weakref.WeakSet[Cell] = weakref.WeakSet()
         self.histories: set[int] = set()  # serials of given values that a gradient would go beyond
@@ -38,7 +38,10 @@ class Recording:
         # By id: the tensors whose `.grad` was set, and what was found in those read before that.
         self.gradients_set: dict[int, weakref.ref[Handle]] = {}
         self.gradients_found: dict[int, tuple[weakref.ref[Handle], Any]] = {}
+        self.gradients_given: dict[int, tuple[weakref.ref[Handle], Any]] = {}  # in arguments
+        self.gradients_changed: set[int] = set()  # of state and arguments alike
 
+        self.promised: list[Cell] = []
         self.steps: list[Step] = []
         self.slot_count = 0
         self.slots: weakref.WeakKeyDictionary[Buffer, int] = weakref.WeakKeyDictionary()
@@ -99,13 +102,17 @@ class Recording:
             )
 
     def before_gradient_read(self, tensor: Handle) -> None:
-        if tensor._birth is not self.token and id(tensor) not in self.gradients_set:
-            found = tensor._grad if isinstance(tensor._grad, Handle) else None
-            entry = (weakref.ref(tensor), None if found is None else weakref.ref(found))
-            self.gradients_found.setdefault(id(tensor), entry)
+        holder = tensor if tensor._original is None else tensor._original
+        if holder._birth is not self.token and id(holder) not in self.gradients_changed:
+            found = weakref.ref(holder._grad) if isinstance(holder._grad, Handle) else None
+            table = self.gradients_found if holder is tensor else self.gradients_given
+            table.setdefault(id(holder), (weakref.ref(holder), found))
 
     def before_gradient_write(self, tensor: Handle) -> None:
-        if tensor._birth is not self.token:
+        if tensor._original is not None:
+            self.gradients_changed.add(id(tensor._original))
+        elif tensor._birth is not self.token:
+            self.gradients_changed.add(id(tensor))
             self.gradients_set[id(tensor)] = weakref.ref(tensor)
 
     def _new_slot(self, table: dict[int, Any], entry: Any) -> int:

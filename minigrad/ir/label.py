@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import sys
+from collections.abc import Callable
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from minigrad.ir.node import Node
 
@@ -19,10 +21,21 @@ class Label(NamedTuple):
     line: int
     layer: str  # the class of the innermost layer being called, or ""
     phase: str  # "forward", "backward" or "optimizer"
+    path: str = ""  # while profiling, the way to that layer: "model.encoder.layer.3.output"
 
     def __str__(self) -> str:
         details = [self.layer] * bool(self.layer) + [self.phase] * (self.phase != "forward")
         return f"{self.file}:{self.line}" + f" ({', '.join(details)})" * bool(details)
+
+
+def variables(frame: FrameType) -> dict[str, Any]:
+    """A frame's variables. Before Python 3.13, asking for them leaves a copy in the frame, which
+    would keep dead tensors alive and so change what is stored."""
+    kept = frame.f_locals
+    found = dict(kept)
+    if type(kept) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        kept.clear()
+    return found
 
 
 def here() -> Label:
@@ -37,15 +50,18 @@ def here() -> Label:
             phase = "optimizer"
         if code.co_name == "__call__" and code.co_argcount and not layer:
             if outside or code.co_filename.startswith(_LAYERS):
-                layer = type(frame.f_locals.get(code.co_varnames[0])).__name__
+                layer = type(variables(frame).get(code.co_varnames[0])).__name__
         frame = frame.f_back
     return Label(file, line, layer, phase)
 
 
-_users: set[str] = set()
+_users: dict[str, Callable[[], Label | None]] = {}
 
 
-def want_labels(user: str, wanted: bool) -> None:
+def want_labels(user: str, wanted: bool, labeller: Callable[[], Label | None] = here) -> None:
     """New nodes are labelled for as long as any user wants it. It slows the building of graphs."""
-    (_users.add if wanted else _users.discard)(user)
-    Node.labeller = here if _users else None
+    _users.pop(user, None)
+    if wanted:
+        _users[user] = labeller
+    # Any other labeller says all that `here` does, and more.
+    Node.labeller = min(_users.values(), key=lambda each: each is here, default=None)

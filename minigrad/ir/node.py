@@ -221,6 +221,8 @@ class Node:
         Those out of range are dropped. To overwrite, the others must differ from one another.
         """
         base = self.widen() if op else self
+        if op and base.dtype.itemsize < 4:  # a GPU's atomics take whole words
+            base = base.cast(dtypes.int32)
         spread = broadcast(values.cast(base.dtype), *indices)
         return Node(Op.SCATTER, base.dtype, self.shape, (base, *spread), op).cast(self.dtype)
 

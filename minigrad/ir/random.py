@@ -50,5 +50,7 @@ def keep_mask(key: Node, shape: Shape, drop: float) -> Node:
     if not shape:
         return keep_mask(key, (1,), drop).reshape(())
     row = (bits(key, (*shape[:-1], 1)) >> 32).cast(dtypes.uint32) | 1
-    column = positions(shape, -1, key.device).cast(dtypes.uint32) * (_GOLDEN >> 32)
+    # A quadratic that permutes the integers. With a plain multiple, some rows would be periodic.
+    column = positions(shape, -1, key.device).cast(dtypes.uint32)
+    column = (column * 0x85EBCA6A + (_GOLDEN >> 32)) * column
     return ~((row ^ column) * row < min(round(drop * 2**32), 2**32 - 1))

@@ -248,7 +248,7 @@ class TensorCore(Handle):
         if active.recording:
             active.recording.before_host_read()
         with lock:
-            if self._view and self._cell.node.nbytes <= views.SMALL_BYTES:
+            if self._view and views.is_small(*self._view):
                 realize([self._touched_cell()])  # cheaper to apply the view here than to compile it
                 return np.array(interpreter.evaluate([self.node])[0], order="C")
             cell = self._dense()

@@ -10,7 +10,7 @@ from minigrad.ir.interpreter import evaluate
 from minigrad.ir.node import Node, inverse, iota
 from minigrad.ir.ops import Op
 
-SMALL_BYTES = 1 << 20
+_SMALL_BYTES = 1 << 20
 
 
 def chain(base: Node, view: Node) -> list[Node]:
@@ -20,6 +20,10 @@ def chain(base: Node, view: Node) -> list[Node]:
         links.append(view)
         view = view.sources[0]
     return links[::-1]
+
+
+def is_small(base: Node, view: Node) -> bool:
+    return all(node.nbytes <= _SMALL_BYTES for node in (base, *chain(base, view)))
 
 
 def reapply(base: Node, view: Node, new_base: Node) -> Node:

@@ -338,8 +338,8 @@ class Reference:
             elif mask is not None:
                 scores = scores + mask
             weights = torch.where(allowed, self.world.jitter(scores, self.dtype), -1e9).softmax(-1)
-            if weights.requires_grad:
-                weights.register_hook(lambda gradient: self._passing(gradient, self.dtype))
+            for each in (each for each in (scores, weights) if each.requires_grad):
+                each.register_hook(lambda gradient: self._passing(gradient, self.dtype))
             return self.world.jitter(weights * allowed, self.dtype) @ v
 
         require(key.dtype == value.dtype == self.dtype)
