@@ -112,11 +112,37 @@ def _attention(node: Node, target: Target) -> Node | None:
             return None
     if target.kind != "cuda" or query.dtype is dtypes.float64 or widest > _WIDEST_HEAD:
         return attention.plain(node)
-    *batch, queries, _ = query.shape
-    keys = key.shape[-2]
-    if node.arg.part != "output" or node.arg.order or queries > 16:
+    if node.arg.part != "output" or node.arg.order or query.shape[-2] > 16:
         return None
-    # Few queries make few blocks, so each takes a part of the keys.
+    return _grouped_heads(node) or _split_keys(node, target)
+
+
+def _grouped_heads(node: Node) -> Node | None:
+    """Heads that share keys, with one query each, become one head that reads the keys once."""
+    query, *repeated = node.sources[:3]
+    shared = []
+    for each in repeated:
+        inner = without_reshapes(each)
+        if inner.op is not Op.EXPAND or len(inner.shape) < 3 or inner.shape[-2:] != each.shape[-2:]:
+            return None
+        if inner.sources[0].shape[-3] == inner.shape[-3] or query.shape[-2] != 1:
+            return None
+        one = inner.sources[0].expand(resized(inner.shape, -3, 1))
+        shared.append(one.reshape(inner.shape[:-3] + inner.shape[-2:]))
+    if shared[0].shape[:-2] != shared[1].shape[:-2]:
+        return None
+    rows = without_reshapes(repeated[0]).shape[:-2]
+    query, *holes = (each.reshape((*rows, each.shape[-1])) for each in (query, *node.sources[3:]))
+    shape = (*rows, node.shape[-1])
+    return Node(Op.ATTENTION, node.dtype, shape, (query, *shared, *holes), node.arg).reshape(
+        node.shape
+    )
+
+
+def _split_keys(node: Node, target: Target) -> Node | None:
+    """Few queries make few blocks, so each block takes a part of the keys."""
+    query, key, value = node.sources[:3]
+    (*batch, queries, _), keys = query.shape, key.shape[-2]
     wanted = min(2 * target.processors // math.prod(batch), keys // 256, 16)
     splits = next((n for n in range(wanted, 1, -1) if keys % n == 0), 1)
     if splits == 1:
