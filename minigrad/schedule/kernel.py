@@ -71,6 +71,7 @@ class Kernel:
     pair_distance: int | None = None
     # An input, and the output that goes into its memory.
     aliases: dict[Node, Node] = field(default_factory=dict)
+    reasons: dict[Node, str] = field(default_factory=dict)  # why each output is stored, if asked
 
     @property
     def device(self) -> str:
