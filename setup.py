@@ -20,7 +20,7 @@ setup(
     ),
     package_data={"": ["py.typed", "*.c", "*.h", "*.cu", "*.html"]},
     install_requires=[
-        "numpy>=2",
+        "numpy>=2.1",
         "ml_dtypes>=0.5",
         "tqdm",
         "safetensors",
@@ -33,6 +33,7 @@ setup(
     extras_require={
         "cuda": CUDA,
         "cuda12": CUDA_12,
+        "pycuda": [*CUDA, "pycuda>=2026.1"],  # it builds from source, against the CUDA toolkit
         "distributed": ["mpi4py>=4"],
         "test": [
             "pytest",

@@ -3,6 +3,7 @@
     python examples/train_bert.py                    # a few steps on built-in text
     python examples/train_bert.py book.txt --steps 2000 --dtype bfloat16 --out run
     python examples/train_bert.py book.txt --steps 4000 --dtype bfloat16 --out run --resume
+    mpiexec -n 2 python examples/train_bert.py       # each rank takes --batch-size windows
 
 With --out, Ctrl-C finishes the step and saves. A resumed run takes exactly the steps that an
 unbroken one would have. The trained model is left in OUT, where `from_pretrained` can load it.
@@ -24,7 +25,7 @@ from tqdm import tqdm
 
 from extra.hub import read_text, resolve
 from extra.models.bert import IGNORED, BertForPretraining
-from minigrad import Device, Tensor, TinyJit, nn
+from minigrad import Device, Tensor, TinyJit, distributed, nn
 from minigrad.nn.training import Trainer, warmup_linear
 
 TEXT = """
@@ -45,7 +46,9 @@ COURSE = ("batch_size", "seq_len", "accumulate", "lr", "warmup", "decay_steps", 
 class Batches:
     """Masked windows of a text. A batch depends only on its number, so resuming needs no state."""
 
-    def __init__(self, text: str, folder: Path, options: argparse.Namespace) -> None:
+    def __init__(
+        self, text: str, folder: Path, options: argparse.Namespace, rank: int = 0, ranks: int = 1
+    ) -> None:
         from tokenizers import BertWordPieceTokenizer, Tokenizer
 
         if (folder / "tokenizer.json").is_file():
@@ -69,7 +72,11 @@ class Batches:
             tokenizer.get_vocab_size(),
             -(-len(self.tokens) // self.span),
         )
-        self.size, self.seed = options.batch_size, options.seed
+        self.size, self.seed = options.batch_size * ranks, options.seed
+        self.ranks, self.own = (
+            ranks,
+            slice(rank * options.batch_size, (rank + 1) * options.batch_size),
+        )
         self.epoch, self.order = -1, np.empty(0, int)
 
     def _window(self, number: int) -> np.ndarray:
@@ -80,7 +87,10 @@ class Batches:
         return self.tokens[self.order[place] * self.span :][: self.span]
 
     def __getitem__(self, number: int) -> list[Tensor]:
-        """Ids, padding mask, masked positions and their words. 15% of the words are chosen."""
+        """This rank's ids, padding mask, masked positions, their words, and its loss's weight.
+
+        15% of the words are chosen.
+        """
         random, most = np.random.default_rng([self.seed, 1, number]), max(self.span * 15 // 100, 1)
         ids, present = np.zeros((2, self.size, self.span + 2), np.int32)
         places = np.zeros((self.size, most), np.int32)
@@ -96,7 +106,9 @@ class Batches:
             others = random.integers(self.vocabulary, size=len(chosen))
             shown = np.where(fate < 0.9, others, ids[row, chosen])
             ids[row, chosen] = np.where(fate < 0.8, self.mask, shown)
-        return [Tensor(array) for array in (ids, present, places, labels)]
+        weight = (labels[self.own] != IGNORED).sum() * self.ranks / (labels != IGNORED).sum()
+        parts = [array[self.own] for array in (ids, present, places, labels)]
+        return [Tensor(array) for array in (*parts, np.float32(weight))]
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
@@ -129,14 +141,18 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     return options
 
 
-def build_trainer(model: BertForPretraining, options: argparse.Namespace) -> Trainer:
+def build_trainer(
+    model: BertForPretraining, options: argparse.Namespace, group: distributed.Group | None
+) -> Trainer:
     kind = nn.optim.LAMB if options.optimizer == "lamb" else nn.optim.AdamW
     optimizer = kind(nn.state.get_parameters(model), lr=options.lr, weight_decay=0.01)
     if options.decay_steps is None:
         schedule = warmup_linear(options.warmup, options.warmup, final=1.0)
     else:
         schedule = warmup_linear(options.warmup, options.decay_steps)
-    return Trainer(optimizer, dtype=options.dtype, max_grad_norm=1.0, schedule=schedule)
+    return Trainer(
+        optimizer, dtype=options.dtype, max_grad_norm=1.0, schedule=schedule, group=group
+    )
 
 
 def resume(trainer: Trainer, checkpoint: Path, course: dict[str, Any]) -> int:
@@ -151,22 +167,25 @@ def resume(trainer: Trainer, checkpoint: Path, course: dict[str, Any]) -> int:
 
 @Tensor.train()
 def train(options: argparse.Namespace, stop: threading.Event) -> None:
+    group = distributed.init() if distributed.launched() else None
+    rank, ranks = (group.rank, group.size) if group else (0, 1)
     checkpoint = options.out and options.out / "checkpoint.safetensors"
     if checkpoint and checkpoint.exists() != options.resume:
         advice = "does not exist" if options.resume else "exists; add --resume, or change --out"
         raise ValueError(f"{checkpoint} {advice}")
     text = read_text(options.text) if options.text else TEXT
     source = resolve(options.model)
-    batches = Batches(text, source if source.is_dir() else source.parent, options)
+    batches = Batches(text, source if source.is_dir() else source.parent, options, rank, ranks)
     Tensor.manual_seed(options.seed)
     with warnings.catch_warnings(record=True) as untrained:
         model = BertForPretraining.from_pretrained(source, dtype="float32")
-    if untrained and not options.resume:
+    if untrained and not options.resume and not rank:
         print("note: the model lacks some heads, which start untrained", file=sys.stderr)
     if options.seq_len > (limit := model.config.max_position_embeddings):
         raise ValueError(f"--seq-len is {options.seq_len}, and the model's limit is {limit}")
-    trainer = build_trainer(model, options)
+    trainer = build_trainer(model, options, group)
     course = {name: getattr(options, name) for name in COURSE}
+    course["batch_size"] *= ranks
     course.update(version=1, text=hashlib.sha256(batches.tokens.data).hexdigest()[:16])
     done = resume(trainer, checkpoint, course) if options.resume else 0
     if options.out:
@@ -175,25 +194,36 @@ def train(options: argparse.Namespace, stop: threading.Event) -> None:
     @TinyJit
     def step(parts: list[list[Tensor]]) -> Tensor:
         losses = [
-            model.loss(*model(ids, present, masked_lm_positions=places), labels)
-            for ids, present, places, labels in parts
+            model.loss(*model(ids, present, masked_lm_positions=places), labels) * weight
+            for ids, present, places, labels, weight in parts
         ]
         return trainer.step(*losses)
 
+    def stopped() -> bool:
+        """Ctrl-C reaches the ranks at different moments, and they must stop at the same step."""
+        return (
+            bool(group.all_reduce(Tensor([int(stop.is_set())], "CPU")).item())
+            if group
+            else stop.is_set()
+        )
+
     signal.signal(signal.SIGINT, lambda *_: stop.set())
-    with tqdm(total=options.steps, initial=done, desc=Device.DEFAULT, unit="step") as bar:
-        while done < options.steps and not stop.is_set():
+    shown = {"desc": Device.DEFAULT, "unit": "step", "disable": rank > 0}
+    with tqdm(total=options.steps, initial=done, **shown) as bar:
+        while done < options.steps and not stopped():
             first = done * options.accumulate
             loss = step([batches[first + part] for part in range(options.accumulate)]).item()
             if not np.isfinite(loss):
                 raise ValueError(f"the loss is {loss} at step {done + 1}; try a lower --lr")
             done += 1
             bar.update()
-            bar.write(f"step {done}: loss {loss:.4f}")
+            if not rank:
+                bar.write(f"step {done}: loss {loss:.4f}")
             if checkpoint and done % options.save_every == 0:
                 trainer.save(checkpoint, {**course, "step": done})
     if checkpoint:
         trainer.save(checkpoint, {**course, "step": done})
+    if checkpoint and not rank:
         model.save_pretrained(options.out)
         print(f"saved step {done} in {options.out}", file=sys.stderr)
 

@@ -16,6 +16,7 @@ from minigrad import Tensor
 
 if TYPE_CHECKING:
     from extra.models.llama_config import LlamaConfig
+    from minigrad.distributed import Group
 
 DEFAULT_NEW_TOKENS = 256
 _UNCAPTURED_STEPS = 2  # after the prompt's; they may compile, so no token should wait for them
@@ -34,6 +35,17 @@ class Generative(ABC):
     @property
     @abstractmethod
     def device(self) -> str: ...
+
+    @property
+    def group(self) -> Group | None:
+        """The ranks that share the model."""
+        return None
+
+    def _sampler(self, *settings: Any) -> Sampler:
+        sampler = Sampler.create(self.device, *settings)
+        if self.group and sampler.key is not None:  # every rank must draw the same token
+            return sampler._replace(key=self.group.broadcast(sampler.key).realize())
+        return sampler
 
     @abstractmethod
     def new_caches(self, batch: int, capacity: int) -> list[Any]:
@@ -65,7 +77,7 @@ class Generative(ABC):
         Shorter prompts are padded on the left, and rows that end early on the right.
         `teacher_outputs` [batch, prompt + new] dictates the new tokens as far as it reaches.
         """
-        sampler = Sampler.create(self.device, temperature, top_k, top_p, seed)
+        sampler = self._sampler(temperature, top_k, top_p, seed)
         job = Job(self, input_ids, attention_mask, max_new_tokens, eos_token_id, teacher_outputs)
         scores, next_look = [], 1
         for score in job.steps(sampler, output_scores, graph):
@@ -96,7 +108,7 @@ class Generative(ABC):
         graph: bool = True,
     ) -> Iterator[list[int | None]]:
         """Each row's next token as soon as it is chosen; None once the row's end token has come."""
-        sampler = Sampler.create(self.device, temperature, top_k, top_p, seed)
+        sampler = self._sampler(temperature, top_k, top_p, seed)
         job = Job(self, input_ids, attention_mask, max_new_tokens, eos_token_id, None)
         return job.stream(sampler, graph)
 

@@ -3,14 +3,18 @@
 import ctypes
 import dataclasses
 import functools
+import os
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from support.handwritten import cuda, python, triton
 
+from minigrad import Tensor, TinyJit, distributed
 from minigrad.codegen.program import Target
 from minigrad.device import Device
 from minigrad.runtime.backend import Launch
@@ -32,6 +36,8 @@ def with_driver(tmp_path_factory):
     source = Path(__file__).parent / "support" / "emulator_driver.c"
     flags = "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"
     subprocess.run(["cc", *flags, source, "-o", folder / "libcuda.so.1", "-ldl"], check=True)
+    (folder / "nvidia/nccl/lib").mkdir(parents=True)
+    (folder / "nvidia/nccl/lib/libnccl.so.2").symlink_to(folder / "libcuda.so.1")
     return functools.partial(python, LD_LIBRARY_PATH=str(folder))
 
 
@@ -105,6 +111,71 @@ def check_graphs():
     ]
     backend.graph([]).replay()
     assert calls() == ["destroy"]
+
+
+def check_nccl():
+    sys.path.insert(0, os.environ["LD_LIBRARY_PATH"])  # ahead of any real wheel
+    group = distributed.init()
+    assert group.transport == "nccl"
+    step = TinyJit(lambda x: group.broadcast(group.all_gather(group.all_reduce(x) + 1)) * 2)
+    inputs = [Tensor(np.ones(3, np.float16)) for _ in range(3)]
+    step(inputs[0])
+    plain = ["all_reduce 3 of type 6", "all_gather 6 of type 1", "broadcast 6 of type 1"]
+    assert [line for line in calls() if "type" in line] == plain
+    step(inputs[1])
+    log = calls()
+    assert [line for line in log if "captured" in line] == [f"{x} captured" for x in plain]
+    assert log.count("child") == 3 and log.count("upload") == 1 and "edge 4 5" in log
+    assert not any("programmatic" in line for line in log)  # only a kernel can signal early
+    step(inputs[2])
+    assert [line for line in calls() if "becomes" not in line] == ["replay"]
+
+
+def check_sharing():
+    ours = int(Device["CUDA"].driver.stream)
+    x = Tensor(np.arange(8, dtype=np.float32))
+    calls()
+    capsule = x.__dlpack__(stream=7)
+    assert calls() == [f"7 waits for {ours}"]
+    about = x[2:].__cuda_array_interface__
+    assert "synchronize" in calls()
+    y = Tensor.from_cuda_array(SimpleNamespace(__cuda_array_interface__={**about, "stream": 9}))
+    assert calls() == [f"{ours} waits for 9"]
+    assert y.tolist() == [2, 3, 4, 5, 6, 7] and y._cell.node.buffer.address % 16 == 0
+    assert Tensor.from_dlpack(capsule).tolist() == x.tolist()
+
+
+def check_pycuda():
+    sys.setdlopenflags(os.RTLD_LAZY)  # the stand-in has only the functions that are called
+    check_memory()
+    backend = Device["CUDA"]
+    assert type(backend.driver).__name__ == "PyCUDADriver"
+    program = triton(DESCRIPTOR, grid=5)
+    graph = backend.graph([Launch(PLAIN, [1, 2]), Launch(program, [256, 512], [0])])
+    graph.rebind(0, [3, 4])
+    with ThreadPoolExecutor() as pool:
+        pool.submit(graph.replay).result()
+    first, second = calls()
+    assert first == "16 bytes launch kernel 3x1x1 64 65536 3 4"
+    assert second.startswith("32 bytes launch kernel 5x1x1 128") and second.endswith(" 256 512")
+    assert backend.measure(graph.replay) == 0.25
+    with pytest.raises(DeviceError, match=r"\(1, 70000, 1\).*cuLaunchKernel"):
+        backend.launch(dataclasses.replace(PLAIN, grid=(1, 70000, 1)), [0, 0])
+
+
+def test_nccl_calls_are_recorded_in_the_graph(with_driver):
+    pytest.importorskip("mpi4py")
+    assert with_driver(f"import {__name__} as t; t.check_nccl()").stderr == ""
+
+
+def test_sharing_orders_the_streams(with_driver):
+    assert with_driver(f"import {__name__} as t; t.check_sharing()").stderr == ""
+
+
+def test_pycuda_as_the_driver(with_driver):
+    pytest.importorskip("pycuda")
+    script = f"import {__name__} as t; t.check_pycuda()"
+    assert with_driver(script, CUDA_DRIVER="pycuda").stderr == ""
 
 
 def test_memory_launches_and_graphs(with_driver):

@@ -11,6 +11,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_model_arguments(parser)
     parser.add_argument("prompt", metavar="PROMPT")
     options.add_sampling_arguments(parser)
+    options.add_parallel_argument(parser)
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
 
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from extra.generation import DEFAULT_NEW_TOKENS
 from extra.hub import resolve
 from extra.models.llama import LlamaForCausalLM
 from extra.tokenizer import Tokenizer
-from minigrad.quant.api import quantize_, to_config
+from minigrad import distributed
+from minigrad.quant.api import to_config
 
 
 def add_model_arguments(parser: ArgumentParser, quant: bool = True) -> None:
@@ -26,17 +29,40 @@ def add_model_arguments(parser: ArgumentParser, quant: bool = True) -> None:
     if quant:
         examples = "int4, int8, hqq4, rtn5:g32"
         parser.add_argument("--quant", metavar="SPEC", help=f"quantize while loading: {examples}")
+        parser.add_argument(
+            "--device-map", choices=("auto",), help="spread the layers over the GPUs, then the CPU"
+        )
+        parser.add_argument(
+            "--max-memory",
+            metavar="LIMITS",
+            help="limits for the weights, as in CUDA=4GiB,CUDA:1=8GiB",
+        )
+        parser.set_defaults(tensor_parallel=False)
+
+
+def add_parallel_argument(parser: ArgumentParser) -> None:
+    text = "shard the model over the ranks of mpiexec"
+    parser.add_argument("--tensor-parallel", action="store_true", help=text)
 
 
 def load(arguments: Namespace) -> tuple[LlamaForCausalLM, Tokenizer]:
     """The model, whose weights are read only if they must be quantized, and its tokenizer."""
     quant = None if arguments.quant is None else to_config(arguments.quant)
     path = resolve(arguments.model)
-    model = LlamaForCausalLM.from_pretrained(path, dtype=arguments.dtype)
-    tokenizer = Tokenizer.from_pretrained(path)
-    if quant:
-        quantize_(model, quant)
-    return model, tokenizer
+    group = distributed.init() if arguments.tensor_parallel else None
+    if group and group.rank:  # rank 0 speaks for all
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    pairs = [pair.partition("=") for pair in (arguments.max_memory or "").split(",") if pair]
+    settings: dict[str, Any] = {
+        "dtype": arguments.dtype,
+        "device_map": arguments.device_map,
+        "max_memory": {device: size for device, _, size in pairs} or None,
+        "group": group,
+    }
+    if quant:  # quantizing is slow, so a tokenizer's fault must show first
+        tokenizer = Tokenizer.from_pretrained(path)
+        return LlamaForCausalLM.from_pretrained(path, quant=quant, **settings), tokenizer
+    return LlamaForCausalLM.from_pretrained(path, **settings), Tokenizer.from_pretrained(path)
 
 
 def add_sampling_arguments(parser: ArgumentParser) -> None:

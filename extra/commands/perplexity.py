@@ -12,6 +12,7 @@ from extra.token_ids import host_ids
 
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_model_arguments(parser)
+    options.add_parallel_argument(parser)
     add = parser.add_argument
     add("file", metavar="FILE")
     add("--seq-len", type=int, default=512, metavar="N", help="tokens in a window (default: 512)")

@@ -13,7 +13,8 @@ import numpy as np
 
 from extra.checkpoint import read_weights
 from extra.hub import Source, read_json, resolve
-from minigrad import Device, Tensor, dtypes
+from minigrad import Tensor, dtypes
+from minigrad.distributed.placement import DeviceMap, Limits, place_weights, weight_bytes
 from minigrad.dtype import DTypeLike, to_dtype
 from minigrad.helpers import atomic_write
 from minigrad.nn.lazy_array import CheckpointError, LazyArray
@@ -126,13 +127,6 @@ def _standard_names(arrays: Mapping[str, LazyArray], tied: bool) -> dict[str, La
     return found
 
 
-def _device_of(name: str, device_map: Mapping[str, Any], default: str | None) -> str:
-    """The device of the longest module path that holds `name`."""
-    paths = [path for path in device_map if not path or f"{name}.".startswith(f"{path}.")]
-    device = device_map[max(paths, key=len)] if paths else default
-    return Device.canonicalize(f"CUDA:{device}" if isinstance(device, int) else device)
-
-
 class PretrainedBert:
     """What the four BERT classes share: construction from settings, loading and saving."""
 
@@ -168,7 +162,8 @@ class PretrainedBert:
         dtype: DTypeLike | None = None,
         device: str | None = None,
         quant: Any = None,
-        device_map: str | Mapping[str, str | int] | None = None,
+        device_map: DeviceMap = None,
+        max_memory: Limits = None,
         **settings: Any,
     ) -> Self:
         """Loads a Hugging Face name, a folder or a weights file. `settings` override config.json.
@@ -193,9 +188,10 @@ class PretrainedBert:
         model._origin = str(folder.absolute())
         stored = _standard_names(arrays, model.config.tie_word_embeddings)
         model._adapt(stored)
-        if isinstance(device_map, str):
-            device_map = {} if device_map == "auto" else {"": device_map}
-        model._load(stored, path, wanted, device, device_map or {}, "num_hidden_layers" in settings)
+        places = place_weights(
+            model, device_map, max_memory, device, lambda: weight_bytes(model, {}, wanted, quant)
+        )
+        model._load(stored, path, wanted, places, "num_hidden_layers" in settings)
         if quant is not None:
             from minigrad.quant import quantize_
 
@@ -207,17 +203,13 @@ class PretrainedBert:
         stored: dict[str, LazyArray],
         path: Path,
         dtype: Any,
-        device: str | None,
-        device_map: Mapping[str, Any],
+        places: Mapping[str, str],
         shortened: bool,
     ) -> None:
         weights = self._weights()
-        for module in device_map:
-            if module and not any(f"{name}.".startswith(f"{module}.") for name in weights):
-                raise ValueError(f"device_map: {type(self).__name__} has no module {module!r}")
         fresh = []
         for name, tensor in weights.items():
-            key, place = name.removeprefix("bert."), _device_of(name, device_map, device)
+            key, place = name.removeprefix("bert."), places[name]
             if (array := stored.pop(key, None)) is None:
                 if key.startswith(_ENCODER):
                     raise CheckpointError(f"{path} lacks the weight {name}")

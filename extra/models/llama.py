@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -9,8 +10,18 @@ from extra.generation import Generative
 from extra.hub import Source
 from extra.models.llama_checkpoint import load_weights, open_checkpoint, save_checkpoint
 from extra.models.llama_config import LlamaConfig
+from extra.models.llama_parallel import shard_model
 from extra.token_ids import device_ids
 from minigrad import Context, Device, Tensor, dtypes, nn
+from minigrad.distributed import Group
+from minigrad.distributed.placement import (
+    DeviceMap,
+    Limits,
+    device_named,
+    place_weights,
+    weight_bytes,
+)
+from minigrad.distributed.sharding import Shard, Whole
 from minigrad.dtype import DType, DTypeLike, least_upper_dtype, to_dtype
 from minigrad.engine.scalars import Symbol
 from minigrad.quant import quantize_
@@ -42,12 +53,24 @@ class Positions:
         real: Tensor | None = None,
     ) -> None:
         self.length, self.device, self.start = length, device, start
-        self.padding, self.real = padding, real
+        self.config, self.padding, self.real = config, padding, real
+        self._elsewhere: dict[str, Positions] = {}
         places = self._queries().reshape(1, 1, length, 1, 1)
         if padding is not None:
             places = places - padding.reshape(-1, 1, 1, 1, 1)
         angles = places.float() * Tensor(config.rope_frequencies(), device)
         self.cos, self.sin = angles.cos().contiguous(), angles.sin().contiguous()
+
+    def on(self, device: str) -> Positions:
+        """The same for layers that `device_map` put elsewhere."""
+        if device != self.device and device not in self._elsewhere:
+            masks = (
+                None if each is None else each.to(device) for each in (self.padding, self.real)
+            )
+            self._elsewhere[device] = Positions(
+                self.config, self.length, device, self.start, *masks
+            )
+        return self._elsewhere.get(device, self)
 
     def _queries(self) -> Tensor:
         offsets = Tensor.arange(self.length, dtype=dtypes.int32, device=self.device)
@@ -76,10 +99,12 @@ class Positions:
 
 def _normalize(norm: nn.RMSNorm, hidden: Tensor) -> Tensor:
     """The residual stream may be wider than the weights; what leaves a norm is not."""
-    return norm(hidden).cast(norm.weight.dtype)
+    return norm(hidden.to(norm.weight.device)).cast(norm.weight.dtype)
 
 
 class LlamaAttention:
+    shard = Whole()
+
     def __init__(self, config: LlamaConfig, layer: int) -> None:
         self.head_dim, self.window = config.head_dim, config.window(layer)
         width = config.num_attention_heads * config.head_dim
@@ -91,7 +116,7 @@ class LlamaAttention:
         self.o_proj = nn.Linear(width, config.hidden_size, config.attention_bias and not qwen)
 
     def __call__(self, x: Tensor, positions: Positions, cache: Cache | None = None) -> Tensor:
-        batch, length, _ = x.shape
+        (batch, length, _), x = x.shape, self.shard.enter(x)
         query, key, value = (
             project(x).reshape(batch, length, -1, self.head_dim).transpose(1, 2)
             for project in (self.q_proj, self.k_proj, self.v_proj)
@@ -103,17 +128,20 @@ class LlamaAttention:
             key, value = cache
         allowed = positions.allowed(key.shape[2], self.window)
         mixed = query.scaled_dot_product_attention(key, value, attn_mask=allowed, enable_gqa=True)
-        return self.o_proj(mixed.transpose(1, 2).reshape(batch, length, -1))
+        return self.shard.leave(self.o_proj, mixed.transpose(1, 2).reshape(batch, length, -1))
 
 
 class LlamaMLP:
+    shard = Whole()
+
     def __init__(self, config: LlamaConfig) -> None:
         self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, config.mlp_bias)
         self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, config.mlp_bias)
         self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, config.mlp_bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.gate_proj(x).silu() * self.up_proj(x))
+        x = self.shard.enter(x)
+        return self.shard.leave(self.down_proj, self.gate_proj(x).silu() * self.up_proj(x))
 
 
 class LlamaDecoderLayer:
@@ -123,12 +151,19 @@ class LlamaDecoderLayer:
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = LlamaMLP(config)
 
+    @property
+    def device(self) -> str:
+        return self.input_layernorm.weight.device
+
     def __call__(self, hidden: Tensor, positions: Positions, cache: Cache | None = None) -> Tensor:
+        hidden, positions = hidden.to(self.device), positions.on(self.device)
         hidden = hidden + self.self_attn(_normalize(self.input_layernorm, hidden), positions, cache)
         return hidden + self.mlp(_normalize(self.post_attention_layernorm, hidden))
 
 
 class LlamaModel:
+    shard = Whole()
+
     def __init__(self, config: LlamaConfig) -> None:
         self.config = config
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
@@ -157,7 +192,8 @@ class LlamaModel:
         """The start of the residual stream."""
         dtype = self.norm.weight.dtype
         wide = least_upper_dtype(dtype, dtypes.float32)
-        return self.embed_tokens(ids).cast(wide if self.config.residual_in_fp32 else dtype)
+        embedded = self.shard.look_up(self.embed_tokens, ids)
+        return embedded.cast(wide if self.config.residual_in_fp32 else dtype)
 
     def residual(
         self, ids: Tensor, positions: Positions, caches: list[Cache] | None = None
@@ -193,15 +229,35 @@ class LlamaForCausalLM(Generative):
         dtype: DTypeLike | None = None,
         device: str | None = None,
         quant: Any = None,
+        device_map: DeviceMap = None,
+        max_memory: Limits = None,
+        group: Group | None = None,
     ) -> Self:
         """Loads a Hugging Face name, a folder or a file. Weights are read when first used.
 
         With `quant`, a config for `quantize_`, they are read and quantized now, one at a time.
+        `device_map` spreads layers over devices, and with `group` this rank loads only its shard.
         """
+        if group and (device_map is not None or max_memory is not None):
+            raise ValueError(
+                "a shard lives on its rank's device: give group or device_map, not both"
+            )
+        whole = device_map.get("") if isinstance(device_map, Mapping) else device_map
+        device = device if whole in (None, "auto") else device_named(whole)
         checkpoint = open_checkpoint(source)
         dtype = dtype or checkpoint.default_dtype(device)
         model = cls(checkpoint.config, dtype=dtype, device=device)
-        load_weights(model, checkpoint.weights)
+        arrays = checkpoint.weights
+        places = place_weights(
+            model,
+            device_map,
+            max_memory,
+            device,
+            lambda: weight_bytes(model, arrays, model.dtype, quant),
+        )
+        for name, weight in nn.state.get_state_dict(model).items():
+            weight.to_(places[name])
+        load_weights(model, shard_model(model, arrays, Shard(group), quant) if group else arrays)
         if quant is not None:
             quantize_(model, quant)
         return model
@@ -211,6 +267,8 @@ class LlamaForCausalLM(Generative):
 
         For quantized weights that holds only with `format="gptq"`.
         """
+        if self.group and self.group.size > 1:
+            raise ValueError("save_pretrained: this rank holds only a shard of the model")
         save_checkpoint(self, Path(folder).expanduser(), format)
 
     @property
@@ -221,17 +279,28 @@ class LlamaForCausalLM(Generative):
     def device(self) -> str:
         return self.model.embed_tokens.weight.device
 
+    @property
+    def group(self) -> Group | None:
+        return self.model.shard.group
+
     def __call__(self, input_ids: Any, attention_mask: Any = None) -> Tensor:
         """Logits [batch, length, vocabulary]."""
-        return self.lm_head(self.model(input_ids, attention_mask))
+        return self._logits(self.model(input_ids, attention_mask))
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        hidden = hidden.to(self.lm_head.weight.device)
+        return self.model.shard.project(self.lm_head, hidden, self.config.vocab_size).to(
+            self.device
+        )
 
     def new_caches(self, batch: int, capacity: int) -> list[Cache]:
-        shape = (batch, self.config.num_key_value_heads, capacity, self.config.head_dim)
+        heads = self.config.num_key_value_heads // (self.group.size if self.group else 1)
+        shape = (batch, heads, capacity, self.config.head_dim)
 
-        def zeros() -> Tensor:
-            return Tensor.zeros(*shape, dtype=self.dtype, device=self.device).contiguous()
+        def zeros(device: str) -> Tensor:
+            return Tensor.zeros(*shape, dtype=self.dtype, device=device).contiguous()
 
-        return [Cache(zeros(), zeros()) for _ in self.model.layers]
+        return [Cache(zeros(layer.device), zeros(layer.device)) for layer in self.model.layers]
 
     def next_logits(
         self,
@@ -243,4 +312,4 @@ class LlamaForCausalLM(Generative):
     ) -> Tensor:
         positions = Positions(self.config, ids.shape[1], self.device, start, padding)
         hidden = self.model.residual(ids, positions, caches)[:, last : last + 1]
-        return self.lm_head(_normalize(self.model.norm, hidden))[:, 0]
+        return self._logits(_normalize(self.model.norm, hidden))[:, 0]

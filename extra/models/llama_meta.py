@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,25 @@ _NAME = re.compile(r"(layers\.\d+\.)?(.*)\.weight")
 _LLAMA_2_VOCABULARIES, _LLAMA_3_VOCABULARY = (32000, 32016), 128256
 
 
+@dataclasses.dataclass(frozen=True)
+class _Assembled(LazyArray):
+    """An array made of others. A run of its rows or columns reads only what lies in that run."""
+
+    cut: Callable[[int, range], LazyArray | None]
+
+    def __getitem__(self, index: Any) -> LazyArray:
+        *others, run = index if isinstance(index, tuple) and index else (index,)
+        if all(isinstance(x, slice) for x in (*others, run)) and others in ([], [slice(None)]):
+            kept = range(self.shape[len(others)])[run]
+            if kept and kept.step == 1 and (part := self.cut(len(others), kept)):
+                return part
+        return super().__getitem__(index)
+
+
+def _run(array: LazyArray, axis: int, start: int, stop: int) -> LazyArray:
+    return array[(slice(None),) * axis + (slice(max(start, 0), max(stop, 0)),)]
+
+
 def _join(name: str, parts: Sequence[LazyArray], axis: int | None) -> LazyArray:
     first = parts[0]
     if axis is None or len(parts) == 1:
@@ -43,8 +62,19 @@ def _join(name: str, parts: Sequence[LazyArray], axis: int | None) -> LazyArray:
         raise CheckpointError(f"the shards of {name} do not join: {[p.shape for p in parts]}")
     shape = list(first.shape)
     shape[axis] = sum(part.shape[axis] for part in parts)
-    return LazyArray(
-        first.dtype, tuple(shape), lambda: np.concatenate([part.read() for part in parts], axis)
+
+    def cut(along: int, kept: range) -> LazyArray:
+        start, pieces = 0, []
+        for part in parts:
+            pieces.append(_run(part, along, kept.start - start, kept.stop - start))
+            start += part.shape[axis] * (along == axis)
+        return _join(name, [piece for piece in pieces if piece.shape[along]], axis)
+
+    return _Assembled(
+        first.dtype,
+        tuple(shape),
+        lambda: np.concatenate([each.read() for each in parts], axis),
+        cut,
     )
 
 
@@ -55,7 +85,12 @@ def separate_pairs(array: LazyArray, head_dim: int) -> LazyArray:
         pairs = array.read().reshape(-1, head_dim // 2, 2, *array.shape[1:])
         return pairs.swapaxes(1, 2).reshape(array.shape)
 
-    return LazyArray(array.dtype, array.shape, read)
+    def cut(axis: int, kept: range) -> LazyArray | None:
+        if axis or kept.start % head_dim or kept.stop % head_dim:
+            return None
+        return separate_pairs(_run(array, 0, kept.start, kept.stop), head_dim)
+
+    return _Assembled(array.dtype, array.shape, read, cut)
 
 
 def merge_shards(

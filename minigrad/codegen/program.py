@@ -11,6 +11,7 @@ from minigrad.schedule.target import Target
 __all__ = ["ALIGNMENT", "Program", "Target"]
 
 # Every buffer starts at a multiple of this, so kernels may use wide loads and descriptors.
+# Memory borrowed from another library is aligned only to 16 on a GPU, and to an element on a CPU.
 ALIGNMENT = 256
 
 

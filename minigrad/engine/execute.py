@@ -14,7 +14,7 @@ from minigrad.codegen.program import Program
 from minigrad.helpers import DEBUG, GlobalCounters
 from minigrad.ir.interpreter import evaluate
 from minigrad.ir.node import Node
-from minigrad.ir.ops import Op
+from minigrad.ir.ops import External, Op
 from minigrad.runtime.buffer import Buffer
 from minigrad.runtime.devices import Device
 from minigrad.schedule.kernel import Kernel
@@ -29,11 +29,17 @@ class Step:
     name: str
     device: str
     program: Program | None  # None for a copy, a call, or the NumPy interpreter
-    kernels: tuple[Kernel, ...]  # several where like kernels share a launch
+    kernels: tuple[Kernel, ...]  # several where like kernels share a launch; none if from the disk
     slots: tuple[int, ...]
     written: int  # how many of `slots`
     operations: int
     nbytes: int
+
+    @property
+    def external(self) -> External | None:
+        """The call, unless it is a kernel like any other."""
+        first = None if self.program else self.kernels[0].stages[0]
+        return first.arg if first and first.op is Op.CALL else None
 
     def __repr__(self) -> str:
         return f"<Step {self.name} on {self.device}>"
@@ -60,11 +66,13 @@ def _run(step: Step, pointers: Sequence[int]) -> None:
     if step.program:
         backend.launch(step.program, pointers)
         return
-    kernel = step.kernels[0]
-    written, read, node = pointers[: step.written], pointers[step.written :], kernel.outputs[0]
-    if node.op is Op.CALL:
-        where = dict(zip(kernel.inputs, read, strict=True))
-        node.arg[0].launch(backend, written[0], [where[source] for source in node.sources])
+    kernel, written, read = step.kernels[0], pointers[: step.written], pointers[step.written :]
+    if external := step.external:
+        external.queued()
+        external.launch(backend, written[0], read)
+        return
+    if kernel.stages[0].op is Op.COPY:
+        backend.write(written[0], read_node(kernel.inputs[0], read[0]))
         return
     values = evaluate(kernel.outputs, operands(kernel, written, read))
     for address, value in zip(written, values, strict=True):

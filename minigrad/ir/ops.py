@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
@@ -119,18 +118,22 @@ class Attention(NamedTuple):
     order: tuple[int, ...] | None = None  # the scheduler may have the result stored permuted
 
 
-class External(ABC):
+class External:
     """Work that the compiler does not generate: a collective, or a user's own kernel.
 
-    Equal instances share a cached schedule, and calls run in the order that they were written.
+    Equal instances share a cached schedule. Like any node, it runs once its sources have.
     """
 
     name: str
     in_graph = False  # whether `launch` only queues device work, which a graph can record
+    program: Any = None  # a kernel that takes the output and the inputs, in place of `launch`
 
-    @abstractmethod
     def launch(self, backend: Any, output: int, inputs: Sequence[int]) -> None:
         """Fills the contiguous output from the contiguous inputs, given their addresses."""
+        backend.launch(self.program, [output, *inputs])
+
+    def queued(self) -> None:
+        """Is told of each run, even one that a graph makes without `launch`."""
 
     def evaluate(self, *inputs: np.ndarray) -> np.ndarray:
         raise NotImplementedError(f"{self.name} cannot run in the NumPy interpreter")

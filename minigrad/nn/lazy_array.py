@@ -27,7 +27,7 @@ class OpenFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.fspath(path)
         self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe must not block
-        weakref.finalize(self, os.close, self._descriptor)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False  # exit handlers may read
         status = os.fstat(self._descriptor)
         if not stat.S_ISREG(status.st_mode):
             raise CheckpointError(f"{self.path} is not a regular file")

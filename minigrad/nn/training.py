@@ -7,10 +7,11 @@ import json
 import math
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Protocol
 
 from minigrad.dtype import DType, DTypeLike, dtypes, least_upper_dtype, to_dtype
 from minigrad.engine.scalars import random_stream
+from minigrad.ir.random import mix
 from minigrad.nn.lazy_array import CheckpointError
 from minigrad.nn.optim import Optimizer, OptimizerGroup, allocate
 from minigrad.nn.safetensors_file import FilePath, safe_load, safe_load_metadata, safe_save
@@ -23,6 +24,18 @@ CHECKPOINT_VERSION = 1
 
 # From the number of updates made so far, a float32 scalar, to the factor on the learning rate.
 Schedule = Callable[[Tensor], Tensor]
+
+
+class Ranks(Protocol):
+    """What a `Trainer` needs of a `minigrad.distributed.Group`."""
+
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    def broadcast(self, tensor: Tensor) -> Tensor: ...
+    def all_reduce_many(self, tensors: list[Tensor]) -> list[Tensor]: ...
+    def barrier(self) -> None: ...
 
 
 def _warmup(warmup_steps: int, total_steps: int, final: float, decay: Schedule) -> Schedule:
@@ -126,6 +139,9 @@ class Trainer:
 
     With a half `dtype` the model's parameters are converted to it, and the optimizer is given
     float32 masters in their place. float16 has a `LossScale` unless `loss_scale` is False.
+
+    With a `group`, every rank starts from rank 0's parameters, gets a random stream of its own, and
+    steps by the mean of all ranks' losses.
     """
 
     def __init__(
@@ -136,6 +152,7 @@ class Trainer:
         max_grad_norm: float | None = None,
         schedule: Schedule | None = None,
         loss_scale: LossScale | bool | None = None,
+        group: Ranks | None = None,
     ) -> None:
         wanted = None if dtype is None else to_dtype(dtype)
         if wanted is not None and wanted not in dtypes.floats:
@@ -146,7 +163,12 @@ class Trainer:
         self.params = list(optimizer.params)
         if len(set(map(id, self.params))) < len(self.params):
             raise ValueError("Trainer: a parameter belongs to more than one optimizer")
-        device = self.params[0].device
+        device, self.group = self.params[0].device, group
+        if group:
+            for tensor in (*self.params, *optimizer.buffers):
+                if tensor.dtype in dtypes.all:  # singly, so that there is room for the copy
+                    tensor.assign(group.broadcast(tensor.detach())).realize()
+            self._seed(random_stream.next.seed, random_stream.next.position)
         masters = {id(param): _master(param, wanted or param.dtype) for param in self.params}
         allocate([*masters.values(), *self.params])
         for each in {id(each): each for each in (optimizer, *_leaves(optimizer))}.values():
@@ -157,6 +179,14 @@ class Trainer:
         self.base_lr = [Tensor(each.lr, each.lr.device).realize() for each in _leaves(optimizer)]
         self.steps = Tensor([0], device, dtypes.int64)  # updates made, not counting skipped ones
         self.grad_norm = Tensor([0.0], device, dtypes.float32, requires_grad=False)
+
+    def _seed(self, seed: int, position: int) -> None:
+        """Gives this rank the stream that goes with rank 0's."""
+        if self.group:
+            shared = Tensor([seed % 2**64, position], self.params[0].device, dtypes.uint64)
+            seed, position = self.group.broadcast(shared).tolist()
+            seed = mix(seed, self.group.rank) if self.group.rank else seed
+        random_stream.seed(seed, position)
 
     def step(self, *losses: Tensor) -> Tensor:
         """Makes one update from the mean of `losses`, and returns that mean.
@@ -169,7 +199,16 @@ class Trainer:
         if not losses or any(not isinstance(x, Tensor) or x.numel() != 1 for x in losses):
             raise ValueError(f"Trainer: step takes one or more scalar losses, got {losses!r}")
         loss, grads = self._accumulate(losses)
-        Tensor.realize(loss, *self._update(grads, len(losses)))
+        count = len(losses)
+        if self.group:
+            count *= self.group.size
+            places = list(grads)[::-1]  # as the backward pass finishes them
+            *sums, loss = self.group.all_reduce_many(
+                [*(_widen(grads.pop(place)) for place in places), loss / self.group.size]
+            )
+            grads.update(sorted(zip(places, sums, strict=True), key=operator.itemgetter(0)))
+            del sums
+        Tensor.realize(loss, *self._update(grads, count))
         return loss
 
     def _accumulate(self, losses: tuple[Tensor, ...]) -> tuple[Tensor, dict[int, Tensor]]:
@@ -253,7 +292,8 @@ class Trainer:
     def save(self, path: FilePath, notes: Any = None) -> None:
         """Writes all that resuming needs: parameters, buffers, optimizer and the random stream.
 
-        `notes` is anything that JSON can hold, such as the place in the data.
+        `notes` is anything that JSON can hold, such as the place in the data. In a group every rank
+        calls this, and rank 0 writes.
         """
         draw = random_stream.next
         about = {
@@ -261,7 +301,10 @@ class Trainer:
             "random": [draw.seed, draw.position],
             "notes": notes,
         }
-        safe_save(self._state(), path, {"minigrad.trainer": json.dumps(about)})
+        if not self.group or self.group.rank == 0:
+            safe_save(self._state(), path, {"minigrad.trainer": json.dumps(about)})
+        if self.group:
+            self.group.barrier()
 
     def load(self, path: FilePath) -> Any:
         """Resumes from what a trainer that was built in the same way saved. Returns its `notes`."""
@@ -287,5 +330,5 @@ class Trainer:
                     f"{name} is {there} there and {here} here"
                 )
         load_state_dict(state, saved, verbose=False, consume=True)
-        random_stream.seed(seed, position)
+        self._seed(seed, position)
         return notes

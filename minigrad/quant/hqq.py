@@ -102,6 +102,11 @@ class HqqConfig(Config):
             if tag_of(name) in self.quant_config and not any(is_named(name, s) for s in skipped)
         }
 
+    def row_group(self, name: str) -> int | None:
+        settings = self.quant_config[tag_of(name)] if self.dynamic else self.quant_config
+        own = settings["weight_quant_params"]
+        return own["group_size"] if own["axis"] else None
+
     def quantize(self, weight: Tensor, name: str = "") -> Tensor:
         settings = self.quant_config.get(tag_of(name)) if self.dynamic else self.quant_config
         if settings is None:

@@ -92,6 +92,10 @@ class Config(ABC):
     def quantize(self, weight: Tensor, name: str = "") -> Tensor:
         """The quantized form of one float matrix."""
 
+    def row_group(self, name: str) -> int | None:
+        """The size of a layer's groups, if they are runs of a row."""
+        return getattr(self, "group_size", None) if getattr(self, "axis", 1) else None
+
     def select(self, layers: dict[str, Layer]) -> dict[str, Layer]:
         skipped = list(self.skip_modules or ())
         by_default = skipped == [HEAD]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,13 @@ class Launch(NamedTuple):
     program: Program
     addresses: Sequence[int]
     after: Sequence[int] = ()  # in a graph, the earlier launches that must finish first
+
+
+class Call(NamedTuple):
+    """Work that a function queues on the device, at fixed addresses, for a graph to record."""
+
+    queue: Callable[[], None]
+    after: Sequence[int] = ()
 
 
 class Graph(ABC):
@@ -33,6 +40,7 @@ class Backend(ABC):
 
     name: str
     target: Target
+    records_calls = False  # whether `graph` takes a `Call`
 
     @abstractmethod
     def allocate(self, nbytes: int) -> int:
@@ -62,7 +70,8 @@ class Backend(ABC):
     def launch(self, program: Program, addresses: Sequence[int]) -> None: ...
 
     @abstractmethod
-    def graph(self, launches: Sequence[Launch]) -> Graph: ...
+    def graph(self, launches: Sequence[Any]) -> Graph:
+        """Each is a `Launch`, or with `records_calls` a `Call`."""
 
     @abstractmethod
     def measure(self, work: Callable[[], None]) -> float:
@@ -70,3 +79,17 @@ class Backend(ABC):
 
     @abstractmethod
     def synchronize(self) -> None: ...
+
+
+class LaunchList(Graph):
+    """For a device without graphs: a replay launches each in turn."""
+
+    def __init__(self, backend: Backend, launches: Sequence[Launch]) -> None:
+        self._backend, self._launches = backend, list(launches)
+
+    def rebind(self, position: int, addresses: Sequence[int]) -> None:
+        self._launches[position] = self._launches[position]._replace(addresses=addresses)
+
+    def replay(self) -> None:
+        for program, addresses, _ in self._launches:
+            self._backend.launch(program, addresses)

@@ -18,6 +18,7 @@ class Buffer:
     """`nbytes` bytes on one device. They are allocated when the address is first asked for."""
 
     __slots__ = ("backend", "nbytes", "_address", "_load", "__weakref__")
+    peak = 0  # the highest that `GlobalCounters.mem_used` has been since the profiler lowered this
 
     def __init__(self, backend: Backend, nbytes: int) -> None:
         self._address: int | None = None
@@ -79,6 +80,7 @@ class Buffer:
             if self._address is None:  # another thread may have been quicker
                 self._address, self._load = address, None
                 GlobalCounters.mem_used += self.nbytes
+                Buffer.peak = max(Buffer.peak, GlobalCounters.mem_used)
             return self._address
         finally:
             if self._address != address:
@@ -96,6 +98,22 @@ class Buffer:
 
     def __repr__(self) -> str:
         return f"<Buffer of {self.nbytes} bytes on {self.backend.name}>"
+
+
+class BorrowedBuffer(Buffer):
+    """Another library's memory, which `owner` keeps alive."""
+
+    __slots__ = ("_owner",)
+
+    def __init__(self, backend: Backend, address: int, nbytes: int, owner: Any) -> None:
+        super().__init__(backend, nbytes)
+        self._address, self._owner = address, owner
+
+    def __del__(self, counters: Any = None) -> None:
+        try:
+            self.backend.synchronize()  # the owner knows nothing of our queued work
+        except Exception:  # after a fault or at exit the driver refuses, and nothing is lost
+            pass
 
 
 def _restore(device: str, contents: np.ndarray) -> Buffer:

@@ -11,19 +11,19 @@ import threading
 from array import array
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from minigrad.codegen.program import Program, Target
 from minigrad.runtime.allocator import Allocator
-from minigrad.runtime.backend import Backend, Graph, Launch
+from minigrad.runtime.backend import Backend, Call, Graph, Launch, LaunchList
 from minigrad.runtime.buffer import Buffer
 from minigrad.runtime.cuda_compiler import Cubin, CUDACompiler, nvrtc_version, triton_version
-from minigrad.runtime.cuda_driver import INSTALL_ADVICE, Driver, Handle, KernelCall
+from minigrad.runtime.cuda_driver import INSTALL_ADVICE, Handle, KernelCall, open_driver
 from minigrad.runtime.errors import CompileError, DeviceError
 from minigrad.runtime.host import array_address
-from minigrad.runtime.loader import Loader, check_arguments
+from minigrad.runtime.loader import Loader, check_arguments, is_exiting
 
 MOST_POINTERS = 510  # with Triton's two, the 4 KiB of parameters that every driver allows
 # Up to this size the driver puts a copy's bytes into the stream itself, and returns at once.
@@ -68,7 +68,8 @@ class _Arguments(threading.local):
 class CUDABackend(Backend):
     def __init__(self, name: str) -> None:
         self.name = name
-        self.driver = driver = Driver(int(name.partition(":")[2] or 0))
+        self.driver = driver = open_driver(int(name.partition(":")[2] or 0))
+        self.records_calls = driver.has_graphs
         capability = 10 * driver.attribute("COMPUTE_CAPABILITY_MAJOR")
         capability += driver.attribute("COMPUTE_CAPABILITY_MINOR")
         if capability < 80:
@@ -121,7 +122,7 @@ class CUDABackend(Backend):
                 slots.put((pinned, emptied))
 
         starts = range(0, nbytes, _STAGING_BYTES)
-        if len(starts) <= 2:
+        if len(starts) <= 2 or is_exiting():
             list(map(stage, starts))
         else:  # one thread cannot fill pinned memory as fast as the bus empties it
             with ThreadPoolExecutor(_STAGING_THREADS, "minigrad-copy") as pool:
@@ -166,7 +167,8 @@ class CUDABackend(Backend):
         check_arguments(program, addresses)
         function, threads, shared_bytes, _ = self._kernels[program]
         parameters = self._arguments.fill(addresses, scratch)
-        return KernelCall(function, program.grid, threads, shared_bytes, parameters)
+        count = len(addresses) + 2 * (program.language == "triton")
+        return KernelCall(function, program.grid, threads, shared_bytes, parameters, count)
 
     def launch(self, program: Program, addresses: Sequence[int]) -> None:
         if 0 in program.grid:
@@ -180,9 +182,9 @@ class CUDABackend(Backend):
         except DeviceError as error:
             raise DeviceError(f"cannot launch {_describe(program)}: {error}") from None
 
-    def graph(self, launches: Sequence[Launch]) -> Graph:
-        self.prepare([launch.program for launch in launches])
-        return CUDAGraph(self, launches)
+    def graph(self, launches: Sequence[Any]) -> Graph:
+        self.prepare([launch.program for launch in launches if isinstance(launch, Launch)])
+        return (CUDAGraph if self.driver.has_graphs else LaunchList)(self, launches)
 
     def measure(self, work: Callable[[], None]) -> float:
         start, end = (self.driver.create_event(timed=True) for _ in range(2))
@@ -216,9 +218,9 @@ def _describe(program: Program) -> str:
 
 
 class CUDAGraph(Graph):
-    def __init__(self, backend: CUDABackend, launches: Sequence[Launch]) -> None:
+    def __init__(self, backend: CUDABackend, launches: Sequence[Launch | Call]) -> None:
         self._backend, self._driver = backend, backend.driver
-        self._programs = [launch.program for launch in launches]
+        self._programs = {i: x.program for i, x in enumerate(launches) if isinstance(x, Launch)}
         self._nodes: dict[int, Handle] = {}  # by position; a launch with an empty grid has none
         # Launches in a graph may overlap, so each has a scratch of its own.
         self._scratch: dict[int, tuple[int, int]] = {}
@@ -227,19 +229,22 @@ class CUDAGraph(Graph):
         stand_ins: list[set[int]] = []  # the nodes to wait for in place of each launch
         for position, launch in enumerate(launches):
             after = set().union(*(stand_ins[earlier] for earlier in launch.after))
-            if 0 not in launch.program.grid:
-                self._add(position, launch, [self._nodes[each] for each in sorted(after)])
-                after = {position}
-            stand_ins.append(after)
+            nodes = [self._nodes[each] for each in sorted(after)]
+            if isinstance(launch, Call):
+                self._nodes[position] = self._driver.add_call(self._graph, launch.queue, nodes)
+            elif 0 not in launch.program.grid:
+                self._add(position, launch, nodes, all(each in self._programs for each in after))
+            stand_ins.append({position} if position in self._nodes else after)
         if self._nodes:
             self._executable = self._driver.instantiate(self._graph)
 
-    def _add(self, position: int, launch: Launch, after: list[Handle]) -> None:
+    def _add(self, position: int, launch: Launch, after: list[Handle], kernels: bool) -> None:
+        """Only `kernels` can let their successor start early."""
         program, backend = launch.program, self._backend
         if nbytes := backend.scratch_bytes(program):
             self._scratch[position] = backend.allocate(nbytes), nbytes
         early = program.dependent_launch and backend.target.capability >= 90 and len(after) == 1
-        call = self._bind(position, launch.addresses)
+        early, call = early and kernels, self._bind(position, launch.addresses)
         try:
             node = self._driver.add_node(self._graph, call, [] if early else after)
             if early:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, cast
 
+from minigrad.helpers import SettingError, getenv
 from minigrad.runtime.errors import DeviceError, NoDeviceError
 
 INSTALL_ADVICE = (
@@ -22,6 +26,46 @@ class KernelCall(NamedTuple):
     threads: int
     shared_bytes: int
     parameters: int  # the address of an array of pointers to the arguments
+    count: int  # of arguments
+
+
+def _library() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        raise NoDeviceError(
+            "CUDA: no NVIDIA driver was found (libcuda.so.1); install one from "
+            "https://www.nvidia.com/drivers, or use DEV=CPU"
+        ) from None
+
+
+def gpu_count() -> int:
+    """Opens no context, which would take memory on the first GPU."""
+    count = ctypes.c_int(0)
+    with contextlib.suppress(NoDeviceError):
+        if not _library().cuInit(0):
+            _library().cuDeviceGetCount(ctypes.byref(count))
+    return count.value
+
+
+def ordinal_of(address: int) -> int:
+    """The GPU that holds memory which another library allocated."""
+    ordinal, attribute = ctypes.c_int(0), 9  # CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    if _library().cuPointerGetAttribute(ctypes.byref(ordinal), attribute, ctypes.c_uint64(address)):
+        raise ValueError(f"{address:#x} is not an address in a GPU's memory")
+    return ordinal.value
+
+
+def open_driver(ordinal: int) -> Driver:
+    name = getenv("CUDA_DRIVER", "").lower() or "bindings"
+    if name not in ("bindings", "pycuda"):
+        raise SettingError(f"CUDA_DRIVER={name!r}: expected bindings or pycuda")
+    _library()
+    if name == "bindings":
+        return Driver(ordinal)
+    from minigrad.runtime.pycuda_driver import PyCUDADriver
+
+    return cast(Driver, PyCUDADriver(ordinal))
 
 
 class Driver:
@@ -31,14 +75,9 @@ class Driver:
     in the same process finds its own context as it left it.
     """
 
+    has_graphs = True
+
     def __init__(self, ordinal: int) -> None:
-        try:
-            ctypes.CDLL("libcuda.so.1")
-        except OSError:
-            raise NoDeviceError(
-                "CUDA: no NVIDIA driver was found (libcuda.so.1); install one from "
-                "https://www.nvidia.com/drivers, or use DEV=CPU"
-            ) from None
         try:
             from cuda.bindings import __version__, driver
         except ImportError as error:
@@ -61,9 +100,25 @@ class Driver:
             raise NoDeviceError(f"CUDA:{ordinal} does not exist: the driver sees {count} GPU(s)")
         self._device = self._query(api.cuDeviceGet, ordinal)
         self.context = self._query(api.cuDevicePrimaryCtxRetain, self._device)
-        self.stream = self._call(
-            api.cuStreamCreate, api.CUstream_flags.CU_STREAM_NON_BLOCKING.value
-        )
+        self._stream, self._diverted = self._create_stream(), threading.local()
+
+    def _create_stream(self) -> Handle:
+        flags = self.api.CUstream_flags.CU_STREAM_NON_BLOCKING.value
+        return self._call(self.api.cuStreamCreate, flags)
+
+    @property
+    def stream(self) -> Handle:
+        """Where this thread's work goes: elsewhere while it records a call for a graph."""
+        return vars(self._diverted).get("stream", self._stream)
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[int]:
+        """Makes the context current for another library, and gives it the stream."""
+        self._query(self.api.cuCtxPushCurrent, self.context)
+        try:
+            yield int(self.stream)
+        finally:
+            self.api.cuCtxPopCurrent()
 
     def _check(self, function: Callable[..., Any], result: tuple[Any, ...]) -> Any:
         if status := int(result[0]):
@@ -89,7 +144,20 @@ class Driver:
         return self._query(self.api.cuDeviceGetAttribute, key, self._device)
 
     def synchronize(self) -> None:
-        self._call(self.api.cuStreamSynchronize, self.stream)
+        self._call(self.api.cuStreamSynchronize, self._stream)
+
+    def synchronize_context(self) -> None:
+        """Waits for other libraries' streams too."""
+        self._call(self.api.cuCtxSynchronize)
+
+    def order(self, earlier: int, later: int) -> None:
+        """Makes what the stream `later` is given next wait for what `earlier` has now."""
+        event = self.create_event(timed=False)
+        try:
+            self._call(self.api.cuEventRecord, event, earlier)
+            self._call(self.api.cuStreamWaitEvent, later, event, 0)
+        finally:
+            self.destroy_event(event)
 
     # Memory
 
@@ -166,6 +234,26 @@ class Driver:
     def add_node(self, graph: Handle, call: KernelCall, after: Sequence[Handle]) -> Handle:
         parameters = self._node_parameters(call)
         return self._call(self.api.cuGraphAddKernelNode, graph, after, len(after), parameters)
+
+    @functools.cached_property
+    def _capture_stream(self) -> Handle:
+        return self._create_stream()
+
+    def add_call(self, graph: Handle, queue: Callable[[], None], after: Sequence[Handle]) -> Handle:
+        """A node that does what `queue` puts on the stream. None of that runs now."""
+        api, stream = self.api, self._capture_stream
+        relaxed = api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        self._call(api.cuStreamBeginCapture, stream, relaxed)
+        self._diverted.stream = stream
+        try:
+            queue()
+        finally:
+            del self._diverted.stream
+            child = self._call(api.cuStreamEndCapture, stream)
+        try:
+            return self._call(api.cuGraphAddChildGraphNode, graph, after, len(after), child)
+        finally:
+            self._call(api.cuGraphDestroy, child)  # the node has a copy
 
     def add_programmatic_edge(self, graph: Handle, earlier: Handle, later: Handle) -> None:
         """Lets `later` start when `earlier` says so, or ends. It must then wait by itself."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -20,6 +21,11 @@ _QUIET_SECONDS = 2.0  # a compile shorter than this shows no progress
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def is_exiting() -> bool:
+    """Whether exit handlers are running, when no thread can be started."""
+    return not threading.main_thread().is_alive()
 
 
 class Compiler(Protocol):
@@ -44,7 +50,7 @@ def binaries(compiler: Compiler, programs: dict[str, Program]) -> Iterator[tuple
             missing.append(key)
         else:
             yield key, binary
-    if len(missing) <= 1:
+    if len(missing) <= 1 or is_exiting():
         yield from map(build, missing)
         return
     missing.sort(key=len, reverse=True)  # long sources first, so that none is left to finish alone

@@ -11,6 +11,7 @@ from minigrad.ir.index import flatten, variable
 from minigrad.ir.lower import Lowering
 from minigrad.ir.node import Node
 from minigrad.ir.ops import Op
+from minigrad.ir.simplify import without_reshapes
 from minigrad.schedule.kernel import Kernel, body_of, loop_size, read_sources, structure_of
 from minigrad.schedule.stages import cost_of
 from minigrad.schedule.storage import Storage
@@ -153,6 +154,8 @@ class Grouping:
         )
         members = set(stages)
         body, inputs = body_of(first + stages, self.is_stage)
+        if Op.CALL in group.ops:  # it takes a pointer for each source, repeated or not
+            inputs = [without_reshapes(source) for source in stages[0].sources]
         outputs = [stage for stage in stages if self.is_stored(stage, members)]
         in_step = set(inputs).difference(*(self.reads[stage] for stage in first))
         for stage in stages:

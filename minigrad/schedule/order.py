@@ -6,7 +6,6 @@ Readers of a value run before whatever overwrites it. Where they cannot, they ge
 from __future__ import annotations
 
 import heapq
-import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -48,10 +47,6 @@ class _Orderer:
         for task in self.tasks:
             for node in task.reads:
                 self.readers[node].append(task)
-        calls = [task for task in self.tasks if task.kernel.stages[0].op is Op.CALL]
-        calls.sort(key=lambda task: task.kernel.stages[0].arg[1])
-        for earlier, later in itertools.pairwise(calls):
-            later.needs.add(earlier)
         for task in self.tasks:
             victims = [self.victims[node] for node in task.kernel.outputs if node in self.victims]
             task.needs.update(producer[node] for node in task.reads + victims if node in producer)

@@ -38,10 +38,9 @@ def outline(
     places: dict[Node, int] = {}
     buffers: list[Node] = []
     variables: list[Node] = []
-    calls = sorted(node.serial for node in order if node.op is Op.CALL and node.buffer is None)
-    call_rank = {serial: rank for rank, serial in enumerate(calls)}
     known_variables: dict[Any, int] = {}
-    for node in order:
+    # Kernels run in the order that the program wrote them, which frees memory as it intended.
+    for node in sorted(order, key=lambda node: -1 if node.buffer is not None else node.serial):
         op, arg = node.op, node.arg
         if node.buffer is not None:
             op, arg = Op.BUFFER, len(buffers)
@@ -61,8 +60,6 @@ def outline(
             variables.append(node)
         elif op is Op.CONSTANT and node.dtype.is_float:
             arg = arg.hex()  # -0.0 must differ from 0.0, and NaN must equal NaN
-        elif op is Op.CALL:
-            arg = (arg, call_rank[node.serial])
         places[node] = len(entries)
         sources = tuple([places[source] for source in needed_sources(node)])
         entries.append((op, node.dtype, node.shape, sources, arg, node.device, node.label))

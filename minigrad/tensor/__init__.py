@@ -18,7 +18,7 @@ from minigrad.ir.node import Shape
 from minigrad.ir.ops import Op
 from minigrad.runtime.devices import Device
 from minigrad.tensor.checks import OperandError, to_axis
-from minigrad.tensor.patterns import Patterns
+from minigrad.tensor.sharing import Sharing
 
 __all__ = ["OperandError", "Tensor"]
 
@@ -38,7 +38,7 @@ class _Mode(contextlib.ContextDecorator):
         setattr(Tensor, self.name, self.earlier.pop())
 
 
-class Tensor(Patterns):
+class Tensor(Sharing):
     """A lazy array. Operations build a graph, which runs when a value is needed."""
 
     @staticmethod
@@ -88,11 +88,6 @@ class Tensor(Patterns):
 
     def __bool__(self) -> NoReturn:
         raise TypeError(f"{self!r} has no truth value; use .item(), .any() or `is not None`")
-
-    def __array__(self, dtype: Any = None, copy: builtins.bool | None = None) -> np.ndarray:
-        if copy is False:
-            raise ValueError(f"{self!r} cannot become an array without a copy")
-        return np.asarray(self.numpy(), dtype)
 
     def data(self) -> memoryview:
         """A copy of the elements. bfloat16, which has no format code, is given as its bits."""

@@ -15,7 +15,7 @@ import numpy as np
 from minigrad.codegen.program import Target
 from minigrad.device import Device
 from minigrad.helpers import getenv
-from minigrad.runtime.backend import Graph
+from minigrad.runtime.backend import Call, Graph
 from minigrad.runtime.cuda import MOST_POINTERS, check_resources
 from minigrad.runtime.cuda_compiler import compile_cubins
 from minigrad.runtime.errors import DeviceError
@@ -37,6 +37,8 @@ class Emulator(HostBackend):
     With `compile_too` (EMULATE_COMPILE=1) each program is also compiled for real: for the target,
     where it must fit, for sm_90, and for sm_80 unless it uses dependent launch.
     """
+
+    records_calls = True
 
     def __init__(self, name="CUDA", target=H100, memory_bytes=16 << 30):
         self.memory_bytes = memory_bytes
@@ -138,14 +140,14 @@ class Emulator(HostBackend):
                 raise DeviceError(f"{program.name} takes {wanted} {what}; a GPU allows {most}")
 
     def graph(self, launches):
-        self.prepare([launch.program for launch in launches])
+        self.prepare([each.program for each in launches if not isinstance(each, Call)])
         return _Graph(self, launches)
 
 
 class _Graph(Graph):
     def __init__(self, backend, launches):
         self.backend = backend
-        self.launches = [(launch.program, tuple(launch.addresses)) for launch in launches]
+        self.launches = [x if isinstance(x, Call) else (x[0], tuple(x[1])) for x in launches]
         waiting = [set(launch.after) for launch in launches]
         followers = collections.defaultdict(list)
         for position, earlier in enumerate(waiting):
@@ -169,7 +171,8 @@ class _Graph(Graph):
 
     def replay(self):
         for position in self.order:
-            self.backend.launch(*self.launches[position])
+            launch = self.launches[position]
+            launch.queue() if isinstance(launch, Call) else self.backend.launch(*launch)
 
 
 def install(target=H100, default=False):

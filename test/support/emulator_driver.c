@@ -14,7 +14,7 @@ enum {
     INVALID_IMAGE = 200,
     NO_CONTEXT = 201
 };
-enum { CONTEXT = 0xc0, STREAM = 0x50, GRAPH = 0x60, EXECUTABLE = 0x70 };
+enum { CONTEXT = 0xc0, STREAM = 0x50, GRAPH = 0x60, EXECUTABLE = 0x70, CHILD = 0x80 };
 
 typedef struct { char *name; int shared_limit; } Function;
 typedef struct {
@@ -27,7 +27,7 @@ typedef struct {
 char driver_log[1 << 20];
 int logged_arguments = 2;  // the real driver learns this from the cubin
 static __thread int depth;
-static long nodes;
+static long nodes, streams, capturing;
 
 #define LOG(...) sprintf(driver_log + strlen(driver_log), __VA_ARGS__)
 #define REQUIRE(condition) if (depth != 1) return NO_CONTEXT; if (!(condition)) return INVALID_VALUE
@@ -55,10 +55,17 @@ int cuCtxPushCurrent(long context) { depth++; REQUIRE(context == CONTEXT); retur
 int cuCtxPopCurrent(long *context) { depth--; return 0; }
 int cuStreamCreate(long *stream, unsigned flags) {
     REQUIRE(flags == 1);
-    *stream = STREAM;
+    *stream = STREAM + streams++;
     return 0;
 }
 int cuStreamSynchronize(long stream) { REQUIRE(stream == STREAM); LOG("synchronize\n"); return 0; }
+int cuStreamWaitEvent(long stream, void *event, unsigned flags) {
+    REQUIRE(event);
+    LOG("%ld waits for %ld\n", stream, *(long *)event);
+    return 0;
+}
+int cuCtxSynchronize(void) { REQUIRE(1); LOG("synchronize all\n"); return 0; }
+int cuPointerGetAttribute(int *ordinal, int which, void *address) { *ordinal = 0; return which != 9; }
 
 int cuMemGetInfo(long *free, long *total) {
     REQUIRE(1);
@@ -74,11 +81,11 @@ int cuMemHostAlloc(void **address, size_t size, unsigned flags) {
 }
 int cuMemFree(void *address) { REQUIRE(address); free(address); LOG("free\n"); return 0; }
 #define COPY(name) int name(void *to, void *from, size_t size, long stream) { \
-    REQUIRE(stream == STREAM); memcpy(to, from, size); return 0; }
+    REQUIRE(stream == (capturing ? capturing : STREAM)); memcpy(to, from, size); return 0; }
 COPY(cuMemcpyHtoDAsync) COPY(cuMemcpyDtoHAsync) COPY(cuMemcpyDtoDAsync)
 
-int cuEventCreate(void **event, unsigned flags) { REQUIRE(1); *event = malloc(1); return 0; }
-int cuEventRecord(void *event, long stream) { REQUIRE(event && stream == STREAM); return 0; }
+int cuEventCreate(void **event, unsigned flags) { REQUIRE(1); *event = malloc(8); return 0; }
+int cuEventRecord(void *event, long stream) { REQUIRE(event); *(long *)event = stream; return 0; }
 int cuEventSynchronize(void *event) { REQUIRE(event); return 0; }
 int cuEventElapsedTime(float *ms, void *start, void *end) {
     REQUIRE(start != end);
@@ -119,6 +126,13 @@ static int describe(const char *verb, Node *node) {
 int cuLaunchKernel(Function *function, unsigned x, unsigned y, unsigned z, unsigned i, unsigned j,
                    unsigned k, unsigned shared, long stream, long **arguments, void *extra) {
     REQUIRE(stream == STREAM);
+    long *unpacked[512];
+    if (extra) {  // PyCUDA gives the arguments as one block
+        long **options = extra;
+        LOG("%ld bytes ", *options[3]);
+        for (int n = 0; n < 512; n++) unpacked[n] = options[1] + n;
+        arguments = unpacked, extra = 0;
+    }
     return describe("launch", &(Node){function, {x, y, z}, {i, j, k}, shared, arguments, {extra}});
 }
 
@@ -128,6 +142,19 @@ int cuGraphAddKernelNode(long *made, long graph, long *after, size_t count, Node
     *made = ++nodes;
     for (size_t i = 0; i < count; i++) LOG("edge %ld %ld\n", after[i], *made);
     return describe("node", node);
+}
+int cuStreamBeginCapture(long stream, int mode) { REQUIRE(!capturing); capturing = stream; return 0; }
+int cuStreamEndCapture(long stream, long *graph) {
+    REQUIRE(stream == capturing);
+    *graph = CHILD, capturing = 0;
+    return 0;
+}
+int cuGraphAddChildGraphNode(long *made, long graph, long *after, size_t count, long child) {
+    REQUIRE(graph == GRAPH && child == CHILD);
+    *made = ++nodes;
+    for (size_t i = 0; i < count; i++) LOG("edge %ld %ld\n", after[i], *made);
+    LOG("child\n");
+    return 0;
 }
 int cuGraphAddDependencies(long graph, long *from, long *to, long *edge, size_t count) {
     REQUIRE(graph == GRAPH && count == 1 && *edge == 0x010001);  // the programmatic port and type
@@ -148,4 +175,42 @@ int cuGraphExecKernelNodeSetParams(long executable, long made, Node *node) {
     REQUIRE(executable == EXECUTABLE && stream == STREAM); LOG(verb "\n"); return 0; }
 QUEUE(cuGraphUpload, "upload") QUEUE(cuGraphLaunch, "replay")
 int cuGraphExecDestroy(long executable) { REQUIRE(executable == EXECUTABLE); return 0; }
-int cuGraphDestroy(long graph) { REQUIRE(graph == GRAPH); LOG("destroy\n"); return 0; }
+int cuGraphDestroy(long graph) {
+    REQUIRE(graph == GRAPH || graph == CHILD);
+    if (graph == GRAPH) LOG("destroy\n");
+    return 0;
+}
+
+// What PyCUDA calls besides, and the names under which it links.
+int cuModuleLoadDataEx(long *module, char *image) { return cuModuleLoadData(module, image); }
+int nothing(void) { return 0; }
+#define ALIAS(name, target) __asm__(".globl " #name "\n.set " #name ", " #target);
+#define V2(name) ALIAS(name##_v2, name)
+V2(cuCtxPushCurrent) V2(cuCtxPopCurrent) V2(cuMemGetInfo) V2(cuMemAlloc) V2(cuMemFree)
+V2(cuMemcpyHtoDAsync) V2(cuMemcpyDtoHAsync) V2(cuMemcpyDtoDAsync) V2(cuEventDestroy)
+V2(cuEventElapsedTime) ALIAS(cuStreamDestroy_v2, nothing) ALIAS(cuModuleUnload, nothing)
+ALIAS(cuMemFreeHost, nothing) ALIAS(cuDevicePrimaryCtxRelease_v2, nothing)
+
+// NCCL too, for a job of one rank.
+typedef struct { char bytes[128]; } UniqueId;
+const char *ncclGetErrorString(int error) { return "refused"; }
+int ncclGetUniqueId(UniqueId *id) { memset(id, 7, sizeof *id); return 0; }
+int ncclCommInitRank(long *communicator, int size, UniqueId id, int rank) {
+    REQUIRE(size == 1 && !rank && id.bytes[0] == 7 && id.bytes[127] == 7);
+    *communicator = 1L << 40;
+    return 0;
+}
+static int collective(char *name, size_t count, int type, long communicator, long stream) {
+    REQUIRE(communicator == 1L << 40 && stream == (capturing ? capturing : STREAM));
+    LOG("%s %zu of type %d%s\n", name, count, type, capturing ? " captured" : "");
+    return 0;
+}
+int ncclAllReduce(void *from, void *to, size_t count, int type, int op, long ranks, long stream) {
+    return op ? INVALID_VALUE : collective("all_reduce", count, type, ranks, stream);
+}
+int ncclBroadcast(void *from, void *to, size_t count, int type, int root, long ranks, long stream) {
+    return root ? INVALID_VALUE : collective("broadcast", count, type, ranks, stream);
+}
+int ncclAllGather(void *from, void *to, size_t count, int type, long ranks, long stream) {
+    return collective("all_gather", count, type, ranks, stream);
+}

@@ -1,0 +1,86 @@
+"""One rank's shard of a Llama: whole heads, a slice of each MLP, and a slice of the vocabulary."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from extra.models.llama_checkpoint import weighted_modules
+from minigrad import Tensor
+from minigrad.distributed.sharding import Shard, check_groups, cut_packed
+from minigrad.helpers import ceil_div
+from minigrad.nn.lazy_array import LazyArray
+from minigrad.nn.packed_array import PackedArray
+from minigrad.quant import GPTQConfig
+from minigrad.quant.api import to_config
+from minigrad.quant.layers import chosen_layers
+
+if TYPE_CHECKING:
+    from extra.models.llama import LlamaForCausalLM
+
+_BY_INPUTS = ("o_proj", "down_proj")
+
+
+def _check(model: LlamaForCausalLM, ranks: int, quant: Any) -> None:
+    config = model.config
+    for name in ("num_key_value_heads", "num_attention_heads", "intermediate_size"):
+        if (count := getattr(config, name)) % ranks:
+            raise ValueError(f"{name} is {count}, which does not divide among {ranks} ranks")
+    if ceil_div(config.vocab_size, ranks) * (ranks - 1) >= config.vocab_size:
+        raise ValueError(f"vocab_size is {config.vocab_size}, too few for {ranks} ranks")
+    if quant is None:
+        return
+    if isinstance(quant := to_config(quant), GPTQConfig):
+        raise ValueError("GPTQ needs the whole model: quantize and save it, then load the shards")
+    for name, layer in chosen_layers(model, quant).items():
+        if name.endswith(_BY_INPUTS) and (size := quant.row_group(name)):
+            try:
+                check_groups(size, layer.weight.shape[1], ranks)
+            except ValueError as error:
+                raise ValueError(f"cannot shard {name}: {error}") from None
+
+
+def _cut(array: LazyArray, like: Tensor, axis: int, shard: Shard) -> tuple[LazyArray, int]:
+    """This rank's part, and the axis that it was cut along after all."""
+    if not isinstance(array, PackedArray):
+        kept = shard.share(array.shape[axis])
+        return array[(slice(None),) * axis + (slice(kept.start, kept.stop),)], axis
+    whole, ranks = array.tensor(like.dtype, like.device), shard.group.size
+    if axis and getattr(whole.dtype, "act_order", False):
+        axis = 0
+        if whole.shape[0] % ranks:
+            raise ValueError(f"hidden_size is {whole.shape[0]}, which does not divide into {ranks}")
+    part = cut_packed(whole, axis, shard.share(whole.shape[axis]), ranks)
+    return PackedArray.of(part.shape, lambda dtype, device: part), axis
+
+
+def shard_model(
+    model: LlamaForCausalLM, weights: Mapping[str, LazyArray], shard: Shard, quant: Any
+) -> dict[str, LazyArray]:
+    """Gives an unloaded model this rank's shapes, and returns the arrays to load it from."""
+    _check(model, shard.group.size, quant)
+    arrays = dict(weights)
+    modules = [(path, each) for path, each in weighted_modules(model) if each.weight.ndim == 2]
+    # Those that may be refused go first.
+    for path, module in sorted(modules, key=lambda pair: not pair[0].endswith(_BY_INPUTS)):
+        name, bias, weight = f"{path}.weight", f"{path}.bias", module.weight
+        if name not in arrays or arrays[name].shape != weight.shape:
+            continue  # it is tied, or the loader will say what is wrong
+        try:
+            arrays[name], axis = _cut(arrays[name], weight, path.endswith(_BY_INPUTS), shard)
+        except ValueError as error:
+            raise ValueError(f"cannot shard {path}: {error}") from None
+        kind: dict[str, Any] = {"dtype": weight.dtype, "device": weight.device}
+        if bias in arrays and arrays[bias].shape == weight.shape[:1]:
+            if not axis:
+                arrays[bias], _ = _cut(arrays[bias], weight, 0, shard)
+                if module.bias is not None:
+                    module.bias = Tensor.empty(*arrays[bias].shape, **kind)
+            elif shard.group.rank:  # the ranks' results are added up, so only one has the bias
+                module.bias = None
+                del arrays[bias]
+        weight.replace(Tensor.empty(*arrays[name].shape, **kind), allow_shape_mismatch=True)
+    blocks = [block for layer in model.model.layers for block in (layer.self_attn, layer.mlp)]
+    for module in (model.model, *blocks):
+        module.shard = shard
+    return arrays
