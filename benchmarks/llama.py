@@ -5,7 +5,8 @@
 Settings: MODEL (7B; a size with random weights, or a name or folder), BS and SEQ_LEN (lists that
 pair up; by default 1,16,1 and 125,125,2000), TOKENS (decoded around each position, 50), PREFILL
 (lengths; 2048 unless BS or SEQ_LEN is set), LAYERS, CNT (timed runs, 3), TEMPERATURE, TOP_K,
-TOP_P, DEFAULT_FLOAT (BFLOAT16 on a GPU), BANDWIDTH (GB/s; a GPU reports its own), PEER.
+TOP_P, DEFAULT_FLOAT (BFLOAT16 on a GPU), BANDWIDTH (GB/s; a GPU reports its own), PEER, QUANT (as
+--quant takes it, such as int4; or ACT_ORDER or a GGUF block type such as Q4_K, with random codes).
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from pathlib import Path
 
 import llama_cases
 import numpy as np
+import quantized_linear
 import workloads
 from llama_cases import Case
 
@@ -25,7 +27,9 @@ from extra.generation import Job
 from extra.models.llama import LlamaForCausalLM
 from extra.sampling import Sampler
 from minigrad import Context, Device, GlobalCounters, getenv, nn
+from minigrad.engine.cell import stored_cells
 from minigrad.helpers import SettingError
+from minigrad.quant import quantize_
 
 
 def load(dtype: str) -> LlamaForCausalLM:
@@ -34,8 +38,11 @@ def load(dtype: str) -> LlamaForCausalLM:
         model = LlamaForCausalLM(llama_cases.config(), dtype=dtype)
     else:
         model = LlamaForCausalLM.from_pretrained(llama_cases.model_name(), dtype=dtype)
+    if getenv("QUANT", ""):
+        quantize_(model, quantized_linear.config())
     for weight in nn.state.get_parameters(model):
-        weight.realize().node.buffer.address  # noqa: B018 (reads it from the disk)
+        for cell in stored_cells(weight.realize()._cell):
+            cell.node.buffer.address  # noqa: B018 (reads it from the disk)
     Device[model.device].synchronize()
     return model
 
@@ -149,7 +156,8 @@ def main() -> bool:
     with Context(DEFAULT_FLOAT="FLOAT32"):
         start, model = time.perf_counter(), load(dtype)
         took = time.perf_counter() - start
-        print(f"{llama_cases.model_name()}: {dtype} on {model.device}, loaded in {took:.1f} s")
+        kind = model.model.layers[0].mlp.up_proj.weight.dtype.name
+        print(f"{llama_cases.model_name()}: {kind} on {model.device}, loaded in {took:.1f} s")
         for case in cases:
             report_decoding(model, case, peer.get(str(case)))
         for length in lengths:

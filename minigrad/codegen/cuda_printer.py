@@ -120,7 +120,7 @@ class CUDAPrinter(CPrinter):
         return Program(
             name,
             "cuda",
-            with_prelude(code, "cuda.h", "common.h", "math.h"),
+            with_prelude(code, "cuda.h", "common.h", "math.h", "mma.h"),
             (*kinds[:written] * copies, *kinds[written:] * copies),
             (blocks, copies, 1),
             threads,

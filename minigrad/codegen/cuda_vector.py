@@ -16,16 +16,20 @@ from typing import NamedTuple
 
 from minigrad.codegen.c_printer import c_type
 from minigrad.codegen.cuda_printer import CUDAPrinter
+from minigrad.codegen.printer import Scope
 from minigrad.codegen.program import Program, Target
+from minigrad.codegen.unpacking import cheaper_terms
 from minigrad.codegen.work import Result, Scattered, expressions, parameter_names
-from minigrad.helpers import ceil_div, next_power_of_two, round_up
+from minigrad.helpers import ceil_div, flatten, next_power_of_two, round_up
 from minigrad.ir.index import TRUE, ZERO, Expr, alignment, placeholder, terms_of, variable
 from minigrad.ir.node import toposort
 from minigrad.ir.ops import Op
 from minigrad.schedule.kernel import Kernel
 from minigrad.schedule.vectors import paired_rows
 
+Terms = list[list[Expr]]  # what one thread adds up for one row, at each step
 _WARP = 32
+_PACKED_PAIRS, _PACKED_THREADS, _PACKED_PREFETCH = 4, 768, 1
 
 
 class Layout(NamedTuple):
@@ -34,6 +38,7 @@ class Layout(NamedTuple):
     threads: int
     turns: int
     prefetch: bool = False
+    pairs: int = 1  # of rows, in each turn
 
 
 def choose_layout(kernel: Kernel, groups: int, columns: int, target: Target) -> Layout:
@@ -42,8 +47,61 @@ def choose_layout(kernel: Kernel, groups: int, columns: int, target: Target) -> 
     packs = columns // width
     steps = max(min(8 // width, packs // _WARP), ceil_div(packs, 768), 1)
     threads = round_up(ceil_div(packs, steps), _WARP)
+    if densest <= 1:
+        # Packed rows are short, so it takes several to keep memory busy and to repay the vector.
+        matrices = len(kernel.stages_of(Op.REDUCE))
+        pairs = min(max(_PACKED_PAIRS // (matrices * steps), 1), groups)
+        pairs = min(1 << pairs.bit_length() - 1, groups & -groups)
+        blocks = max(_PACKED_THREADS // threads, 1) * target.processors
+        return Layout(
+            width, steps, threads, ceil_div(groups // pairs, blocks), _PACKED_PREFETCH, pairs
+        )
     turns = max(min(groups // (8 * target.processors), 2), 1)
     return Layout(width, steps, threads, turns)
+
+
+def _packs(values: Sequence[Expr]) -> list[list[Expr]]:
+    """The loads under `values`, in runs that one aligned access can fetch."""
+    runs: dict[object, dict[int, Expr]] = defaultdict(dict)
+    for load in (expr for expr in toposort(values) if expr.op is Op.LOAD):
+        offset = terms_of(load.sources[0])[1]
+        runs[load.arg, load.sources[0] - offset, load.sources[1]][offset] = load
+    packs = []
+    for run in runs.values():
+        while run:
+            first = min(run)
+            size, aligned = 16 // run[first].dtype.itemsize, alignment(run[first].sources[0])
+            while aligned % size or any(first + i not in run for i in range(size)):
+                size //= 2
+            packs.append([run.pop(first + i) for i in range(size)])
+    return packs
+
+
+def fetch(out: CUDAPrinter, values: Sequence[Expr]) -> None:
+    """Issues every load whose address is known."""
+    for pack in _packs(values):
+        first, (index, mask) = pack[0], pack[0].sources
+        if not first.names <= out.scopes[-1].names or out.known(first):
+            continue
+        if len(pack) == 1 or mask is not TRUE:
+            out(first)
+            continue
+        kind, name = f"Pack<{c_type(first.dtype)}, {len(pack)}>", out.fresh("pack")
+        address, scope = (
+            f"{out.parameters[first.arg]} + {out(index)}",
+            out.scope_for(first.names),
+        )
+        scope.lines.append(f"{kind} {name} = *(const {kind} *)({address});")
+        scope.values.update({load: f"{name}.at[{i}]" for i, load in enumerate(pack)})
+
+
+def prefetch(out: CUDAPrinter, values: Sequence[Expr], name: str) -> None:
+    """Asks the L2 cache for the loads that move with the variable `name`."""
+    for first, *_ in _packs(values):
+        index, mask = first.sources
+        loads = any(expr.op is Op.LOAD for expr in toposort([index]))
+        if name in index.names and mask is TRUE and not loads:
+            out.line(f"prefetch({out.parameters[first.arg]} + {out(index)});")
 
 
 class _Vector:
@@ -55,77 +113,53 @@ class _Vector:
         self.rows = (variable("band", rows),) if rows % 2 else paired_rows(rows, self.distance)
         self.groups = rows // len(self.rows)
         self.layout = layout = choose_layout(kernel, self.groups, self.columns, target)
-        self.blocks = ceil_div(self.groups, layout.turns)
+        self.bundles = self.groups // layout.pairs
+        self.blocks = ceil_div(self.bundles, layout.turns)
         places = [variable(f"place{i}", self.columns // layout.width) for i in range(layout.steps)]
         self.steps = [[at * layout.width + i for i in range(layout.width)] for at in places]
 
-    def packs(self, values: Sequence[Expr]) -> list[list[Expr]]:
-        """The loads under `values`, in runs that one aligned access can fetch."""
-        runs: dict[object, dict[int, Expr]] = defaultdict(dict)
-        for load in (expr for expr in toposort(values) if expr.op is Op.LOAD):
-            offset = terms_of(load.sources[0])[1]
-            runs[load.arg, load.sources[0] - offset, load.sources[1]][offset] = load
-        packs = []
-        for run in runs.values():
-            while run:
-                first = min(run)
-                size, aligned = 16 // run[first].dtype.itemsize, alignment(run[first].sources[0])
-                while aligned % size or any(first + i not in run for i in range(size)):
-                    size //= 2
-                packs.append([run.pop(first + i) for i in range(size)])
-        return packs
-
-    def fetch(self, values: Sequence[Expr]) -> None:
-        """Issues every load whose address is known."""
-        out = self.out
-        for pack in self.packs(values):
-            first, (index, mask) = pack[0], pack[0].sources
-            if not first.names <= out.scopes[-1].names or out.known(first):
-                continue
-            if len(pack) == 1 or mask is not TRUE:
-                out(first)
-                continue
-            kind, name = f"Pack<{c_type(first.dtype)}, {len(pack)}>", out.fresh("pack")
-            address, scope = (
-                f"{out.parameters[first.arg]} + {out(index)}",
-                out.scope_for(first.names),
-            )
-            scope.lines.append(f"{kind} {name} = *(const {kind} *)({address});")
-            scope.values.update({load: f"{name}.at[{i}]" for i, load in enumerate(pack)})
-
-    def terms(self, stage: Result, row: Expr) -> list[list[Expr]]:
+    def terms(self, stage: Result, row: Expr) -> Terms:
         source = stage.stage.sources[0]
-        return [[self.lowering.at(source, row * self.columns + c) for c in s] for s in self.steps]
+        start = row * self.columns
+        return [cheaper_terms([self.lowering.at(source, start + c) for c in s]) for s in self.steps]
 
-    def reduce(self, totals: list[Result], terms: list[list[list[Expr]]], turn: str) -> None:
-        """Reduces within each warp, and publishes the results for `gather`."""
-        out, warps = self.out, self.layout.threads // _WARP
-        for (stage, _, name), steps in zip(totals, terms, strict=True):
-            op, dtype, kind = stage.arg[0], stage.dtype, c_type(stage.dtype)
-            out.line(f"{kind} {name} = {out.identity(op, dtype)};")
-            for step, values in enumerate(steps):
-                texts, part = [out(value) for value in values], f"{name}_{step}"
-                out.line(f"{kind} {part} = {texts[0]};")
-                out.line(*(f"{part} = {out.combined(op, dtype, part, t)};" for t in texts[1:]))
-                out.line(f"if (inside{step}) {name} = {out.combined(op, dtype, name, part)};")
-        out.shuffle(totals, _WARP)
-        if warps > 1:
-            for stage, _, name in totals:
-                out.line(f"__shared__ {c_type(stage.dtype)} {name}_of[2][{warps}];")
-                out.line(f"if (x % {_WARP} == 0) {name}_of[{turn} & 1][x / {_WARP}] = {name};")
-            out.line("__syncthreads();")
+    def rows_of(self, pair: int) -> list[Expr]:
+        """Those of one of a turn's pairs. Its epilogue is left to the thread of that number."""
+        group = variable("bundle", self.bundles) * self.layout.pairs + pair
+        first = group // self.distance * (len(self.rows) * self.distance) + group % self.distance
+        return [first + place * self.distance for place in range(len(self.rows))]
 
-    def gather(self, totals: list[Result], turn: str) -> None:
+    def reduce(self, totals: list[Result], terms: list[list[Terms]], turn: str) -> None:
+        """Reduces each pair's terms within each warp, and publishes the results for `gather`."""
+        out, warps, partials = self.out, self.layout.threads // _WARP, []
+        for total, pairs in zip(totals, terms, strict=True):
+            op, dtype, kind = total.stage.arg[0], total.stage.dtype, c_type(total.stage.dtype)
+            out.line(f"__shared__ {kind} {total.name}_of[2][{len(pairs)}][{warps}];")
+            for pair, steps in enumerate(pairs):
+                name = f"{total.name}_{pair}"
+                partials.append((total._replace(name=name), f"{total.name}_of[{turn} & 1][{pair}]"))
+                out.line(f"{kind} {name} = {out.identity(op, dtype)};")
+                for step, values in enumerate(steps):
+                    texts, part = [out(value) for value in values], f"{name}_{step}"
+                    out.line(f"{kind} {part} = {texts[0]};")
+                    out.line(*(f"{part} = {out.combined(op, dtype, part, t)};" for t in texts[1:]))
+                    out.line(f"if (inside{step}) {name} = {out.combined(op, dtype, name, part)};")
+        out.shuffle([partial for partial, _ in partials], _WARP)
+        with out.block(f"if (x % {_WARP} == 0)"):
+            out.line(*(f"{slots}[x / {_WARP}] = {partial.name};" for partial, slots in partials))
+        out.line("__syncthreads();")
+
+    def gather(self, totals: list[Result], turn: str, pair: str) -> None:
         out, warps = self.out, self.layout.threads // _WARP
-        for stage, _, name in totals if warps > 1 else ():
-            total = out.combined(stage.arg[0], stage.dtype, name, f"{name}_of[{turn} & 1][i]")
-            out.line(f"{name} = {name}_of[{turn} & 1][0];")
+        for stage, _, name in totals:
+            slots = f"{name}_of[{turn} & 1][{pair}]"
+            total = out.combined(stage.arg[0], stage.dtype, name, f"{slots}[i]")
+            out.define(name, f"{c_type(stage.dtype)} {name} = {slots}[0];")
             out.line(f"for (int i = 1; i < {warps}; i++) {name} = {total};")
-        out.scopes[-1].names.update(total.name for total in totals)
 
     def write(self) -> None:
         kernel, out, lowering, layout = self.kernel, self.out, self.lowering, self.layout
-        early: list[tuple[Result, list[list[Expr]]]] = []
+        early: list[tuple[Result, Terms]] = []
         for stage in kernel.prologue:
             if stage.op is Op.REDUCE:
                 total = Result(stage, ZERO, out.fresh("total"))
@@ -135,21 +169,22 @@ class _Vector:
         totals, terms, stores, scatters = [], [], [], []
         names = dict(zip(kernel.outputs, parameter_names(kernel), strict=False))
         for stage in kernel.stages:
-            for row in self.rows:
+            for side, row in enumerate(self.rows):
                 if stage.op is Op.SCATTER:
                     value, place, inside = lowering.scattered(stage, row)
                     scatters.append(Scattered(stage, value, names[stage], place, inside))
                     continue
                 if stage.op is Op.REDUCE:
                     totals.append(Result(stage, ZERO, out.fresh("total")))
-                    terms.append(self.terms(totals[-1], row))
+                    rows = [self.rows_of(pair)[side] for pair in range(layout.pairs)]
+                    terms.append([self.terms(totals[-1], each) for each in rows])
                     value = placeholder(totals[-1].name, stage.dtype)
                 else:
                     value = lowering.at(stage, row)
                 lowering.computed_at[stage, row] = value
                 if stage in names:
                     stores.append(Scattered(stage, value, names[stage], row, TRUE))
-        products = [value for steps in terms for values in steps for value in values]
+        products = flatten(flatten(flatten(terms)))
         epilogue = expressions(stores + scatters)
 
         out.line("let_next_start();", "int x = threadIdx.x;")
@@ -161,36 +196,36 @@ class _Vector:
             out.define(f"place{step}", f"int place{step} = inside{step} ? {wanted} : {packs - 1};")
         if layout.prefetch:
             with out.block(""):
-                self.locate("blockIdx.x")
-                for first, *_ in self.packs(products):
-                    index, mask = first.sources
-                    loads = any(expr.op is Op.LOAD for expr in toposort([index]))
-                    if {"band", "offset"} & index.names and mask is TRUE and not loads:
-                        out.line(f"prefetch({out.parameters[first.arg]} + {out(index)});")
+                out.define("bundle", "int bundle = blockIdx.x;")
+                prefetch(out, products, "bundle")
         out.line("wait_for_previous();")
-        self.fetch(products + [v for _, steps in early for values in steps for v in values])
+        fetch(out, products + [v for _, steps in early for values in steps for v in values])
         for total, steps in early:
-            self.reduce([total], [steps], "0")
-            self.gather([total], "0")
-        loop = (
-            f"turn = 0, group = blockIdx.x; group < {self.groups}; turn++, group += {self.blocks}"
-        )
-        with out.block(f"#pragma unroll 1\nfor (int {loop})"):
-            self.locate("group")
-            self.fetch(products + epilogue)
+            self.reduce([total], [[steps]], "0")
+            self.gather([total], "0", "0")
+        loop = f"bundle = blockIdx.x; bundle < {self.bundles}; turn++, bundle += {self.blocks}"
+        with out.block(f"#pragma unroll 1\nfor (int turn = 0, {loop})", "bundle"):
+            out.line(f"int group = bundle * {layout.pairs} + x % {layout.pairs};")
+            out.define("band", f"int band = group / {self.distance};")
+            out.define("offset", f"int offset = group % {self.distance};")
+            fetch(out, products + epilogue)
+            if layout.prefetch > 1 and layout.turns > 1:
+                out.line(f"int next = bundle + {self.blocks};")
+                with out.block(f"if (next < {self.bundles})"):
+                    out.line("int bundle = next;")
+                    saved, out.scopes = out.scopes, [Scope(out.scopes[-1].names)]
+                    prefetch(out, products, "bundle")
+                    saved[-1].lines += out.scopes[0].lines
+                    out.scopes = saved
             self.reduce(totals, terms, "turn")
-            with out.block("if (x == 0)"):
-                self.gather(totals, "turn")
+            with out.block(f"if (x < {layout.pairs})"):
+                self.gather(totals, "turn", "x")
                 for value in epilogue:  # all are computed first, as one may replace an input
                     out(value)
                 for _, value, name, row, _ in stores:
                     out.line(f"{name}[{out(row)}] = {out(value)};")
                 for scatter in scatters:
                     out.scatter(scatter, "true")
-
-    def locate(self, group: str) -> None:
-        self.out.define("band", f"int band = {group} / {self.distance};")
-        self.out.define("offset", f"int offset = {group} % {self.distance};")
 
 
 def render_vector(kernel: Kernel, name: str, target: Target, copies: int) -> Program:

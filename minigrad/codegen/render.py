@@ -8,6 +8,7 @@ from minigrad.codegen import (
     cpu_rows,
     cpu_vector,
     cuda_rows,
+    cuda_thin_dot,
     cuda_vector,
     scan,
     triton_attention,
@@ -16,6 +17,7 @@ from minigrad.codegen import (
 from minigrad.codegen.program import Program, Target
 from minigrad.ir.ops import Op
 from minigrad.schedule.kernel import Kernel
+from minigrad.schedule.packed import FUSED, is_thin, unpacking_of
 
 _SKELETONS = {
     ("cpu", "rows"): cpu_rows.render_rows,
@@ -57,5 +59,9 @@ def render(kernel: Kernel, target: Target, copies: int = 1) -> Program | None:
     if kernel.skeleton == "call":
         return kernel.stages[0].arg.program
     skeleton = _SKELETONS.get((target.kind, kernel.skeleton))
+    if skeleton is triton_dot.render_dot and not kernel.stages_of(Op.CHUNK):
+        left, right = kernel.stages_of(Op.MATMUL)[0].sources
+        if unpacking_of(right) == FUSED and is_thin(*left.shape[1:], left.dtype, target):
+            skeleton = cuda_thin_dot.render_thin_dot
     name = kernel_name(kernel) + f"_times{copies}" * (copies > 1)
     return skeleton(kernel, name, target, copies) if skeleton else None

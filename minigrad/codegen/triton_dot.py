@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from minigrad.codegen.program import Program, Target
 from minigrad.codegen.triton_printer import TritonPrinter, precision, triton_type
+from minigrad.codegen.triton_unpack import unpacked_tile
 from minigrad.codegen.work import Work
 from minigrad.dtype import dtypes
 from minigrad.helpers import ceil_div, next_power_of_two
@@ -21,6 +22,7 @@ from minigrad.ir.ops import Op
 from minigrad.ir.scalar import conjuncts, convert
 from minigrad.schedule.forms import CHUNK_ROWS
 from minigrad.schedule.kernel import Kernel
+from minigrad.schedule.packed import FUSED, fused_tile, unpacking_of
 from minigrad.schedule.tiles import Tile, choose_tile, one_pass
 
 _GROUP = 8  # rows of tiles that are worked through together, so that they share the L2 cache
@@ -32,6 +34,7 @@ class Style(NamedTuple):
     parts: int  # the epilogue takes the tile in this many pieces, to save registers
     early: int = 0
     by_dot: bool = False
+    ahead: int = 0
 
 
 class Matrix(NamedTuple):
@@ -51,6 +54,8 @@ def choose_style(
 ) -> Style:
     itemsize = kernel.stages_of(Op.MATMUL)[0].sources[0].dtype.itemsize
     tile = choose_tile((shape[0] * copies, *shape[1:]), itemsize, target)
+    if unpacking_of(kernel.stages_of(Op.MATMUL)[0].sources[1]) == FUSED:
+        tile = fused_tile(shape[1], itemsize)
     rows = max(tile.rows, CHUNK_ROWS) if kernel.stages_of(Op.CHUNK) else tile.rows
     depth = max(min(tile.depth * 2 // itemsize, next_power_of_two(shape[3])), 16)
     parts = max(tile.columns // 64, 1)
@@ -121,9 +126,23 @@ class _Dot:
         row, column = variable("row", rows), variable("column", columns)
         left_k, right_k = variable("left_k", depth), variable("right_k", depth)
         left = lowering.value(self.dot.sources[0], (self.batch, row, left_k))
-        right = lowering.value(self.dot.sources[1], (self.batch, column, right_k))
+
+        def right_at(k: Expr) -> Expr:
+            return lowering.value(self.dot.sources[1], (self.batch, column, k))
+
+        right = right_at(right_k)
         a = self.describe("a", left, (row, left_k), (tile.rows, tile.depth))
         b = self.describe("b", right, (right_k, column), (tile.depth, tile.columns))
+        if self.style.ahead and b and not b.transposed is False:
+            self.locate("tl.program_id(0)")
+            lines = variable("lines", depth // 64)
+            out.tile("column", "left", tile.columns, 1, columns)
+            out.tile("lines", "0", self.style.ahead, 0, None)
+            out.line("cuda.gdc_launch_dependents()")
+            e = right_at(lines * 64)
+            out.line(
+                f'tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [{out.parameters[e.arg]} + {out(e.sources[0])}], tl.int32, False, 1)'
+            )
         out.wait_for_previous(brief=rows < 128)
 
         tiles = batches * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
@@ -160,7 +179,7 @@ class _Dot:
             out.line(f"sums = tl.zeros(({tile.rows}, {tile.columns}), tl.float32)")
             with out.block(f"for k in range(0, {depth}, {tile.depth})"):
                 first = self.operand(a, left, ("top", "k"), "left_k", (tile.rows, tile.depth))
-                second = self.operand(
+                second = unpacked_tile(out, right_at, depth, tile) or self.operand(
                     b, right, ("k", "left"), "right_k", (tile.depth, tile.columns)
                 )
                 out.line(f"sums = tl.dot({first}, {second}, sums{precision(left.dtype)})")

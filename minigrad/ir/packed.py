@@ -64,6 +64,9 @@ class QuantizedDType(DType):
         names = ("bits", "group_size", "grouping", "zero", "act_order")
         return {name: getattr(self, name) for name in names}
 
+    def changed(self, **changes: Any) -> QuantizedDType:
+        return quantized_dtype(**{**self.settings(), "compute": self.compute, **changes})
+
     def group_count(self, rows: int, columns: int) -> int:
         if self.grouping == "row":
             return rows * ceil_div(columns, self.group_size)

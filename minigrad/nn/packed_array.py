@@ -116,6 +116,6 @@ def _stored(entry: dict[str, Any], parts: dict[str, LazyArray]) -> PackedArray:
             key: part.tensor(device="CPU" if places[key] == "host" else device)
             for key, part in parts.items()
         }
-        return Tensor._packed(quantized_dtype(**saved.settings(), compute=dtype), shape, tensors)
+        return Tensor._packed(saved.changed(compute=dtype), shape, tensors)
 
     return PackedArray.of(shape, build, saved.compute)

@@ -16,7 +16,7 @@ from minigrad.ir.node import (
     inverse,
 )
 from minigrad.ir.ops import VIEWS, Op
-from minigrad.schedule.packed import VECTOR, unpacking_of
+from minigrad.schedule.packed import FUSED, VECTOR, fused_splits, unpacking_of
 from minigrad.schedule.target import Target
 from minigrad.schedule.tiles import choose_splits
 
@@ -99,9 +99,14 @@ def to_matmul(node: Node, order: Sequence[int], target: Target) -> Node:
     roomy = all(extent(run) >= min(32, extent(own[side(run[0])])) for run in (rows, columns))
     if not (roomy and side(rows[0]) * side(columns[0]) == -1):
         rows, columns = own[-sign], own[sign]
+    fused = [unpacking_of(source) == FUSED for source in node.sources]
+    if any(fused):  # kernels look for the quantized operand on the right
+        sign = -1 if fused[1] else 1
+        rows, columns = own[-sign], own[sign]
     batch = [axis for axis in kept if axis not in rows + columns]
     sizes = (extent(batch), extent(rows), extent(columns), depth)
     splits = choose_splits(sizes, left.dtype.itemsize, target) if target.kind == "cuda" else 1
+    splits = fused_splits(sizes, left.dtype, target) if any(fused) else splits
 
     def operand(source: Node, axes: list[int], reuse: int) -> Node:
         used = [*batch, *axes, *node.arg]

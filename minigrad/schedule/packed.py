@@ -10,37 +10,76 @@ from __future__ import annotations
 import math
 from collections import Counter
 
-from minigrad.helpers import QUANT_KERNEL, SettingError
-from minigrad.ir.node import Node, accumulator
-from minigrad.ir.ops import Op
-from minigrad.ir.packed import through_views, under_views, unrounded
+from minigrad.dtype import DType
+from minigrad.helpers import QUANT_KERNEL, SettingError, ceil_div, next_power_of_two
+from minigrad.ir.index import number
+from minigrad.ir.lower import Lowering
+from minigrad.ir.node import Node, accumulator, toposort
+from minigrad.ir.ops import ELEMENTWISE, VIEWS, Op
+from minigrad.ir.packed import RUN, through_views, under_views, unrounded
 from minigrad.schedule.target import Target
+from minigrad.schedule.tiles import Tile
 
 KERNELS = ("vector", "fused", "dequantize")
 # An UNPACKED node's arg becomes one of the first two, or (the last, which of its uses this is).
 VECTOR, FUSED, DEQUANTIZE = KERNELS
-_MOST_FUSED_ROWS = {"cuda": 256, "cpu": math.inf, "numpy": 0}
+_MOST_THIN_ROWS, _MOST_FUSED_ROWS = 64, 128
+_TILE, _BLOCKS = Tile(128, 64, 128, 4, 3), 1.0
 
 
-def _kernel(rows: int, target: Target) -> str:
-    if not (forced := str(QUANT_KERNEL.value).lower()):
-        return (
-            VECTOR if rows == 1 else FUSED if rows <= _MOST_FUSED_ROWS[target.kind] else DEQUANTIZE
-        )
-    if forced not in KERNELS:
-        raise SettingError(f"QUANT_KERNEL={forced}: expected one of {', '.join(KERNELS)}")
-    return forced
+def is_thin(rows: int, depth: int, dtype: DType, target: Target) -> bool:
+    """Whether a fused dot has so few rows that it is best done in registers alone."""
+    return rows <= _MOST_THIN_ROWS and dtype.is_half and not depth % RUN and target.capability >= 80
+
+
+def fused_tile(rows: int, itemsize: int) -> Tile:
+    """Tall, since each tile of rows unpacks the matrix again."""
+    return _TILE._replace(rows=min(max(next_power_of_two(rows), 16), _TILE.rows * 2 // itemsize))
+
+
+def fused_splits(shape: tuple[int, int, int, int], dtype: DType, target: Target) -> int:
+    """Into how many parts to cut K so that a GPU is filled. `shape` is (batch, M, N, K)."""
+    batch, rows, columns, depth = shape
+    if target.kind != "cuda" or is_thin(rows, depth, dtype, target):
+        return 1
+    tile = fused_tile(rows, dtype.itemsize)
+    tiles = batch * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
+    fitting = [n for n in (2, 4, 8) if n * tiles <= _BLOCKS * target.processors]
+    return max([n for n in fitting if depth % (n * tile.depth) == 0], default=1)
+
+
+def _shares_loads(weight: Node, axis: int) -> bool:
+    """Whether neighbours along an axis have their words and scales in common."""
+    plain = ELEMENTWISE | VIEWS | {Op.UNPACKED, Op.CONSTANT, Op.IOTA}
+    nodes = toposort([weight], lambda node: node.sources if node.op in plain else ())
+    lowering = Lowering({node: place for place, node in enumerate(nodes) if node.op not in plain})
+    for step in range(min(8, weight.shape[axis])):
+        lowering.value(weight, [number(step * (each == axis)) for each in range(len(weight.shape))])
+    return len(lowering.loads) <= len(lowering.parameters) + 1
+
+
+def _kernel(weight: Node, other: Node, axis: int, target: Target) -> str:
+    if forced := str(QUANT_KERNEL.value).lower():
+        if forced not in KERNELS:
+            raise SettingError(f"QUANT_KERNEL={forced}: expected one of {', '.join(KERNELS)}")
+        return forced
+    rows = math.prod(n for n, own in zip(other.shape, weight.shape, strict=True) if own == 1)
+    if rows == 1:
+        return VECTOR
+    if target.kind == "cpu":  # its dot copies the operands in any case
+        return FUSED
+    few = target.kind == "cuda" and rows <= _MOST_FUSED_ROWS and weight.shape[axis] % RUN == 0
+    return FUSED if few and _shares_loads(weight, axis) else DEQUANTIZE
 
 
 def place_unpacking(dot: Node, target: Target, uses: Counter[Node]) -> Node | None:
     """The same DOT with that choice made, if it has such an operand and none was made yet."""
     for place, source in enumerate(dot.sources):
         views, marker = under_views(source)
-        if marker.op is not Op.UNPACKED or marker.arg is not None:
+        if marker.op is not Op.UNPACKED or marker.arg is not None or not dot.arg:
             continue
         other = dot.sources[1 - place]
-        rows = math.prod(n for n, own in zip(other.shape, source.shape, strict=True) if own == 1)
-        value, arg = marker.sources[0], _kernel(rows, target)
+        value, arg = marker.sources[0], _kernel(source, other, dot.arg[-1], target)
         if arg == VECTOR and value.dtype.is_half:  # rounding each weight would only cost time
             value, other = unrounded(marker), other.cast(accumulator(other.dtype))
         # Each product gets a copy of its own: one kept from a forward pass for the backward pass

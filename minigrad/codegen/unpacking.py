@@ -1,0 +1,163 @@
+"""Cheaper ways to compute with small integers that are cut out of words, as quantized weights are.
+
+Shifting each one down and converting it would take a GPU longer than fetching it. Left where it is,
+a field is already most of a float.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from minigrad.dtype import dtypes
+from minigrad.ir.index import Expr, literal
+from minigrad.ir.ops import Op
+from minigrad.ir.scalar import apply, bitcast, convert, where
+
+_MANTISSA = 23
+_SHORTEST_RUN = 4
+
+
+class Field(NamedTuple):
+    """`(word >> shift & mask) << place`"""
+
+    word: Expr
+    shift: int
+    mask: int
+    place: int = 0
+
+    def masked(self, room: int) -> tuple[Expr, int]:
+        """Its bits alone, among the lowest `room`, and where they begin. Fields share the shift."""
+        moved = 0 if self.shift + self.mask.bit_length() <= room else 32 - room
+        word = apply(Op.SHR, self.word, _bits(moved)) if moved else self.word
+        return apply(Op.AND, word, _bits(self.mask << self.shift - moved)), self.shift - moved
+
+
+class Weight(NamedTuple):
+    """`(sum of the fields - zero) * scale + offset`"""
+
+    fields: tuple[Field, ...]
+    zero: Expr | None = None
+    scale: Expr | None = None
+    offset: Expr | None = None
+
+
+def _bits(value: int) -> Expr:
+    return literal(value, dtypes.uint32)
+
+
+def _real(value: float) -> Expr:
+    return literal(float(value), dtypes.float32)
+
+
+def _fold(op: Op, values: Iterable[Expr]) -> Expr:
+    return functools.reduce(functools.partial(apply, op), values)
+
+
+def _by_constant(expr: Expr, op: Op) -> tuple[Expr, int]:
+    fits = expr.op is op and expr.sources[1].op is Op.CONSTANT
+    return (expr.sources[0], expr.sources[1].arg) if fits else (expr, 0)
+
+
+def _field(expr: Expr) -> Field | None:
+    expr, place = _by_constant(expr, Op.SHL)
+    expr, mask = _by_constant(expr, Op.AND)
+    word, shift = _by_constant(expr, Op.SHR)
+    fits = 0 < mask < 256 and shift < 32 and place < 8
+    stored = word.op is Op.LOAD and word.dtype is dtypes.uint32
+    return Field(word, shift, mask, place) if fits and stored else None
+
+
+def _weight(expr: Expr) -> Weight | None:
+    found = {}
+    for name, op in (("offset", Op.ADD), ("scale", Op.MUL), ("zero", Op.SUB)):
+        if expr.op is op:
+            expr, found[name] = expr.sources
+    if expr.op is not Op.CAST or expr.dtype is not dtypes.float32:
+        return None
+    code = expr.sources[0]
+    fields = [_field(each) for each in (code.sources if code.op is Op.OR else [code])]
+    whole = tuple(filter(None, fields))
+    spans = [field.mask << field.place for field in whole]
+    overlap = len(spans) == 2 and spans[0] & spans[1]
+    return Weight(whole, **found) if len(whole) == len(fields) and not overlap else None
+
+
+def _rounded_weight(expr: Expr) -> Weight | None:
+    return _weight(expr.sources[0] if expr.op is Op.CAST and expr.dtype.is_half else expr)
+
+
+def is_weight(expr: Expr) -> bool:
+    """Whether it is made of fields at fixed places in their words."""
+    return _rounded_weight(expr) is not None
+
+
+def cheaper_weight(expr: Expr) -> Expr:
+    """The same value, with its code OR-ed into the mantissa of a power of two."""
+    weight = _rounded_weight(expr)
+    if weight is None or len(weight.fields) > 1 or weight.fields[0].place:
+        return expr
+    bits, at = weight.fields[0].masked(_MANTISSA)
+    raised = bitcast(apply(Op.OR, bits, _bits(127 + _MANTISSA - at << _MANTISSA)), dtypes.float32)
+    base, zero = _real(1 << _MANTISSA - at), weight.zero
+    if zero and zero.op is Op.CAST and zero.sources[0].dtype is dtypes.uint8:
+        base, zero = apply(Op.ADD, base, zero), None  # exact, as both are whole numbers
+    value = apply(Op.SUB, raised, base)
+    for op, operand in ((Op.SUB, zero), (Op.MUL, weight.scale), (Op.ADD, weight.offset)):
+        value = apply(op, value, operand) if operand else value
+    return convert(value, expr.dtype)
+
+
+def cheaper_terms(terms: Sequence[Expr]) -> list[Expr]:
+    """Terms with the same sum. Products with weights of one group become a single term."""
+    runs: dict[Weight, list[tuple[Expr, Expr, tuple[Field, ...]]]] = defaultdict(list)
+    for term in terms:
+        factors = term.sources if term.op is Op.MUL else ()
+        found = [
+            (w, x) for one, x in zip(factors, factors[::-1], strict=True) if (w := _weight(one))
+        ]
+        if not found:
+            return list(terms)
+        weight, x = found[0]
+        runs[weight._replace(fields=())].append((term, x, weight.fields))
+    result = []
+    for group, run in runs.items():
+        if len(run) >= _SHORTEST_RUN:
+            result.append(_run_total(group, [each[1:] for each in run]))
+        else:
+            result += [apply(Op.MUL, *map(cheaper_weight, term.sources)) for term, _, _ in run]
+    return result
+
+
+def _run_total(group: Weight, run: list[tuple[Expr, tuple[Field, ...]]]) -> Expr:
+    """A mask and a multiply-add for each weight; all else is once a run, or on the vector alone.
+
+    A masked field, read as a float, is subnormal: exactly the code times 2 ** (position - 149). A
+    GPU multiplies those at full speed. The vector is scaled up to keep the products normal.
+    """
+    vector = [x for x, _ in run]
+    huge = apply(Op.LT, _real(2**27), _fold(Op.MAX, (apply(Op.ABS, x) for x in vector)))
+    products = []
+    for x, fields in run:
+        for field in fields:
+            bits, at = field.masked(_MANTISSA + 1)  # the first normal exponent continues the line
+            gain = where(huge, _real(2.0**-at), _real(2.0 ** (100 - at)))
+            code = bitcast(bits, dtypes.float32)
+            products.append((field.place, apply(Op.MUL, code, apply(Op.MUL, x, gain))))
+    planes = [
+        apply(
+            Op.MUL,
+            _fold(Op.ADD, (p for own, p in products if own == place)),
+            _real(2 ** (49 + place)),
+        )
+        for place in sorted({place for place, _ in products})
+    ]
+    total = apply(Op.MUL, _fold(Op.ADD, planes), where(huge, _real(2**100), _real(1)))
+    plain = _fold(Op.ADD, vector)
+    if group.zero:
+        total = apply(Op.SUB, total, apply(Op.MUL, group.zero, plain))
+    if group.scale:
+        total = apply(Op.MUL, total, group.scale)
+    return apply(Op.ADD, total, apply(Op.MUL, group.offset, plain)) if group.offset else total

@@ -1,0 +1,97 @@
+"""The GPU's kernels for quantized weights: their values, and the code that they compile to."""
+
+import numpy as np
+import pytest
+from support.emulator import A100, H100
+from support.llama import assert_close
+from support.quant import gguf_blocks, gptq_layer, normal, values
+from test_gpu_kernels import targeting
+
+from minigrad import Context, Device, Tensor, TinyJit, dtypes, nn
+from minigrad.engine.realize import Schedule
+from minigrad.nn.gguf_file import BLOCKS, from_blocks
+from minigrad.nn.lazy_array import LazyArray
+from minigrad.quant import Int4WeightOnlyConfig, from_gptq
+from minigrad.quant.api import to_config
+from minigrad.runtime.cuda import check_resources
+from minigrad.runtime.cuda_compiler import compile_cubin
+
+TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
+
+
+def weight_on(device, spec, outputs, inputs, dtype):
+    """It is made in the interpreter, which leaves only the kernel under test to compile."""
+    with Context(DEV="NUMPY"):
+        if spec == "act-order":
+            weight = from_gptq(**gptq_layer(outputs, inputs, shuffled=True)[0], dtype=dtype)
+        elif block := {each.name: each for each in BLOCKS.values()}.get(spec):
+            raw = gguf_blocks(spec, outputs, inputs)[0]
+            weight = from_blocks(block, LazyArray(raw.dtype, raw.shape, raw.copy)).tensor(dtype)
+        else:
+            weight = to_config(spec).quantize(Tensor(normal(outputs, inputs), dtype=dtype))
+        return weight.to(device).realize(), values(weight).astype(np.float64)
+
+
+def case(*settings, slow=False):
+    return pytest.param(*settings, marks=[pytest.mark.slow] * slow)
+
+
+SPECS = "int4 int8 rtn1 rtn2 rtn3:g32 rtn5 rtn6:g24 hqq4:g8 act-order Q4_K Q5_K Q6_K".split()
+CASES = [
+    case("int4", "float16", 1, 40, 256),
+    case("rtn3:g32", "bfloat16", 1, 17, 96),
+    case("Q6_K", "float32", 1, 16, 256),
+    case("Q4_K", "float16", 3, 24, 256),
+    case("act-order", "bfloat16", 35, 40, 160),
+    case("rtn4", "float16", 70, 40, 256),
+    *(
+        case(spec, dtype, rows, 24, 512, slow=True)
+        for spec in SPECS
+        for dtype, rows in (("bfloat16", 1), ("float16", 9), ("bfloat16", 100), ("float32", 9))
+    ),
+]
+
+
+@pytest.mark.parametrize("spec, dtype, rows, outputs, inputs", CASES)
+def test_values(gpu, spec, dtype, rows, outputs, inputs):
+    weight, expected = weight_on(gpu, spec, outputs, inputs, dtype)
+    x, bias = Tensor(normal(rows, inputs, seed=1), gpu, dtype), Tensor(normal(outputs), gpu, dtype)
+    expected = x.numpy() @ expected.T + bias.numpy()
+    with Context(QUANT_KERNEL="vector" if rows == 1 else "fused"):
+        assert_close(x @ weight.T + bias, expected, TOLERANCE[dtype])
+
+
+def test_a_vector_of_any_magnitude(gpu):
+    weight, expected = weight_on(gpu, "rtn4:g32", 32, 128, "float32")
+    for size in (1e-20, 1e8, 1e9, 1e30):
+        x = normal(128, seed=1) * np.float32(size)
+        assert_close(Tensor(x, gpu) @ weight.T, x @ expected.T, 1e-5)
+
+
+@pytest.mark.parametrize("target", [H100, A100], ids=["sm_90", "sm_80"])
+@pytest.mark.parametrize("rows", [1, 16, 128])
+def test_codes_are_loaded_wide_and_never_converted(gpu, rows, target):
+    with targeting(gpu, target), Context(QUANT_KERNEL="fused" if rows > 1 else ""):
+        weight = weight_on("NUMPY", "int4", 64, 1024, "float16")[0].to(gpu)
+        product = Tensor(normal(rows, 1024), dtype=dtypes.half) @ weight.T
+        steps = Schedule([product._cell])
+    program = next(step.program for step in steps if step.program)
+    cubin = compile_cubin(program, target.capability)
+    check_resources(program, cubin, target)
+    assert not cubin.spill_bytes and "cvt.rn.f32.u32" not in cubin.ptx
+    assert "ld.global.v4" in cubin.ptx or "ld.global.v2.u64" in cubin.ptx or "cp.async" in cubin.ptx
+    assert ("mma" in cubin.ptx) == (rows > 1)
+
+
+@pytest.mark.gpu
+def test_two_kernels_agree_on_2048_rows_and_the_default_is_the_faster():
+    layer = nn.Linear(4096, 4096, bias=False)
+    layer.weight = Int4WeightOnlyConfig().quantize(layer.weight.half()).realize()
+    x, results, seconds = Tensor.randn(1, 2048, 4096, dtype=dtypes.half).realize(), [], []
+    for kernel in ("", "fused"):
+        with Context(QUANT_KERNEL=kernel):
+            step = TinyJit(layer.__call__)
+            results.append([step(x) for _ in range(3)][-1].numpy())
+            seconds.append(Device.default.measure(lambda step=step: [step(x) for _ in range(20)]))
+    assert_close(*results, 2e-3)
+    assert seconds[0] < seconds[1]
