@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 
-from minigrad import Context, Tensor, dtypes
+from minigrad import Context, Tensor, Variable, dtypes
 from minigrad.ir.interpreter import evaluate
 from minigrad.ir.ops import BITWISE, ELEMENTWISE, FLOAT_ONLY, Op
 
@@ -79,3 +79,14 @@ def test_every_operation_in_triton(gpu, dtype):
             del value
             (wanted,) = evaluate([result.node])
             compare(name, result.numpy(), wanted, result.dtype)
+
+
+def test_a_variable_beside_uint64_stays_an_integer():
+    x, one = Tensor([2**63 + 2], dtype="uint64"), Variable("one", -1, 1).bind(1)
+    assert ((x + one).item(), (x ^ one).item()) == (2**63 + 3, 2**63 + 3)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16"])
+def test_scattering_narrow_integers_stays_inside_the_buffer(gpu, dtype):
+    base, values = Tensor([1], gpu, dtype), Tensor([2, 3], gpu, dtype)
+    assert base.scatter_reduce(0, Tensor([0, 0], gpu), values, "sum").item() == 6

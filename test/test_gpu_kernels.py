@@ -8,7 +8,7 @@ import re
 
 import numpy as np
 import pytest
-from support.emulator import A100, H100
+from support.emulator import A100, H100, Emulator
 
 from minigrad import Context, Device, Tensor, Variable
 from minigrad.engine.realize import Schedule
@@ -83,7 +83,7 @@ def matrix_vector(new, rows, columns):
     return [(x @ new(rows, columns).T).silu() * (x @ new(rows, columns).T)]
 
 
-@case("dot", odd=(131, 45, 77), aligned=(256, 256, 128))
+@case("dot", odd=(131, 45, 77), aligned=(256, 256, 128), large_aligned=(2048, 1024, 1024))
 def linear(new, rows, columns, depth):
     x, weight, bias = new(rows, depth), new(columns, depth), new(columns)
     return with_gradients(new, (x @ weight.T * 0.1 + bias).gelu(), x, weight, bias)
@@ -144,6 +144,8 @@ def dtypes_of(names, quick):
 
 @pytest.mark.parametrize("name, dtype", dtypes_of(CASES, lambda place: [*TOLERANCE][place % 3]))
 def test_values(gpu, name, dtype):
+    if "large" in name and isinstance(Device[gpu], Emulator):
+        pytest.skip("too large for the emulator")
     with Context(DEV=gpu):
         results = build(name, dtype)
         wanted = evaluate([result.node for result in results])
@@ -166,7 +168,12 @@ def targeting(device, target):
         backend.target = own
 
 
-QUICK = ("norm-aligned", "linear-aligned", "masked_attention-aligned", "matrix_vector-aligned")
+QUICK = (
+    "norm-aligned",
+    "linear-large_aligned",
+    "masked_attention-aligned",
+    "matrix_vector-aligned",
+)
 
 
 @pytest.mark.parametrize("target", [H100, A100], ids=["sm_90", "sm_80"])

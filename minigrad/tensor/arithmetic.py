@@ -187,6 +187,7 @@ class Arithmetic(Movement):
         work = dtype = least_upper_float(dtype) if floating else dtype
         if isinstance(other, Symbol) and x.dtype.is_int and not floating:
             dtype = x.dtype
+            work = dtype if work.is_float and exact else work  # uint64 has no wider integer
         if dtype.is_half and any(z.dtype.is_int and z.dtype.itemsize > 1 for z in (x, y)):
             work = dtypes.float32
         if x.shape == y.shape:

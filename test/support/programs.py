@@ -14,6 +14,7 @@ LARGE = [
     *[(70001,), (2, 40000), (3, 9001), (2, 20480), (600, 24), (1100, 8), (257, 130), (64, 1024)],
     *[(320, 96), (130, 72), (2, 300, 16), (3, 70, 40), (2, 2, 130, 16), (16, 2048), (40, 1536)],
     *[(2048, 32), (33, 4100), (1, 2, 600, 8), (200, 64), (128, 128), (5, 300), (2, 3, 12, 12)],
+    *[(1, 128), (1, 1, 200), (256,), (1, 77), (4, 256), (1, 2, 1, 64)],  # and matrix-vector kernels
 ]
 # How NumPy, PyTorch and Python refuse a line that makes no sense.
 INVALID = (Rejected, ArithmeticError, AttributeError, LookupError, NameError, RuntimeError)
@@ -281,7 +282,7 @@ class Writer:
                 program.arguments[name] = self.source(name, " + turn")
         outer = list(self.names)
         expressions = [self.view, self.binary, self.reduction] * 3 + [self.unary, self.dot] * 2
-        expressions += [self.movement, self.movement, self.attention, self.indexed]
+        expressions += [self.movement, self.indexed] * 2 + [self.attention] * 4
         statements = [self.write] * self.choice([0, 3, 8]) + [self.event] * self.choice([0, 4])
         for _ in range(self.random.randint(2, 6 if self.large else 12)):
             self.add_line(program.body, expressions, statements + [self.gradient])

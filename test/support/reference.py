@@ -42,7 +42,7 @@ class World:
     def jitter(self, x, dtype):
         if self.noise is None or not x.numel():
             return x
-        size = EPSILON[dtype] * x.detach().abs().max() + 6e-8 * (dtype == "float16")
+        size = EPSILON[dtype] * max(_largest(x), 0.25)  # formulas such as 1 + tanh(x) cancel
         return x + size * torch.tensor(self.noise.uniform(-1, 1, x.shape) + self.noise.normal() / 2)
 
     def data(self, seed, shape, dtype, limit=None, requires_grad=None):
