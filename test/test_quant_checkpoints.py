@@ -328,7 +328,7 @@ def test_quantize_then_perplexity(method, form, run, source, tmp_path):
 @pytest.mark.parametrize(
     "words, message",
     [
-        (["--bits", 7], "nbits=7"),
+        (["--bits", 7], "7 bits"),
         (["--method", "gptq"], "needs calibration text"),
         (["--calibration", "TEXT"], "calibration text .* is too short"),
         (["--method", "hqq", "--format", "gptq"], "rules out hqq"),

@@ -37,7 +37,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     options.add_model_arguments(parser, quant=False)
     add, switch = parser.add_argument, BooleanOptionalAction
     add("out", metavar="OUT", help="a folder that is empty or does not exist yet")
-    add("--method", choices=_OWN_OPTIONS, help="default: gptq with --calibration, else hqq")
+    add("--method", choices=_OWN_OPTIONS, help="default: gptq with --calibration, else rtn")
     add("--bits", type=int, default=4, help="1 to 6, or 8 (default: 4)")
     add("--group-size", type=int, default=64, metavar="N", help="-1 is a whole row (default: 64)")
     add("--format", choices=("minigrad", "gptq"), default="minigrad", help="of the files written")
@@ -58,9 +58,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def _config(arguments: Namespace) -> Config:
-    method = arguments.method or ("gptq" if arguments.calibration else "hqq")
-    if arguments.method is None and method == "hqq" and arguments.format == "gptq":
-        method = "rtn"
+    method = arguments.method or ("gptq" if arguments.calibration else "rtn")
     settings: dict[str, Any] = {"skip_modules": arguments.skip_modules}
     for name in {name for names in _OWN_OPTIONS.values() for name in names}:
         if (value := getattr(arguments, name)) is not None:

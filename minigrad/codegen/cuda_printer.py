@@ -16,6 +16,14 @@ from minigrad.schedule.kernel import Kernel
 _ATOMIC_ADD = (dtypes.float32, dtypes.float64, dtypes.int32, dtypes.uint32)
 
 
+def _and_or(expr: Expr) -> tuple[Expr, ...] | None:
+    """`x & constant | constant` is one instruction, for which the compiler would take two."""
+    if expr.op is not Op.OR or expr.dtype is not dtypes.uint32 or expr.sources[0].op is not Op.AND:
+        return None
+    operands = (*expr.sources[0].sources, expr.sources[1])
+    return operands if all(each.op is Op.CONSTANT for each in operands[1:]) else None
+
+
 class CUDAPrinter(CPrinter):
     """A thread works on `width` neighbouring elements at a time, numbered by the variable `lane`."""
 
@@ -51,7 +59,14 @@ class CUDAPrinter(CPrinter):
         start = self.pack_start(index, mask, load.dtype)
         return start and (start, mask)
 
+    def formula(self, expr: Expr) -> str:
+        if operands := _and_or(expr):
+            return f"and_or({', '.join(map(self, operands))})"
+        return super().formula(expr)
+
     def operands(self, expr: Expr) -> tuple[Expr, ...]:
+        if operands := _and_or(expr):
+            return operands
         return () if expr.op is Op.LOAD and self.load_start(expr) else expr.sources
 
     def fetch_pack(self, load: Expr, start: Expr, mask: Expr) -> str:

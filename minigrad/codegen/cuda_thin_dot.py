@@ -31,20 +31,6 @@ class Layout(NamedTuple):
     prefetch: bool = True
 
 
-class _Printer(CUDAPrinter):
-    """Masks and sets bits in one instruction. With two constants, the compiler would take two."""
-
-    def operands(self, expr: Expr) -> tuple[Expr, ...]:
-        if expr.op is Op.OR and expr.dtype is dtypes.uint32 and expr.sources[0].op is Op.AND:
-            return (*expr.sources[0].sources, expr.sources[1])
-        return super().operands(expr)
-
-    def formula(self, expr: Expr) -> str:
-        if expr.op is Op.OR and len(operands := self.operands(expr)) == 3:
-            return f"and_or({', '.join(map(self, operands))})"
-        return super().formula(expr)
-
-
 def choose_layout(shape: tuple[int, ...], depth: int, target: Target) -> Layout:
     rows = min(ceil_div(shape[1], 8) * 8, 32)
     return Layout(rows, 32, min(8, ceil_div(depth, 4 * RUN)), 1)
@@ -55,7 +41,7 @@ def render_thin_dot(kernel: Kernel, name: str, target: Target, copies: int) -> P
     (batches, rows, columns), depth = dot.shape, dot.sources[0].shape[2]
     tall, wide, warps, unroll, early = choose_layout(dot.shape, depth, target)
     down, across, runs = ceil_div(rows, tall), ceil_div(columns, wide), depth // RUN
-    out, lowering = _Printer(kernel), kernel.lowering()
+    out, lowering = CUDAPrinter(kernel), kernel.lowering()
     batch, run = variable("batch", batches), variable("run", runs)
     brain = "true" if dot.sources[0].dtype is dtypes.bfloat16 else "false"
 

@@ -124,8 +124,11 @@ class _Vector:
         return [cheaper_terms([self.lowering.at(source, start + c) for c in s]) for s in self.steps]
 
     def rows_of(self, pair: int) -> list[Expr]:
-        """Those of one of a turn's pairs. Its epilogue is left to the thread of that number."""
-        group = variable("bundle", self.bundles) * self.layout.pairs + pair
+        """Those of one of a turn's pairs. Its epilogue is left to the thread of that number.
+
+        The pairs are evenly spaced through the matrix, as rows are that share their scales.
+        """
+        group = variable("bundle", self.bundles) + pair * self.bundles
         first = group // self.distance * (len(self.rows) * self.distance) + group % self.distance
         return [first + place * self.distance for place in range(len(self.rows))]
 
@@ -205,7 +208,7 @@ class _Vector:
             self.gather([total], "0", "0")
         loop = f"bundle = blockIdx.x; bundle < {self.bundles}; turn++, bundle += {self.blocks}"
         with out.block(f"#pragma unroll 1\nfor (int turn = 0, {loop})", "bundle"):
-            out.line(f"int group = bundle * {layout.pairs} + x % {layout.pairs};")
+            out.line(f"int group = bundle + x % {layout.pairs} * {self.bundles};")
             out.define("band", f"int band = group / {self.distance};")
             out.define("offset", f"int offset = group % {self.distance};")
             fetch(out, products + epilogue)
