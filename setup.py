@@ -35,6 +35,7 @@ setup(
         "cuda12": CUDA_12,
         "pycuda": [*CUDA, "pycuda>=2026.1"],  # it builds from source, against the CUDA toolkit
         "distributed": ["mpi4py>=4"],
+        "nccl": ["mpi4py>=4", "nvidia-nccl-cu13"],
         "test": [
             "pytest",
             "pytest-timeout",

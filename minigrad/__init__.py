@@ -1,17 +1,54 @@
 """minigrad: lazy tensors, compiled into fused kernels for CUDA or the CPU."""
 
-from minigrad import nn
-from minigrad.custom import CustomKernel
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from minigrad.device import Device
 from minigrad.dtype import dtypes
 from minigrad.engine import debug as _debug  # noqa: F401 (it follows its settings)
 from minigrad.engine.jit import TinyJit
 from minigrad.engine.scalars import Variable
-from minigrad.helpers import Context, GlobalCounters, getenv
-from minigrad.profiling import Profile
+from minigrad.helpers import PROFILE, Context, GlobalCounters, getenv
 from minigrad.tensor import Tensor
 
+if TYPE_CHECKING:
+    from minigrad import nn
+    from minigrad.custom import CustomKernel
+    from minigrad.profiling import Profile
+
 __all__ = [
-    *("Context", "Device", "GlobalCounters", "Profile", "Tensor", "TinyJit", "Variable"),
-    *("CustomKernel", "dtypes", "getenv", "nn"),
+    "Context",
+    "CustomKernel",
+    "Device",
+    "GlobalCounters",
+    "Profile",
+    "Tensor",
+    "TinyJit",
+    "Variable",
+    "dtypes",
+    "getenv",
+    "nn",
 ]
+# These are imported on first use.
+_HOMES = {
+    "nn": "nn",
+    "distributed": "distributed",
+    "CustomKernel": "custom",
+    "Profile": "profiling",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'minigrad' has no attribute {name!r}")
+    module = importlib.import_module(f"minigrad.{_HOMES[name]}")
+    return module if name == _HOMES[name] else getattr(module, name)
+
+
+def _load_profiler() -> None:
+    if PROFILE:
+        importlib.import_module("minigrad.profiling")  # it follows the setting from then on
+
+
+Context.listeners.append(_load_profiler)
+_load_profiler()

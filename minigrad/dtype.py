@@ -8,7 +8,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from minigrad.helpers import DEFAULT_FLOAT, SettingError
@@ -18,6 +17,15 @@ ConstType = bool | int | float
 
 class UnknownDType(TypeError, AttributeError):
     """Also an AttributeError, which is what tinygrad raises."""
+
+
+def numpy_dtype(name: str) -> np.dtype:
+    """ml_dtypes has the floats that NumPy lacks. It is slow to import, so that waits until here."""
+    if name.startswith(("bfloat", "float8")):
+        import ml_dtypes
+
+        return np.dtype(getattr(ml_dtypes, name))
+    return np.dtype(name)
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +55,7 @@ class DType:
 
     @functools.cached_property
     def numpy(self) -> np.dtype:
-        return np.dtype(ml_dtypes.bfloat16 if self.name == "bfloat16" else self.name)
+        return numpy_dtype(self.name)
 
     @property
     def unpacked(self) -> DType:
@@ -157,7 +165,9 @@ class _DTypes:
         """The bits of the exponent and of the mantissa."""
         if not dtype.is_float:
             raise ValueError(f"finfo: {dtype} is not a float type")
-        info = ml_dtypes.finfo(dtype.numpy)
+        if dtype.name == "bfloat16":
+            return 8, 7
+        info = np.finfo(dtype.numpy)
         return info.nexp, info.nmant
 
     @staticmethod
@@ -185,7 +195,6 @@ _BY_NAME = {
     for name, value in vars(_DTypes).items()
     if isinstance(value, DType) and name != "default_int"
 }
-_BY_NUMPY = {dtype.numpy: dtype for dtype in dtypes.all}
 
 
 def to_dtype(dtype: DTypeLike) -> DType:
@@ -197,11 +206,11 @@ def to_dtype(dtype: DTypeLike) -> DType:
     raise UnknownDType(f"unknown dtype {dtype!r}; the dtypes are {names}")
 
 
+@functools.cache
 def from_numpy(dtype: np.dtype) -> DType:
-    native = dtype.newbyteorder("=") if dtype.byteorder == ">" else dtype
-    if native not in _BY_NUMPY:
+    if dtype.name not in _BY_NAME:
         raise TypeError(f"NumPy's {dtype} has no minigrad dtype")
-    return _BY_NUMPY[native]
+    return _BY_NAME[dtype.name]
 
 
 @functools.cache

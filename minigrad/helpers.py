@@ -98,6 +98,11 @@ class ContextVar(Generic[T]):
         return self.value < other
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+THREADS = ContextVar("THREADS", usable_cores())
 DEV = ContextVar("DEV", "")
 CPU = ContextVar("CPU", 0)
 CUDA = ContextVar("CUDA", 0)

@@ -1,12 +1,15 @@
 """The training examples, run as a user would run them."""
 
 import importlib
+import json
 import os
 import re
+import shutil
 import signal
 
 import pytest
 from support.bert import MINILM, TINY, model_folder
+from support.ranks import mpiexec
 
 from extra.models.bert import BertForPretraining
 
@@ -27,6 +30,19 @@ def run(capsys, *arguments):
     status = train_bert.main([str(argument) for argument in arguments])
     printed = capsys.readouterr()
     return status, [float(loss) for loss in re.findall(r"loss (\S+)", printed.out)], printed.err
+
+
+def test_two_ranks_follow_one_process_with_twice_the_batch(model, capsys, tmp_path):
+    folder = shutil.copytree(model[1], tmp_path / "model")
+    settings = json.loads((folder / "config.json").read_text())
+    settings.update(hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    (folder / "config.json").write_text(json.dumps(settings))
+    common = "--model", folder, "--seq-len", 16, "--steps", 6, "--lr", 0.01
+    _, alone, _ = run(capsys, *common, "--batch-size", 4)
+    printed = mpiexec(2, train_bert.__file__, *common, "--batch-size", 2, "--out", tmp_path / "run")
+    together = [float(loss) for loss in re.findall(r"loss (\S+)", printed.stdout)]
+    assert len(alone) == 6 and together == pytest.approx(alone, abs=2e-4)
+    assert (tmp_path / "run" / "model.safetensors").is_file()
 
 
 def test_an_interrupted_run_resumes_on_the_same_curve(model, capsys, tmp_path, monkeypatch):

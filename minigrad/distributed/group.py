@@ -16,11 +16,10 @@ from minigrad.distributed.job import DistributedError, job
 from minigrad.dtype import dtypes
 from minigrad.engine.cell import active
 from minigrad.engine.realize import realize
-from minigrad.helpers import CPU, DEV
+from minigrad.helpers import CPU, DEV, THREADS
 from minigrad.ir.composite import composite, gradient_of
 from minigrad.ir.node import Node, resized
 from minigrad.ir.ops import Op
-from minigrad.runtime.cpu import THREADS
 from minigrad.runtime.cuda_driver import gpu_count
 from minigrad.runtime.devices import Device
 from minigrad.runtime.errors import DeviceError

@@ -31,7 +31,7 @@ def library() -> ctypes.CDLL:
     try:
         nccl = ctypes.CDLL(next((str(path) for path in paths if path.is_file()), _LIBRARY))
     except OSError as error:
-        advice = "run `pip install nvidia-nccl-cu13`, or -cu12 with the cuda12 extra"
+        advice = 'run `pip install ".[nccl]"`, or install nvidia-nccl-cu12 for CUDA 12'
         raise DistributedError(f"NCCL is not available ({error}); {advice}") from None
     data, queue = [c_void_p, c_void_p, c_size_t, c_int], [c_void_p, c_void_p]
     nccl.ncclAllReduce.argtypes = nccl.ncclBroadcast.argtypes = [*data, c_int, *queue]

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from minigrad.engine.cell import Cell
+from minigrad.engine.cell import Cell, Handle
 from minigrad.engine.execute import SCALAR_BYTES, write_scalars
 from minigrad.engine.lead import Lead, leading_steps
-from minigrad.engine.plan import place_temporaries
 from minigrad.engine.realize import Schedule, realize, release, uninterrupted
 from minigrad.engine.recording import Recording
 from minigrad.engine.replay import Replay
 from minigrad.engine.scalars import Draw, Variable, random_stream
 from minigrad.ir.node import stored
-from minigrad.ir.ops import Scalar
+from minigrad.ir.ops import Op, Scalar
 from minigrad.runtime.buffer import Buffer
 from minigrad.runtime.devices import Device
+
+_OWN_REFERENCES = 3  # a capture's list, a variable, and the argument of `getrefcount`
 
 
 class Capture:
@@ -31,6 +33,8 @@ class Capture:
         arenas: dict[str, Buffer],
     ) -> None:
         """`arenas` belongs to the TinyJit: its captures never run at once, so they share them."""
+        from minigrad.engine.plan import place_temporaries
+
         slots = recording.slots
         self.input_slots = [slots.get(cell.node.buffer) for cell in inputs]
         self.written_inputs = [i for i, cell in enumerate(inputs) if cell in recording.written]
@@ -41,12 +45,16 @@ class Capture:
         self.closure = list(recording.closure.items())
         self.state = [weakref.ref(cell) for cell in recording.state]
         # Tensors that the function made and left somewhere, such as gradients, are kept up to date.
-        left = [cell for cell in recording.born if recording.produced(cell)]
+        left = dict.fromkeys(cell for cell in recording.born if recording.produced(cell))
         passed = {*inputs, *outputs}
         self.written = [weakref.ref(c) for c in (*recording.written, *left) if c not in passed]
         self.gradients_found = list(recording.gradients_found.values())
         tensors = [reference() for reference in recording.gradients_set.values()]
         self.gradients_set = [(weakref.ref(t), t._grad) for t in tensors if t is not None]
+        made = [
+            isinstance(g, Handle) and not g._view and g._cell in left for _, g in self.gradients_set
+        ]
+        self.private_gradients = [i for i, own in enumerate(made) if own and not self._is_held(i)]
 
         self.variables, self.ranges = variables, list(recording.ranges.values())
         self.first_draw, self.last_draw = recording.first_draw, random_stream.next
@@ -101,6 +109,19 @@ class Capture:
         bindings = self._bindings(variables) if self.ranges else {}
         return all(low <= symbol.evaluate(bindings) <= high for symbol, low, high in self.ranges)
 
+    def _is_held(self, place: int) -> bool:
+        """Whether anything refers to a gradient, other than this capture and its tensor."""
+        reference, gradient = self.gradients_set[place]
+        attached = getattr(reference(), "_grad", None) is gradient
+        return sys.getrefcount(gradient) > _OWN_REFERENCES + attached
+
+    def _spare_held_gradients(self) -> None:
+        """A `.grad` that the caller has kept from an earlier call moves to memory of its own."""
+        for place in filter(self._is_held, self.private_gradients):
+            reference, gradient = self.gradients_set[place]
+            self.gradients_set[place] = reference, gradient._over(gradient._cell)
+            gradient.replace(gradient._over(Cell(gradient.node.mark(Op.DETACH))))
+
     def _scalar(self, scalar: Scalar, bindings: dict[int, int], start: Draw) -> int:
         origin = scalar.origin
         if not isinstance(origin, Draw):
@@ -122,6 +143,7 @@ class Capture:
         state: list[Any] = [reference() for reference in self.state]
         if pending := [cell for cell in state if cell.node is not cell.home]:
             realize(pending)
+        self._spare_held_gradients()
         watched = release(written)
 
         moved = {

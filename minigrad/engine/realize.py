@@ -12,7 +12,6 @@ from typing import Any, ClassVar
 
 from minigrad.engine.cell import Cell, active, holder, lazy_readers, lock, recorded_by, stored_cells
 from minigrad.engine.execute import Step, run_steps, scalar_addresses
-from minigrad.engine.plan import plan_for
 from minigrad.ir.node import Node, needed_sources, toposort
 from minigrad.ir.ops import ELEMENTWISE, MARKERS, VIEWS, Op
 from minigrad.runtime.buffer import Buffer
@@ -64,6 +63,8 @@ class Schedule(list[Step]):
     runs: ClassVar[int] = 0  # of any schedule
 
     def __init__(self, wanted: list[Cell]) -> None:
+        from minigrad.engine.plan import plan_for  # the compiler is imported when first needed
+
         self.cells, order = _gather(wanted)
         structure, stored, variables = outline(order, [(c.node, c.home) for c in self.cells])
         self.plan = plan_for(structure)

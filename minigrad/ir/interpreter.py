@@ -59,7 +59,7 @@ _FUNCTIONS: dict[Op, Callable[..., Any]] = {
 
 
 def _widen(x: np.ndarray) -> np.ndarray:
-    return x.astype(np.float32) if x.dtype in (np.float16, dtypes.bfloat16.numpy) else x
+    return x.astype(np.float32) if x.itemsize == 2 and x.dtype.kind not in "iu" else x
 
 
 def saturation_type(dtype: DType) -> DType:

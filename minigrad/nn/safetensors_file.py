@@ -9,10 +9,9 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from minigrad.dtype import DType, dtypes
+from minigrad.dtype import DType, dtypes, numpy_dtype
 from minigrad.helpers import atomic_write, round_up
 from minigrad.nn.lazy_array import CheckpointError, LazyArray, OpenFile
 from minigrad.nn.packed_array import METADATA_KEY, put_together, take_apart
@@ -25,13 +24,13 @@ MAX_RANK = 32
 MAX_ELEMENTS = 1 << 56  # of the non-empty axes, so that NumPy can describe any empty tensor
 
 _DTYPES = {
-    "BOOL": dtypes.bool.numpy,
-    "BF16": dtypes.bfloat16.numpy,
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
-    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
-    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _brief = reprlib.repr
@@ -63,7 +62,7 @@ def _span(name: str, entry: Any) -> tuple[int, int]:
         raise ValueError(f"{name!r} has the impossibly large shape {_brief(shape)}")
     if not isinstance(offsets, list) or not _are_counts(offsets) or len(offsets) != 2:
         raise ValueError(f"{name!r} has data_offsets {_brief(offsets)}, not a begin and an end")
-    needed = math.prod(shape) * _DTYPES[dtype].itemsize
+    needed = math.prod(shape) * numpy_dtype(_DTYPES[dtype]).itemsize
     if offsets[1] - offsets[0] != needed:
         raise ValueError(f"{name!r} is {dtype}{shape}, {needed} bytes, but spans {_brief(offsets)}")
     return offsets[0], offsets[1]
@@ -110,7 +109,9 @@ def read_safetensors(path: FilePath) -> dict[str, LazyArray]:
     file = OpenFile(path)
     start, header = _read_header(file)
     arrays = {
-        name: file.array(start + e["data_offsets"][0], _DTYPES[e["dtype"]], tuple(e["shape"]))
+        name: file.array(
+            start + e["data_offsets"][0], numpy_dtype(_DTYPES[e["dtype"]]), tuple(e["shape"])
+        )
         for name, e in header.items()
         if name != "__metadata__"
     }
@@ -151,9 +152,9 @@ def safe_save(
             raise TypeError(f"safe_save: {name!r} is a {type(tensor).__name__}, not a Tensor")
         dtype: Any = tensor.dtype
         kinds[name] = dtype.numpy if isinstance(dtype, DType) else dtype
-        if kinds[name] not in _NAMES:
+        if kinds[name].name not in _NAMES or not kinds[name].isnative:
             raise TypeError(f"safe_save: safetensors cannot hold {name!r}, which is {dtype}")
-        header[name] = {"dtype": _NAMES[kinds[name]], "shape": list(tensor.shape)}
+        header[name] = {"dtype": _NAMES[kinds[name].name], "shape": list(tensor.shape)}
     # Wide types go first, so that every tensor is aligned.
     order, position = sorted(tensors, key=lambda name: -kinds[name].itemsize), 0
     for name in order:

@@ -16,9 +16,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, cast
 
-import ml_dtypes
 import numpy as np
 
+from minigrad.dtype import numpy_dtype
 from minigrad.nn.lazy_array import CheckpointError, LazyArray, OpenFile
 
 MAX_INSTRUCTIONS = 2_000_000  # about 40,000 tensors
@@ -27,23 +27,23 @@ MAX_EXPANDED_ELEMENTS = 1 << 24  # for a view that has more elements than its st
 
 _LEGACY_MAGIC, _LEGACY_VERSION = 0x1950A86A20F9469CFC6C, 1001
 _STORAGE_TYPES = {
-    "Float": np.float32,
-    "Double": np.float64,
-    "Half": np.float16,
-    "BFloat16": ml_dtypes.bfloat16,
-    "Long": np.int64,
-    "Int": np.int32,
-    "Short": np.int16,
-    "Char": np.int8,
-    "Byte": np.uint8,
-    "Bool": np.bool_,
+    "Float": "float32",
+    "Double": "float64",
+    "Half": "float16",
+    "BFloat16": "bfloat16",
+    "Long": "int64",
+    "Int": "int32",
+    "Short": "int16",
+    "Char": "int8",
+    "Byte": "uint8",
+    "Bool": "bool",
 }
-_DTYPES: dict[str, np.dtype] = {
-    **{f"torch.{name}Storage": np.dtype(dtype) for name, dtype in _STORAGE_TYPES.items()},
-    **{f"torch.uint{bits}": np.dtype(f"uint{bits}") for bits in (16, 32, 64)},
-    "torch.storage.UntypedStorage": np.dtype(np.uint8),
-    "torch.float8_e4m3fn": np.dtype(ml_dtypes.float8_e4m3fn),
-    "torch.float8_e5m2": np.dtype(ml_dtypes.float8_e5m2),
+_DTYPES = {
+    **{f"torch.{name}Storage": dtype for name, dtype in _STORAGE_TYPES.items()},
+    **{f"torch.uint{bits}": f"uint{bits}" for bits in (16, 32, 64)},
+    "torch.storage.UntypedStorage": "uint8",
+    "torch.float8_e4m3fn": "float8_e4m3fn",
+    "torch.float8_e5m2": "float8_e5m2",
 }
 _FUNCTIONS = (
     "collections.OrderedDict",
@@ -141,7 +141,7 @@ class _Interpreter:
             case ("storage", _Global(kind), str(key), _, count, *rest) if (
                 kind in _DTYPES and _is_count(count) and rest in ([], [None])
             ):
-                storage = _Storage(key, _DTYPES[kind], count)
+                storage = _Storage(key, numpy_dtype(_DTYPES[kind]), count)
                 if self.storages.setdefault(key, storage).nbytes != storage.nbytes:
                     raise ValueError(f"storage {key[:40]!r} is given two sizes")
                 return storage
@@ -166,7 +166,7 @@ class _Interpreter:
                 case "_rebuild_tensor_v2", (_Storage() as storage, offset, shape, strides, *_):
                     return self._tensor(storage, storage.dtype, offset, shape, strides)
                 case "_rebuild_tensor_v3", (_Storage() as storage, *view, _, _, _Global(kind)):
-                    return self._tensor(storage, _DTYPES[kind], *view)
+                    return self._tensor(storage, numpy_dtype(_DTYPES[kind]), *view)
         raise ValueError(f"its pickle calls {name} wrongly")
 
     def _tensor(self, storage: _Storage, dtype: np.dtype, *view: Any) -> Any:

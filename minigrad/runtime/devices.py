@@ -10,9 +10,14 @@ from collections.abc import Callable, Iterator
 from minigrad.dtype import DType, dtypes
 from minigrad.helpers import CPU, CUDA, DEV, SettingError
 from minigrad.runtime.backend import Backend
-from minigrad.runtime.cpu import CPUBackend
 from minigrad.runtime.errors import DeviceError, NoDeviceError
 from minigrad.runtime.host import NumpyBackend
+
+
+def _open_cpu(name: str) -> Backend:
+    from minigrad.runtime.cpu import CPUBackend
+
+    return CPUBackend(name)
 
 
 def _open_cuda(name: str) -> Backend:
@@ -38,7 +43,7 @@ class _Device:
     def __init__(self) -> None:
         self.openers: dict[str, Callable[[str], Backend]] = {
             "CUDA": _open_cuda,
-            "CPU": CPUBackend,
+            "CPU": _open_cpu,
             "NUMPY": NumpyBackend,
         }
         self.opened: dict[str, Backend] = {}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import threading
 import weakref
@@ -11,16 +10,13 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Generic, Protocol, TypeVar
 
 from minigrad.codegen.program import Program
+from minigrad.helpers import usable_cores
 from minigrad.runtime.cache import DiskCache
 
 Kernel = TypeVar("Kernel")
 
 _BINARIES = DiskCache("kernels")
 _QUIET_SECONDS = 2.0  # a compile shorter than this shows no progress
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def is_exiting() -> bool:

@@ -1,0 +1,113 @@
+"""The shape of the package: which way imports point, what importing costs, and installing it."""
+
+import ast
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support.handwritten import python
+
+from extra import cli
+
+ROOT = Path(__file__).parent.parent
+# Each may import only those after it.
+LAYERS = """extra minigrad minigrad.distributed minigrad.quant minigrad.profiling minigrad.nn
+    minigrad.custom minigrad.tensor minigrad.engine minigrad.device minigrad.runtime
+    minigrad.codegen minigrad.schedule minigrad.ir minigrad.dtype minigrad.helpers""".split()
+FORBIDDEN = {"torch", "tinygrad", "transformers", "test", "support", "benchmarks", "examples"}
+HEAVY = "cuda gguf huggingface_hub jinja2 ml_dtypes mpi4py pycuda tokenizers torch tqdm triton"
+
+
+def layer(module):
+    parts = module.split(".")
+    return ".".join(parts[: 1 if parts[0] == "extra" else 2])
+
+
+def imports(path):
+    """Every module named anywhere in the file, inside functions too."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path}: write imports in full"
+            for name in (f"{node.module}.{alias.name}" for alias in node.names):
+                yield name if layer(name) in LAYERS else node.module
+
+
+def test_imports_point_one_way():
+    wrong = []
+    for path in (*ROOT.glob("minigrad/**/*.py"), *ROOT.glob("extra/**/*.py")):
+        own = layer(
+            ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+        )
+        assert own in LAYERS, f"give {own} a place in LAYERS"
+        above = LAYERS[: LAYERS.index(own)]
+        wrong += [
+            f"{path.relative_to(ROOT)} imports {name}"
+            for name in imports(path)
+            if layer(name) in above or name.partition(".")[0] in FORBIDDEN
+        ]
+    assert not wrong
+
+
+def test_importing_takes_at_most_twice_as_long_as_numpy(tmp_path):
+    script = f"""
+        import sys, time
+        sys.dont_write_bytecode = False
+        start = time.thread_time()  # unlike the clock, this ignores other processes
+        import numpy
+        middle = time.thread_time()
+        from minigrad import Tensor, TinyJit, nn
+        print(middle - start, time.thread_time() - start)
+        assert not sys.modules.keys() & {HEAVY.split()}
+    """
+    runs = [python(script, PYTHONPYCACHEPREFIX=str(tmp_path)).stdout.split() for _ in range(6)]
+    numpy, total = (min(map(float, column)) for column in zip(*runs, strict=True))
+    assert total <= 2 * numpy
+
+
+def test_info_names_what_is_there_and_what_is_missing(capsys, monkeypatch, tmp_path):
+    (tmp_path / "entry").write_bytes(bytes(2048))
+    monkeypatch.setenv("MINIGRAD_CACHE", str(tmp_path))
+    monkeypatch.setenv("CC", "no-such-compiler")
+    assert cli.main(["info"]) == 0
+    lines = {line[:15].strip(): line[15:] for line in capsys.readouterr().out.splitlines()}
+    assert lines["cache"] == f"{tmp_path}: 1 files, 2.00 KiB" and "threads" in lines["CPU"]
+    assert lines["C compiler"].startswith("missing") and "apt install gcc" in lines["C compiler"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["wheel", "git"])
+def test_a_fresh_environment_gets_a_working_package(how, tmp_path):
+    def run(*command):
+        clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        result = subprocess.run(command, cwd=tmp_path, env=clean, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    if how == "git" and not (ROOT / ".git").exists():
+        pytest.skip("needs a git checkout")
+    run(sys.executable, "-m", "venv", "venv")
+    fresh, source = tmp_path / "venv/bin/python", f"git+{ROOT.absolute().as_uri()}"
+    if how == "wheel":  # from a copy, since building leaves folders behind
+        skipped = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
+        copy = shutil.copytree(ROOT, tmp_path / "source", ignore=skipped)
+        run(fresh, "-m", "pip", "wheel", "--no-deps", "-w", "dist", copy)
+        (source,) = (tmp_path / "dist").glob("minigrad-*.whl")
+    run(fresh, "-m", "pip", "install", "--no-compile", source)
+
+    installed = next((tmp_path / "venv").glob("lib/*/site-packages"))
+    kept = [p for p in ROOT.glob("minigrad/**/*.*") if p.suffix not in (".py", ".pyc")]
+    assert ROOT / "minigrad/py.typed" in kept and not (installed / "torch").exists()
+    assert how == "git" or all((installed / path.relative_to(ROOT)).is_file() for path in kept)
+    assert "default device" in run(tmp_path / "venv/bin/minigrad", "info")
+    script = """if True:
+        from extra.models import bert, llama
+        sizes = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
+        print(bert.Bert(**sizes)([[1, 2]]).numpy().shape)
+        print(llama.LlamaForCausalLM(llama.LlamaConfig(**sizes)).generate([1, 2], 3).shape)
+    """
+    assert run(fresh, "-c", script) == "(1, 2, 8)\n(1, 5)\n"
