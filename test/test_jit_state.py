@@ -5,7 +5,7 @@ import types
 import numpy as np
 import pytest
 
-from minigrad import Context, Tensor, TinyJit, nn
+from minigrad import Context, GlobalCounters, Tensor, TinyJit, nn
 from minigrad.engine import lead
 from minigrad.engine.jit import JitError
 
@@ -239,3 +239,51 @@ def test_kernels_started_before_the_checks_change_nothing(gpu, monkeypatch):
     with Context(DEV=gpu):
         same_jitted(lambda jit: list(program(jit)))
     assert sum(each is not None for each in started) > 7
+
+
+def test_a_gradient_that_the_caller_keeps_is_not_overwritten():
+    weight = Tensor([1.0], requires_grad=True)
+
+    @TinyJit
+    def step(x):
+        weight.grad = None
+        (weight * x).sum().backward()
+
+    kept = [step(Tensor([float(i)])) or weight.grad for i in range(5)]
+    assert [each.item() for each in kept] == [0, 1, 2, 3, 4]
+    del kept
+    GlobalCounters.reset()
+    step(Tensor([5.0]))
+    assert (GlobalCounters.kernel_count, weight.grad.item()) == (1, 5)  # nothing was copied
+
+
+def test_a_gradient_that_the_function_stores_stays_current():
+    weight, box = Tensor([1.0], requires_grad=True), {}
+
+    @TinyJit
+    def step(x):
+        weight.grad = None
+        (weight * x).sum().backward()
+        box["gradient"] = weight.grad
+
+    assert [step(Tensor([float(i)])) or box["gradient"].item() for i in range(5)] == [0, 1, 2, 3, 4]
+
+
+def test_a_record_whose_tensor_is_swapped():
+    step, batch = TinyJit(lambda batch: batch.x + 1), types.SimpleNamespace()
+    for batch.x in [Tensor([0]), Tensor([1])] + [Tensor([2])] * 4 + [Tensor([3])]:
+        assert step(batch).item() == batch.x.item() + 1
+
+
+def test_a_view_that_only_later_calls_write():
+    base, calls = Tensor([0, 0]), []
+
+    @TinyJit
+    def step(view):
+        if calls:
+            view += 1
+        calls.append(0)
+
+    for _ in range(6):
+        step(base[:1])
+    assert base.tolist() == [5, 0]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import weakref
 from collections.abc import Callable, Hashable
-from dataclasses import fields
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,6 +12,14 @@ import numpy as np
 
 from minigrad.engine.cell import Handle, PackedCell
 from minigrad.engine.scalars import Symbol
+
+
+def _field_names(value: Any) -> list[str]:
+    """Of a dataclass or a namespace. Anything else has none."""
+    kind = type(value)
+    if kind is SimpleNamespace:
+        return list(vars(value))
+    return [name for name in getattr(kind, "__dataclass_fields__", ()) if hasattr(value, name)]
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any, records: bool = False) -> Any:
@@ -30,9 +37,9 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, records: bool = False)
         for key, item in tree.items():
             result[key] = map_leaves(function, item, records)
         return result
-    if records and (kind is SimpleNamespace or hasattr(kind, "__dataclass_fields__")):
+    if records and (names := _field_names(tree)):
         changed = copy.copy(tree)
-        for name in getattr(kind, "__dataclass_fields__", None) or vars(tree):
+        for name in names:
             object.__setattr__(changed, name, map_leaves(function, getattr(tree, name), records))
         return changed
     return function(tree)
@@ -71,13 +78,13 @@ def _value_key(value: Any) -> Any:
             return type(value), hash(value), value
         except TypeError:
             pass
-    if hasattr(value, "__dataclass_fields__") and not isinstance(value, type):
-        return Identity(value), *[_field_key(getattr(value, f.name)) for f in fields(value)]
-    return Identity(value)
+    return Identity(value), *[_field_key(getattr(value, name)) for name in _field_names(value)]
 
 
 def _field_key(value: Any) -> Hashable:
-    """Settings in a mutable record count; its tensors and layers are state."""
+    """A record's settings count, and which tensors it holds: those are state, like its layers."""
+    if isinstance(value, Handle):
+        return Identity(value)
     return _value_key(value) if isinstance(value, int | float | str) else None
 
 

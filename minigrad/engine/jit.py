@@ -210,9 +210,14 @@ class TinyJit:
             for tensor in call.tensors:
                 tensor.node  # type: ignore[attr-defined]  # noqa: B018 (takes its node's gradient back)
         self._closure.update({*recording.state, *recording.born}.difference(outputs))
-        if any(t._view and t._cell in recording.written for t in call.tensors):
-            if not self._writes_views:
-                self._writes_views, self._entries, capturing = True, [], False
+        views: Any = [(t, cell) for t, cell in zip(call.tensors, inputs, strict=True) if t._view]
+        for view, cell in views:
+            if cell is not view._cell and cell in recording.written:
+                view._write(cell.node)  # the function was given a copy
+            if view._cell in recording.written or cell in recording.written:
+                capturing = capturing and not copy_views
+                self._entries = self._entries if self._writes_views else []
+                self._writes_views = True
         signature = call.signature()  # now that more is known of what the function holds
         self._seen[signature] = None
         self._seen.move_to_end(signature)

@@ -217,12 +217,12 @@ class TensorCore(Handle):
 
     def realize(self, *others: TensorCore, do_update_stats: bool = True) -> Self:
         """Computes these tensors together, and keeps them in memory."""
-        realize([tensor._touched_cell() for tensor in (self, *others)])
+        realize([self._touched_cell(), *(tensor._touched_cell() for tensor in others)])
         return self
 
     def schedule(self, *others: TensorCore) -> Schedule:
         """The steps that `realize` would run, for `run_schedule`."""
-        return create_schedule([tensor._touched_cell() for tensor in (self, *others)])
+        return create_schedule([self._touched_cell(), *(each._touched_cell() for each in others)])
 
     def schedule_with_vars(self, *others: TensorCore) -> tuple[Schedule, dict[Any, int]]:
         return self.schedule(*others), {}
