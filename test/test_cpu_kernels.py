@@ -90,6 +90,7 @@ def test_every_half_value_widens_exactly(any_width, dtype):
         (70, 403, 401, "nt", "float32"),
         (1043, 21, 530, "tn", "float32"),
         (3, 50, 77, "nn", "float16"),
+        (7, 131, 150, "nt", "bfloat16"),
         (41, 17, 9, "tt", "float64"),
     ],
 )
@@ -107,7 +108,7 @@ def test_dots_with_ragged_edges(any_width, rows, columns, depth, layout, dtype):
     Tensor.realize(result, total)
     wanted, tolerance = (
         np.maximum(exact(left) @ exact(right), 0),
-        2e-3 if dtype == "float16" else 1e-5,
+        {"float16": 2e-3, "bfloat16": 2e-2}.get(dtype, 1e-5),
     )
     assert_close(result, wanted, tolerance)
     assert_close(total, wanted.sum(0), tolerance)
@@ -128,7 +129,7 @@ def test_quantized_products(any_width, bits, group_size, zero, columns):
         config = RoundingConfig(bits, group_size, zero)
         weight = config.quantize(normal(37, columns)).realize()
     wanted, weight = exact(weight), weight.to("CPU").realize()
-    for x in (normal(1, columns), normal(5, columns)):
+    for x in (normal(1, columns), normal(5, columns), normal(20, columns)):
         assert_close(x @ weight.T, exact(x) @ wanted.T)
 
 

@@ -10,7 +10,7 @@ import math
 
 import numpy as np
 
-from minigrad.codegen.cpu_lanes import Lanes
+from minigrad.codegen.cpu_lanes import ROWS, Lanes
 from minigrad.codegen.cpu_printer import CPUPrinter
 from minigrad.codegen.program import Program, Target
 from minigrad.dtype import dtypes
@@ -55,17 +55,18 @@ def render_attention(kernel: Kernel, name: str, target: Target, copies: int) -> 
         feature = variable("step", steps) * lanes.count + lanes.lane
         return lanes(scalar.convert(lowering.value(node, (*batch, line, feature)), dtypes.float32))
 
-    out.scratch("scores", dtypes.float32, length)
+    out.scratch("scores", dtypes.float32, length + ROWS)
     with out.loop("item", "begin", "end"):
         _open_keys(out, allowed, key, length)
         out.line(f"Floats query[{depth}], mixed[{width}] = {{{{0}}}};")
         with out.unrolled("step", depth):
             out.line(f"query[step] = {vector(queries, query, depth)};")
-        with out.loop("key", "first", "stop"):
-            out.line("Floats sum = {0};")
-            with out.unrolled("step", depth):
-                out.line(f"sum += query[step] * {vector(keys, key, depth)};")
-            out.line("scores[key] = sum_of_lanes(sum);")
+        with out.loop("at", "first", "stop", ROWS):
+            out.line(f"Floats sums[{ROWS}] = {{{{0}}}};")
+            with out.loop("step", 0, depth), out.unrolled("r", ROWS):
+                out.define("key", "i64 key = at + r < stop ? at + r : stop - 1;")
+                out.line(f"sums[r] += query[step] * {vector(keys, key, depth)};")
+            out.line("sum_each(scores + at, sums);")
         out.line(f"f32 largest = {number(float(np.finfo(np.float32).min))}, total = 0;")
         # A NaN may be missed here, but it reaches the total.
         with out.block("#pragma omp simd reduction(max: largest)\n" + _KEYS, "key"):

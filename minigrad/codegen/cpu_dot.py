@@ -7,10 +7,12 @@ operand's slab stays in the second-level cache while strips of the left one pass
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from minigrad.codegen.c_printer import c_type
-from minigrad.codegen.cpu_lanes import Lanes
+from minigrad.codegen.cpu_lanes import ROWS, Lanes
 from minigrad.codegen.cpu_printer import CPUPrinter
 from minigrad.codegen.program import Program, Target
 from minigrad.codegen.work import Work
@@ -24,13 +26,15 @@ from minigrad.schedule.forms import CHUNK_ROWS
 from minigrad.schedule.kernel import Kernel
 
 _TALLEST, _WIDEST, _DEEPEST = 1024, 384, 384
+_SHORTEST_STREAM = 128  # below this, adding up the lanes costs more than packing
 _LEFT, _RIGHT = 0, 1
 
 _MULTIPLY = """typedef {T} Vector __attribute__((vector_size({vector_bytes})));
 static void multiply(const {T} *a, const Vector *b, {T} *c, i64 depth, int first) {{
     Vector sums[{height}][{vectors}];
 #pragma GCC unroll 32
-    for (int n = 0; n < {height} * {vectors}; n++) sums[n / {vectors}][n % {vectors}] = (Vector){{0}};
+    for (int n = 0; n < {height} * {vectors}; n++)
+        sums[n / {vectors}][n % {vectors}] = (Vector){{0}};
     for (i64 k = 0; k < depth; k++)
 #pragma GCC unroll 32
         for (int n = 0; n < {height} * {vectors}; n++) {{
@@ -72,7 +76,7 @@ def choose_tiling(shape: tuple[int, ...], depth: int, itemsize: int, target: Tar
         return items >= 0.9 * round_up(items, target.processors)
 
     while not is_balanced() and max(tall, wide) > 64:
-        if tall >= wide:
+        if tall >= wide and tall > CHUNK_ROWS:
             tall = _even_part(rows, tall - CHUNK_ROWS, CHUNK_ROWS)
         else:
             wide = _even_part(columns, wide - panel, panel)
@@ -92,9 +96,6 @@ class _Dot:
         self.out = CPUPrinter(kernel, target)
         self.lanes = Lanes(self.out)
         self.batch, self.k = variable("batch", self.dot.shape[0]), variable("k", self.depth)
-        # A left operand that is stored by columns is packed that way, a vector of rows at a time.
-        self.by_columns = self.runs_across(_LEFT)
-        self.strip = max(self.lanes.count * self.by_columns, self.tiling.height)
         self.pitch = self.tiling.slab + 16  # so that rows do not compete for a set of the cache
 
     def size(self, side: int) -> int:
@@ -115,9 +116,6 @@ class _Dot:
         value = self.value(side, along_k, position)
         return value if self.lanes.loads_directly(value) else None
 
-    def runs_across(self, side: int) -> bool:
-        return not self.vector(side, True) and bool(self.vector(side, False))
-
     def fill(self, side: int, along_k: bool, first: str, end: str, element: str) -> None:
         """Packs a run along `k` or `line`. `element` is where each goes, in terms of that name."""
         out, count, name = self.out, self.lanes.count, "k" if along_k else "line"
@@ -131,7 +129,7 @@ class _Dot:
                 out.line(f"{element} = {out(self.value(side, along_k))};")
 
     def fill_lines(self, side: int, first: str, end: str, count: int) -> None:
-        """Packs lines into `a`. Past an edge the last is repeated, and its products are not used."""
+        """Packs lines into `a`. Past an edge the last is repeated, and its products are unused."""
         with self.out.loop("r", 0, count):
             self.out.define("line", f"i64 line = {first} + r < {end} ? {first} + r : {end} - 1;")
             self.fill(side, True, "start", "stop", f"a[r * {self.pitch} + k - start]")
@@ -159,15 +157,10 @@ class _Dot:
                 to = f"b + j / {panel} * {panel * slab} + k * {panel} + j % {panel}"
                 out.line(f"transpose({to}, {panel}, a + k, {self.pitch}, {count});")
 
-    def write(self) -> int:
-        out, (height, _, panel, tall, wide, slab) = self.out, self.tiling
-        (batches, rows, columns), depth, strip = self.dot.shape, self.depth, self.strip
+    @contextlib.contextmanager
+    def tiles(self) -> Iterator[None]:
+        out, (_, rows, columns), (*_, tall, wide, _) = self.out, self.dot.shape, self.tiling
         across, down = ceil_div(columns, wide), ceil_div(rows, tall)
-        # With a single slab, each strip of the result is finished as soon as it is begun.
-        kept, origin = (tall, "top") if depth > slab else (strip, "i")
-        out.scratch("a", self.dtype, max(strip, self.lanes.count) * self.pitch)
-        out.scratch("b", self.dtype, wide * slab)
-        out.scratch("c", self.dtype, kept * wide)
         with out.loop("item", "begin", "end"):
             out.define("batch", f"i64 batch = item / {across * down};")
             out.line(
@@ -175,42 +168,90 @@ class _Dot:
                 f"i64 bottom = top + {tall} < {rows} ? top + {tall} : {rows};",
                 f"i64 right = left + {wide} < {columns} ? left + {wide} : {columns};",
             )
-            with out.loop("start", 0, depth, slab):
-                out.line(f"i64 stop = start + {slab} < {depth} ? start + {slab} : {depth};")
-                self.pack_right()
-                with out.loop("i", "top", "bottom", strip):
-                    out.line(f"i64 below = i + {strip} < bottom ? i + {strip} : bottom;")
-                    if self.by_columns:
-                        self.fill_across(_LEFT, "i", "below", "a", strip)
-                    else:
-                        self.fill_lines(_LEFT, "i", "below", strip)
-                    with out.loop("j", 0, "right - left", panel), out.loop("r", 0, strip, height):
-                        sums = f"c + (i + r - {origin}) * {wide} + j"
-                        operands = f"a + r, (Vector *)(b + j * {slab})"
-                        out.line(f"multiply({operands}, {sums}, stop - start, !start);")
-                    with out.block(f"if (stop == {depth})"):
-                        self.finish(f"c[(row - {origin}) * {wide} + column - left]")
-        return batches * across * down
+            yield
 
-    def finish(self, element: str) -> None:
+    def write_packed(self) -> str:
+        """Returns the helper that it calls."""
+        out, (height, _, panel, tall, wide, slab) = self.out, self.tiling
+        # A left operand that is stored by columns is packed that way, a vector of rows at a time.
+        by_columns = not self.vector(_LEFT, True) and bool(self.vector(_LEFT, False))
+        depth, strip = self.depth, max(self.lanes.count * by_columns, height)
+        # With a single slab, each strip of the result is finished as soon as it is begun.
+        kept, origin = (tall, "top") if depth > slab else (strip, "i")
+        out.scratch("a", self.dtype, max(strip, self.lanes.count) * self.pitch)
+        out.scratch("b", self.dtype, wide * slab)
+        out.scratch("c", self.dtype, kept * wide)
+        with self.tiles(), out.loop("start", 0, depth, slab):
+            out.line(f"i64 stop = start + {slab} < {depth} ? start + {slab} : {depth};")
+            self.pack_right()
+            with out.loop("i", "top", "bottom", strip):
+                out.line(f"i64 below = i + {strip} < bottom ? i + {strip} : bottom;")
+                if by_columns:
+                    self.fill_across(_LEFT, "i", "below", "a", strip)
+                else:
+                    self.fill_lines(_LEFT, "i", "below", strip)
+                with out.loop("j", 0, "right - left", panel), out.loop("r", 0, strip, height):
+                    sums = f"c + (i + r - {origin}) * {wide} + j"
+                    operands = f"a + r, (Vector *)(b + j * {slab})"
+                    out.line(f"multiply({operands}, {sums}, stop - start, !start);")
+                with out.block(f"if (stop == {depth})"):
+                    self.finish("i", "below", f"c[(row - {origin}) * {wide} + column - left]")
+        return _MULTIPLY.format(
+            T=c_type(self.dtype),
+            vector_bytes=4 * self.lanes.count,
+            row_stride=1 if by_columns else self.pitch,
+            k_stride=strip if by_columns else 1,
+            **self.tiling._asdict(),
+        )
+
+    def write_streamed(self, vector: Expr, height: int) -> None:
+        """For few rows. The right operand is not worth packing, so the lanes lie along K."""
+        out, count, wide, depth = self.out, self.lanes.count, self.tiling.wide, self.depth
+        rows, self.pitch = round_up(self.size(_LEFT), height), round_up(depth, 16) + 16
+        out.scratch("a", self.dtype, rows * self.pitch)
+        out.scratch("c", self.dtype, rows * wide)
+        line = "i64 line = j + r < right ? j + r : right - 1;"
+        with self.tiles():
+            out.line(f"i64 start = 0, stop = {depth};")
+            self.fill_lines(_LEFT, "top", "bottom", rows)
+            with out.loop("j", "left", "right", ROWS), out.loop("i", 0, rows, height):
+                out.line(f"Floats sums[{height}][{ROWS}];")
+                with out.unrolled("n", height * ROWS):
+                    out.line(f"sums[n / {ROWS}][n % {ROWS}] = (Floats){{0}};")
+                with out.loop("step", 0, depth // count), out.unrolled("r", ROWS):
+                    out.define("line", line)
+                    self.lanes.prefetch([vector], variable("line", self.size(_RIGHT)), depth)
+                    right = self.lanes(vector)
+                    with out.unrolled("n", height):
+                        left = f"((Floats *)(a + (i + n) * {self.pitch}))[step]"
+                        out.line(f"sums[n][r] += {left} * {right};")
+                with out.unrolled("n", height):
+                    out.line(f"sum_each(c + (i + n) * {wide} + j - left, sums[n]);")
+            if depth % count:
+                with out.loop("line", "left", "right"), out.loop("k", depth - depth % count, depth):
+                    product = f"a[n * {self.pitch} + k] * {out(self.value(_RIGHT, True))}"
+                    out.line(
+                        f"for (int n = 0; n < {rows}; n++) c[n * {wide} + line - left] += {product};"
+                    )
+            self.finish("top", "bottom", f"c[row * {wide} + column - left]")
+
+    def finish(self, top: str, bottom: str, element: str) -> None:
         out, (_, rows, columns) = self.out, self.dot.shape
         row, column = variable("row", rows), variable("column", columns)
         product = convert(placeholder("product", self.dtype), self.dot.dtype)
         work = Work(self.kernel, self.batch * rows + row, column, columns, product)
-        with out.loop("row", "i", "below"), out.loop("column", "left", "right", simd=True):
+        with out.loop("row", top, bottom), out.loop("column", "left", "right", simd=True):
             out.define("product", f"{c_type(self.dtype)} product = {element};")
             out.finish(work, row, column)
 
 
 def render_dot(kernel: Kernel, name: str, target: Target, copies: int) -> Program:
     dot = _Dot(kernel, target)
-    items = dot.write()
-    row_stride, k_stride = (1, dot.strip) if dot.by_columns else (dot.pitch, 1)
-    helpers = _MULTIPLY.format(
-        T=c_type(dot.dtype),
-        vector_bytes=target.vector_bytes,
-        row_stride=row_stride,
-        k_stride=k_stride,
-        **dot.tiling._asdict(),
-    )
+    (batches, rows, columns), helpers = dot.dot.shape, ""
+    most = 6 if target.vector_bytes == 64 else 3  # rows whose sums fit in the registers
+    if rows <= 2 * most and dot.depth >= _SHORTEST_STREAM and (vector := dot.vector(_RIGHT, True)):
+        dot.write_streamed(vector, _even_part(rows, most, 1))
+    else:
+        helpers = dot.write_packed()
+    items = batches * ceil_div(rows, dot.tiling.tall) * ceil_div(columns, dot.tiling.wide)
     return dot.out.program(name, items, helpers)

@@ -62,18 +62,47 @@ INLINE Floats widen_f16(Words x) {
 #endif
 }
 
-INLINE f32 sum_of_lanes(Floats x) {
+INLINE Floats round_to_bf16(Floats x) {
+    Words bits = (Words)x;
+    return (Floats)(((bits + 0x7fff + (bits >> 16 & 1)) | (Words)(x != x)) & 0xffff0000);
+}
+
+INLINE Floats round_to_f16(Floats x) {
+#ifdef HALF
+    Words packed;
+    __asm__("vcvtps2ph $0, %1, %" HALF "0" : "=v"(packed) : "v"(x));
+    return widen_f16(packed);
+#else
+    for (int lane = 0; lane < LANES; lane++) x[lane] = f16_to_f32(f32_to_f16(x[lane]));
+    return x;
+#endif
+}
+
+// Each half of the two, added to the other half. Lanes of `x` and of `y` alternate.
+INLINE Floats folded(Floats x, Floats y) {
+    return SHUFFLE(x, y, FIRST_HALVES) + SHUFFLE(x, y, SECOND_HALVES);
+}
+
+// The totals of four vectors.
+INLINE void sum_each(f32 *totals, const Floats *x) {
+    typedef f32 Four __attribute__((vector_size(16), aligned(1)));
+    Floats all = folded(folded(x[0], x[2]), folded(x[1], x[3]));
 #if LANES == 16
-    x += SHUFFLE(x, x, 8, 9, 10, 11, 12, 13, 14, 15, 0, 1, 2, 3, 4, 5, 6, 7);
+    all += SHUFFLE(all, all, 8, 9, 10, 11, 12, 13, 14, 15, 0, 1, 2, 3, 4, 5, 6, 7);
 #endif
-    typedef f32 Four __attribute__((vector_size(16)));
-    union { Floats whole; Four parts[LANES / 4]; } split = {x};
-    Four four = split.parts[0];
-#if LANES > 4
-    four += split.parts[1];
+    union { Floats whole; Four parts[LANES / 4]; } split = {all};
+    *(Four *)totals = LANES == 4 ? split.parts[0] : split.parts[0] + split.parts[LANES > 4];
+}
+
+// The entries of `table` that the low bits of `places` choose.
+INLINE Floats look_up(Floats table, Words places) {
+    Floats chosen = {0};
+#ifdef HALF
+    __asm__("vpermps %2, %1, %0" : "=v"(chosen) : "v"(places), "v"(table));
+#else
+    for (int lane = 0; lane < LANES; lane++) chosen[lane] = table[places[lane] % LANES];
 #endif
-    four += (Four){four[2], four[3], four[2], four[3]};
-    return four[0] + four[1];
+    return chosen;
 }
 
 // Reads LANES rows of `count` floats from `count` vectors, and writes each column as a vector.

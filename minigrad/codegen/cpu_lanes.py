@@ -7,12 +7,13 @@ An expression of the variable `lane` becomes `Floats`, which also hold the value
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from minigrad.codegen.c_printer import c_type
 from minigrad.codegen.cpu_printer import SIMD, CPUPrinter
 from minigrad.dtype import dtypes
-from minigrad.helpers import next_power_of_two
-from minigrad.ir.index import TRUE, Expr, keeps_value, linear, terms_of, variable
+from minigrad.helpers import next_power_of_two, round_up
+from minigrad.ir.index import TRUE, Expr, keeps_value, linear, stride_of, terms_of, variable
 from minigrad.ir.node import toposort
 from minigrad.ir.ops import Op
 from minigrad.ir.scalar import convert
@@ -20,6 +21,8 @@ from minigrad.ir.scalar import convert
 _ON_FLOATS = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/"}
 _ON_WORDS = {Op.AND: "&", Op.OR: "|", Op.XOR: "^", Op.SHL: "<<", Op.SHR: ">>"}
 _FRACTION_BITS = 23
+_AHEAD = 4096  # bytes
+ROWS = 4  # summed at once by `sum_each`: one row's chain of additions would leave the core waiting
 
 
 def _kind(expr: Expr) -> str:
@@ -30,15 +33,32 @@ def _listed(values: Sequence[int]) -> str:
     return ", ".join(map(str, values))
 
 
-def _bit_field(expr: Expr) -> tuple[Expr, int, int] | None:
-    """The word, shift and mask of `float(word >> shift & mask)`, where both are constant."""
-    if expr.op is not Op.CAST or (field := expr.sources[0]).op is not Op.AND:
+class _Code(NamedTuple):
+    """`float(word >> shift & mask) - zero`"""
+
+    word: Expr
+    shift: Expr
+    mask: int
+    zero: int
+
+
+def _code(expr: Expr) -> _Code | None:
+    zero = 0
+    if (
+        expr.op is Op.SUB
+        and expr.sources[1].op is Op.CONSTANT
+        and expr.sources[1].arg in range(256)
+    ):
+        expr, zero = expr.sources[0], int(expr.sources[1].arg)
+    if expr.op is not Op.CAST or expr.dtype is not dtypes.float32:
         return None
-    (word, mask), shift = field.sources, 0
-    if word.op is Op.SHR and word.sources[1].op is Op.CONSTANT:
-        word, shift = word.sources[0], word.sources[1].arg
-    fits = mask.op is Op.CONSTANT and 0 <= mask.arg << shift % 16 < 1 << _FRACTION_BITS
-    return (word, shift, mask.arg) if fits and word.dtype is dtypes.uint32 and shift < 32 else None
+    if expr.sources[0].op is not Op.AND or expr.sources[0].dtype is not dtypes.uint32:
+        return None
+    shifted, mask = expr.sources[0].sources
+    if shifted.op is not Op.SHR or mask.op is not Op.CONSTANT or mask.arg > 255:
+        return None
+    word, shift = shifted.sources
+    return _Code(word, shift, mask.arg, zero) if shift.high < 32 else None
 
 
 class Lanes:
@@ -81,12 +101,14 @@ class Lanes:
             return sources
         if "lane" not in expr.names or expr.dtype.is_int and self.table(expr):
             return ()
+        if code := _code(expr):
+            return code.word, code.shift
         if any(each.dtype.itemsize > 4 or each.dtype is dtypes.bool for each in sources):
             return None
         if op is Op.CAST and expr.dtype is dtypes.float32:
             direct = keeps_value(sources[0], dtypes.int32)
         elif op is Op.CAST:
-            direct = keeps_value(sources[0], expr.dtype)
+            direct = expr.dtype.is_half or keeps_value(sources[0], expr.dtype)
         elif op is Op.BITCAST:
             direct = expr.dtype.itemsize == 4
         elif op in (Op.SHL, Op.SHR):
@@ -99,6 +121,20 @@ class Lanes:
         """Whether none of the loads under `expr` needs an access for each lane."""
         loads = (each for each in toposort([expr]) if each.op is Op.LOAD and "lane" in each.names)
         return all(map(self.nearby, loads))
+
+    def prefetch(self, values: Sequence[Expr], row: Expr, columns: int) -> None:
+        """Asks for what follows `values`, which are neighbours in a row of a streamed matrix."""
+        streams: dict[int, tuple[Expr, int]] = {}
+        for load in toposort(values):
+            if load.op is Op.LOAD and (found := self.nearby(load)):
+                streams.setdefault(load.arg, (found[0], load.dtype.itemsize))
+        for place, (start, itemsize) in streams.items():
+            row_bytes = min(stride_of(start, row) or 0, columns) * itemsize
+            if 8 * row_bytes >= columns:  # a table of scales is too slow a stream to need it
+                ahead = _AHEAD if row_bytes > _AHEAD else round_up(_AHEAD, ROWS * row_bytes)
+                address = f"(char *)({self.out.parameters[place]} + {self.out(start)})"
+                for offset in range(0, row_bytes * len(values) * self.count // columns, 64):
+                    self.out.line(f"__builtin_prefetch({address} + {ahead + offset});")
 
     def known(self, expr: Expr) -> str | None:
         key = (self, expr)
@@ -137,6 +173,17 @@ class Lanes:
         self.out.line(f"{_kind(load)} {(name := self.out.fresh('lanes'))} = {text};")
         return f"SHUFFLE({name}, {name}, {_listed(offsets)})"
 
+    def _decoded(self, word: Expr, shift: Expr, mask: int, zero: int) -> str:
+        if mask < self.count >= 8:
+            table = _listed([(lane & mask) - zero for lane in range(self.count)])
+            return f"look_up((Floats){{{table}}}, {self(word)} >> {self(shift)})"
+        # A code under the right exponent is a float already, with no conversion and few shifts.
+        place = shift.arg % 16 if shift.op is Op.CONSTANT else 0
+        place = place if mask << place < 1 << _FRACTION_BITS else 0
+        moved, power = f"{self(word)} >> ({self(shift)} - {place})", _FRACTION_BITS - place
+        bits = f"({moved} & {hex(mask << place)}) | {hex(127 + power << _FRACTION_BITS)}"
+        return f"(Floats)({bits}) - {2**power + zero}.0f"
+
     def _formula(self, expr: Expr) -> str:
         op, sources = expr.op, expr.sources
         if not self._operands(expr):
@@ -145,16 +192,11 @@ class Lanes:
             if "lane" in expr.names:
                 return f"(Words)(Ints){{{_listed(self.table(expr) or ())}}}"
             return f"{self._scalar(expr)} - ({_kind(expr)}){{0}}"  # adding would lose a zero's sign
-        centered = op is Op.SUB and sources[1].op is Op.CONSTANT and sources[1].arg in range(256)
-        if field := _bit_field(sources[0] if centered else expr):
-            # A code under the right exponent is a float already, with no shift and no conversion.
-            word, shift, mask = field
-            text, shift = self(word) + " >> 16" * (shift >= 16), shift % 16
-            power = _FRACTION_BITS - shift
-            excess = 2**power + int(sources[1].arg if centered else 0)
-            bits = f"(({text}) & {hex(mask << shift)}) | {hex(127 + power << _FRACTION_BITS)}"
-            return f"(Floats)({bits}) - {excess}.0f"
+        if code := _code(expr):
+            return self._decoded(*code)
         values = [self(source) for source in sources]
+        if op is Op.CAST and expr.dtype.is_half:
+            return f"round_to_{c_type(expr.dtype)}({values[0]})"
         if op is Op.CAST and _kind(expr) != _kind(sources[0]):
             return f"__builtin_convertvector((Ints){values[0]}, Floats)"
         if op is Op.CAST or op is Op.BITCAST:

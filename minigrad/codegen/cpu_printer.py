@@ -30,7 +30,7 @@ class CPUPrinter(CPrinter):
         return "i64" if expr.op in (Op.LINEAR, Op.DIGIT) else super().local_type(expr)
 
     def scratch(self, name: str, dtype: DType, size: int, first: str = "0") -> int:
-        """Declares an array in the thread's own memory, indexed from `first`, as a new parameter."""
+        """Adds a parameter: an array in the thread's own memory, indexed from `first`."""
         kind = c_type(dtype)
         self.line(f"{kind} *{name} = ({kind} *)(scratch + {self.scratch_bytes}) - {first};")
         self.scratch_bytes += round_up(size * dtype.itemsize, ALIGNMENT)
@@ -46,7 +46,7 @@ class CPUPrinter(CPrinter):
             yield
 
     def unrolled(self, name: str, count: int) -> contextlib.AbstractContextManager[None]:
-        header = f"#pragma GCC unroll 16\nfor (i64 {name} = 0; {name} < {count}; {name}++)"
+        header = f"#pragma GCC unroll 32\nfor (i64 {name} = 0; {name} < {count}; {name}++)"
         return self.block(header, name)
 
     def reduce_row(self, totals: Sequence[Result], columns: int) -> None:

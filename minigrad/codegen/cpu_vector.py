@@ -13,7 +13,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from minigrad.codegen.cpu_lanes import Lanes
+from minigrad.codegen.cpu_lanes import ROWS, Lanes
 from minigrad.codegen.cpu_printer import CPUPrinter
 from minigrad.codegen.program import Program, Target
 from minigrad.codegen.work import Result, Scattered
@@ -29,8 +29,6 @@ from minigrad.schedule.kernel import Kernel
 _ITEM_SIZE = 1 << 19  # elements
 _SMALLEST_SHARE = 1 << 15  # less work than this is done before another thread could start
 _LONGEST_RUN = 1024
-_SUMS = 4  # independent running sums, to hide an addition's latency
-_AHEAD = 2048  # bytes
 
 
 class _Span(NamedTuple):
@@ -58,7 +56,7 @@ class _Vector:
 
         words = [node.size for node in kernel.inputs if node.dtype is dtypes.uint32]
         depth = min(2 ** round(math.log2(max(kernel.size / max(words), 1))), 32) if words else 1
-        self.spans, self.covered, vectors = [], 0, max(depth, _SUMS)
+        self.spans, self.covered, vectors = [], 0, max(depth, 2)
         while vectors:
             if steps := (self.columns - self.covered) // (vectors * self.lanes.count):
                 self.spans.append(_Span(self.covered, steps, vectors, min(depth, vectors)))
@@ -108,65 +106,48 @@ class _Vector:
                     arrays = f"{name}_dealt + at, {count}, {name}_wide + at, {count}"
                     out.line(f"transpose({arrays}, {depth});")
 
-    def add_step(self, terms: list[Expr], sums: list[str]) -> None:
+    def add_step(self, terms: list[Expr]) -> None:
+        """Adds to a row's sum. A factor that all the terms share is applied once."""
         factors = list(map(_factors, terms))
-        shared = [f for f in factors[0] if all(own.count(f) == 1 for own in factors)]
-        shared = shared if len(terms) > 2 and all(len(own) > len(shared) for own in factors) else []
-        parts = [self.out.fresh("part") for _ in sums[:2]] if shared else sums
-        self.out.line(*(f"Floats {part};" for part in parts if shared))
-        for i, own in enumerate(factors):
-            rest = [factor for factor in own if factor not in shared]
-            term = self.lanes(functools.reduce(functools.partial(scalar.apply, Op.MUL), rest))
-            self.out.line(f"{parts[i % len(parts)]} {'=' if shared and i < 2 else '+='} {term};")
+        shared = [f for f in factors[0] if all(own.count(f) == 1 < len(own) for own in factors)]
+        shared = shared if all(len(own) > len(shared) for own in factors) else []
+        multiply = functools.partial(scalar.apply, Op.MUL)
+        rests = [functools.reduce(multiply, (f for f in own if f not in shared)) for own in factors]
+        products = list(map(self.lanes, rests))
         if shared:
-            self.out.line(
-                f"{sums[0]} += ({' + '.join(parts)}) * {' * '.join(map(self.lanes, shared))};"
-            )
+            halves = [" + ".join(products[i::2]) for i in range(min(len(products), 2))]
+            products = [f"(({') + ('.join(halves)})) * {' * '.join(map(self.lanes, shared))}"]
+        self.out.line(*(f"sums[r] += {product};" for product in products))
 
-    def prefetch(self, terms: list[Expr], span: _Span) -> None:
-        """Arithmetic fills the processor's window, so it would not ask for the matrix in time."""
-        streams: dict[int, Expr] = {}
-        for load in toposort(terms):
-            if load.op is Op.LOAD and "row" in load.names and (near := self.lanes.nearby(load)):
-                streams.setdefault(load.arg, near[0])
-        for place, start in streams.items():
-            if place < len(self.kernel.parameters) and _AHEAD:
-                share = self.kernel.parameters[place].nbytes / self.kernel.size
-                nbytes = int(share * span.vectors * self.lanes.count)
-                address = f"(char *)({self.out.parameters[place]} + {self.out(start)})"
-                for offset in range(0, nbytes if nbytes >= 16 else 0, 64):
-                    self.out.line(f"__builtin_prefetch({address} + {_AHEAD + offset});")
-
-    def add_row(self, stage: Node, name: str) -> None:
+    def add_rows(self, stage: Node, name: str) -> None:
         out, lowering = self.out, self.lowering()
 
         def term(column: Expr) -> Expr:
             return lowering.at(stage.sources[0], self.row * self.columns + column)
 
-        sums = [out.fresh("sum") for _ in range(_SUMS)]
-        # Adding to a negative zero changes nothing, so an unused sum costs nothing.
-        out.line(*(f"Floats {each} = -(Floats){{0}};" for each in sums))
-        for span in self.spans:
-            with out.loop("step", 0, span.steps):
-                for dealt, columns in (places := self.places(span)):
-                    for place, node in self.dealt:
-                        text = f"*(Floats *)({out.parameters[place]}_dealt + {out(dealt)})"
-                        self.lanes.assume(
-                            scalar.load(place, node.dtype, columns, TRUE), f"({text})"
-                        )
-                terms = [term(columns) for _, columns in places]
-                self.prefetch(terms, span)
-                self.add_step(terms, sums)
-        out.line(f"{name}[row] = sum_of_lanes({' + '.join(sums)}) + 0.0f;")
+        row = "first + r < bottom ? first + r : bottom - 1" if self.rows % ROWS else "first + r"
+        with out.loop("first", "top", "bottom", ROWS):
+            out.line(f"Floats sums[{ROWS}] = {{{{0}}}};")
+            for span in self.spans:
+                with out.loop("step", 0, span.steps), out.unrolled("r", ROWS):
+                    out.define("row", f"i64 row = {row};")
+                    for dealt, columns in (places := self.places(span)):
+                        for place, node in self.dealt:
+                            text = f"(*(Floats *)({out.parameters[place]}_dealt + {out(dealt)}))"
+                            self.lanes.assume(scalar.load(place, node.dtype, columns, TRUE), text)
+                    terms = [term(columns) for _, columns in places]
+                    self.lanes.prefetch(terms, self.row, self.columns)
+                    self.add_step(terms)
+            out.line(f"sum_each({name} + first, sums);")
         if self.covered < self.columns:
-            with out.loop("column", self.covered, self.columns):
+            with out.loop("row", "top", "bottom"), out.loop("column", self.covered, self.columns):
                 out.line(f"{name}[row] += {out(term(self.column))};")
 
     def rows_in_item(self, target: Target) -> int:
         kernel = self.kernel
         # Scatters that combine may hit one element twice, so they get a single thread.
         if any(stage.arg for stage in kernel.stages_of(Op.SCATTER)):
-            return self.rows
+            return round_up(self.rows, ROWS)
         size = kernel.size * len(kernel.stages_of(Op.REDUCE))
         threads = min(target.processors, ceil_div(size, _SMALLEST_SHARE))
         items = round_up(max(ceil_div(size, _ITEM_SIZE), self.rows // _LONGEST_RUN), threads)
@@ -180,10 +161,10 @@ class _Vector:
             out.line(f"i64 bottom = top + {run} < {self.rows} ? top + {run} : {self.rows};")
             for stage in (stage for stage in kernel.stages if stage.op is not Op.SCATTER):
                 place = out.scratch(name := out.fresh("stage"), stage.dtype, run, "top")
-                with out.loop("row", "top", "bottom", simd=stage.op is not Op.REDUCE):
-                    if stage.op is Op.REDUCE:
-                        self.add_row(stage, name)
-                    else:
+                if stage.op is Op.REDUCE:
+                    self.add_rows(stage, name)
+                else:
+                    with out.loop("row", "top", "bottom", simd=True):
                         out.line(f"{name}[row] = {out(self.lowering().at(stage, self.row))};")
                 self.stored[stage] = place
             # Results are stored last, as one may replace an input.
