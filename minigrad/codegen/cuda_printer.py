@@ -25,7 +25,7 @@ def _and_or(expr: Expr) -> tuple[Expr, ...] | None:
 
 
 class CUDAPrinter(CPrinter):
-    """A thread works on `width` neighbouring elements at a time, numbered by the variable `lane`."""
+    """A thread takes `width` neighbouring elements at a time, numbered by the variable `lane`."""
 
     def __init__(self, kernel: Kernel, width: int = 1) -> None:
         super().__init__(parameter_names(kernel))
@@ -57,7 +57,7 @@ class CUDAPrinter(CPrinter):
         ):
             mask = TRUE
         start = self.pack_start(index, mask, load.dtype)
-        return start and (start, mask)
+        return None if start is None else (start, mask)
 
     def formula(self, expr: Expr) -> str:
         if operands := _and_or(expr):

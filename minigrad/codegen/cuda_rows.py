@@ -27,6 +27,7 @@ from minigrad.ir.ops import Op
 from minigrad.schedule.kernel import Kernel
 
 _WARP = 32
+_MOST_STEPS = 8
 
 
 class Layout(NamedTuple):
@@ -63,11 +64,15 @@ def choose_layout(kernel: Kernel, rows: int, columns: int, target: Target) -> La
         # Fewer threads to a row spend less on reducing, if there are rows enough to fill the GPU.
         plenty = rows >= 8 * target.processors and len(kernel.parameters) * width <= 128
         per_thread = 1 if rows < target.processors or len(chunks) > 3 else 4 if plenty else 2
-        across = next_power_of_two(ceil_div(packs, per_thread * max(4 // width, 1)))
+        across = next_power_of_two(
+            ceil_div(packs, min(per_thread * max(4 // width, 1), _MOST_STEPS))
+        )
         across = min(max(across, min(next_power_of_two(packs), 8)), 512 if chunks else 1024)
         across = min(across, 256) if plenty and packs > 1024 and not chunks else across
         down = min(max(128 // across, 2 if chunks and across < 512 else 1), next_power_of_two(run))
-        return Layout(width, across, max(down, _WARP // across), min(ceil_div(packs, across), 8))
+        return Layout(
+            width, across, max(down, _WARP // across), min(ceil_div(packs, across), _MOST_STEPS)
+        )
     if rows > 1 and not chunks:  # a square of elements, so that both orders use whole cache lines
         return Layout(width, 8, 32, 1)
     if chunks:
@@ -132,7 +137,7 @@ class _Rows:
             f"if (turn * {self.layout.down} + {rows} < {self.run} && row + {rows} < {self.rows})"
         ):
             for load in (expr for expr in toposort(values) if expr.op is Op.LOAD):
-                start = out.pack_start(*load.sources, load.dtype)
+                start = out.pack_start(load.sources[0], load.sources[1], load.dtype)
                 stride = stride_of(start, self.row) if start and load.sources[1] is TRUE else 0
                 if start and stride and start.names <= out.scopes[-1].names:
                     out.line(
@@ -159,7 +164,7 @@ class _Rows:
         out.shuffle(totals, min(self.layout.across, _WARP))
         if warps <= 1:
             return
-        # A row's loop may come round while slower warps still read, so turns alternate buffers.
+        # The loop over rows may come round while slower warps still read, so turns alternate buffers.
         slots = "[turn & 1][y]"
         for stage, _, name in totals:
             out.line(f"__shared__ {c_type(stage.dtype)} {name}_of[2][{self.layout.down}][{warps}];")
@@ -233,21 +238,16 @@ class _Rows:
         for stage, _, name in self.work.chunks:
             pack = out.pack(stage.dtype)
             for step in range(steps):
-                own = f"{name}_sum[{step}]"
+                own, slot = f"{name}_sum[{step}]", f"*({pack} *)(exchange + threadIdx.x"
                 with out.block(f"for (int half = {down // 2}; half; half /= 2)"):
-                    out.line(
-                        f"if (y >= half && y < 2 * half) *({pack} *)&exchange[threadIdx.x] = {own};"
-                    )
-                    out.line("__syncthreads();")
-                    out.line(f"{pack} other = {own};")
-                    out.line(
-                        f"if (y < half) other = *({pack} *)&exchange[threadIdx.x + half * {across}];"
-                    )
-                    with out.lanes():
-                        operands = (f"{own}.at[lane]", "other.at[lane]")
-                        out.line(
-                            f"if (y < half) {operands[0]} = {out.combined(stage.arg[0], stage.dtype, *operands)};"
-                        )
+                    out.line(f"if (y >= half && y < 2 * half) {slot}) = {own};", "__syncthreads();")
+                    with out.block("if (y < half)"):
+                        out.line(f"{pack} other = {slot} + half * {across});")
+                        with out.lanes():
+                            pair = (f"{own}.at[lane]", "other.at[lane]")
+                            out.line(
+                                f"{pair[0]} = {out.combined(stage.arg[0], stage.dtype, *pair)};"
+                            )
                 place = f"(first_row / {self.run}) * {self.columns} + place{step} * {width}"
                 out.line(f"if (y == 0 && inside{step}) *({pack} *)({name} + {place}) = {own};")
                 out.line("__syncthreads();")

@@ -50,7 +50,7 @@ class Printer(ABC):
 
     @contextlib.contextmanager
     def block(self, header: str, *names: str) -> Iterator[None]:
-        """A loop or a branch. Its text is added when it ends, after whatever was hoisted from it."""
+        """A loop or a branch. Its text is added at its end, after whatever was hoisted from it."""
         self.scopes.append(Scope(self.scopes[-1].names.union(names)))
         yield
         body = [f"    {line}" for line in self.scopes.pop().lines]

@@ -137,7 +137,8 @@ class _Attention:
         """Visits only the tiles that the mask's linear conditions leave open."""
         out, size, step = self.out, self.blocking.held, self.blocking.step
         top = variable("top", self.blocks * size)
-        start, end, limit = "0", str(self.looped), self.looped
+        start, end = "0", str(self.looped)
+        limit: int | str = self.looped
         for condition in scalar.conjuncts(self.allowed):
             if condition.op is not Op.LT or not all(map(scalar.is_index, condition.sources)):
                 continue

@@ -69,7 +69,8 @@ class _Dot:
     def __init__(self, kernel: Kernel, target: Target, copies: int) -> None:
         self.kernel, self.target, self.out = kernel, target, TritonPrinter(kernel, target)
         (self.dot,) = kernel.stages_of(Op.MATMUL)
-        self.shape = (*self.dot.shape, self.dot.sources[0].shape[2])
+        batches, rows, columns = self.dot.shape
+        self.shape = (batches, rows, columns, self.dot.sources[0].shape[2])
         self.style = choose_style(kernel, self.shape, copies, target)
         self.batch = variable("batch", self.shape[0])
 

@@ -33,7 +33,10 @@ _FLOAT_FORMATS = {
     },
 }
 # Left to itself, a cast whose result is used again goes one at a time, at an eighth of the rate.
-_TO_BFLOAT16 = 'tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,f,f", [{}], tl.bfloat16, True, 2)'
+_TO_BFLOAT16 = (
+    'tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,f,f", [{}], '
+    "tl.bfloat16, True, 2)"
+)
 _HEADER = """import triton
 import triton.language as tl
 from triton.language.extra import cuda, libdevice

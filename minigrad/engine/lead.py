@@ -55,7 +55,7 @@ class Lead:
     ) -> None:
         """`arguments` has, by slot, the path to each tensor argument and its captured buffer."""
         used = {slot for step in steps for slot in step.slots}
-        self.launches = [(Device[step.device].launch, step.program, step.slots) for step in steps]
+        self.launches = [(Device[s.device].launch, s.program, s.slots) for s in steps if s.program]
         self.addresses = {slot: addresses[slot] for slot in used}
         self.arguments = [
             (slot, path, buffer.backend, buffer.nbytes)

@@ -15,6 +15,7 @@ from minigrad.ir.ops import Op
 from minigrad.schedule.forms import CHUNK_ROWS
 from minigrad.schedule.groups import FINAL, UNFUSED, Access, Group, Grouping
 from minigrad.schedule.kernel import Kernel, loop_size
+from minigrad.schedule.reasons import why_stored
 from minigrad.schedule.storage import Storage
 from minigrad.schedule.target import Target
 from minigrad.schedule.vectors import is_matrix_vector, vector_kernels
@@ -25,7 +26,8 @@ _WIDEST_ROW_WITH_CHUNKS = 4096  # column sums are kept in registers
 _MOST_EPILOGUE_STREAMS = 5  # tiles loaded or stored: more would not fit in registers
 _MOST_EPILOGUE_COST = 96
 _MOST_MATRICES = 3
-_TINY = 4096  # elements: such a kernel costs its launch and nothing else
+_TINY = 1 << 18  # elements: such a kernel costs its launch and little else
+CHUNKS = False
 
 
 def _same_loop(large: Group, small: Group) -> bool:
@@ -37,18 +39,21 @@ def _same_loop(large: Group, small: Group) -> bool:
 
 
 class _Fuser(Grouping):
-    def allowed(self, large: Group, small: Group) -> bool:
+    def obstacle(self, large: Group, small: Group) -> str | None:
+        """Why the two cannot be one kernel, in the words that the profiler shows."""
         ops, columns = large.ops | small.ops, large.columns or small.columns or 0
-        if not _same_loop(large, small) or ops & UNFUSED or large.nodes + small.nodes > _MOST_NODES:
-            return False
+        if not _same_loop(large, small) or ops & UNFUSED:
+            return "read by a kernel that loops over another shape"
+        if large.nodes + small.nodes > _MOST_NODES:
+            return "one kernel would be too long"
         members = {*large.stages, *small.stages}
         runs = {stage.arg[1] for stage in members if stage.op is Op.CHUNK}
         if large.stages[0].device != small.stages[0].device or len(runs) > 1:
-            return False
+            return "read by a kernel that sums other runs of rows"
         if runs and not ops.isdisjoint({Op.REDUCE, Op.MATMUL}) and runs != {CHUNK_ROWS}:
-            return False
+            return "read by a kernel that sums other runs of rows"
         if runs and Op.REDUCE in ops and columns > _WIDEST_ROW_WITH_CHUNKS:
-            return False
+            return "rows too wide to sum both ways in one kernel"
         buffers = {stage for stage in members if self.is_stored(stage, members)}
         for stage in members:
             for source, access in self.reads[stage].items():
@@ -56,10 +61,11 @@ class _Fuser(Grouping):
                 if source not in members:
                     buffers.add(source)
                 elif source.op in FINAL or not (access is Access.SAME or by_row):
-                    return False
+                    return "its reader also needs another result of this kernel in full"
         if Op.MATMUL in ops:
-            return large.cost + small.cost <= _MOST_EPILOGUE_COST and self.fits(members, buffers)
-        return len(buffers) <= _MOST_BUFFERS
+            fits = large.cost + small.cost <= _MOST_EPILOGUE_COST and self.fits(members, buffers)
+            return None if fits else "its reader does not fit in a dot's epilogue"
+        return None if len(buffers) <= _MOST_BUFFERS else "one kernel would take too many buffers"
 
     def fits(self, members: set[Node], buffers: set[Node]) -> bool:
         """Whether `members` make one dot and an epilogue."""
@@ -67,7 +73,7 @@ class _Fuser(Grouping):
         for stage in members - {dot}:
             if stage.op in (Op.MATMUL, Op.REDUCE, Op.SCATTER) or stage in self.victims:
                 return False
-            if stage.op is Op.CHUNK and (dot.shape[0] > 1 or stage.arg[0] is not Op.ADD):
+            if stage.op is Op.CHUNK and (not CHUNKS or dot.shape[0] > 1 or stage.arg[0] is not Op.ADD):
                 return False
         streams = [n for n in buffers if n.size >= dot.size and n not in self.reads[dot]]
         moved = sum(node.dtype.itemsize for node in streams)
@@ -75,7 +81,7 @@ class _Fuser(Grouping):
 
     def merge(self, first: Node, second: Node) -> None:
         large, small = sorted((self.group[first], self.group[second]), key=lambda g: -g.size)
-        if large is not small and self.allowed(large, small) and not self.separated(large, small):
+        if not (large is small or self.obstacle(large, small) or self.separated(large, small)):
             self.absorb(large, small)
 
     def merge_edges(self, dots: bool) -> None:
@@ -140,4 +146,6 @@ def fuse(stages: list[Node], storage: Storage, target_of: Callable[[str], Target
         fuser.merge_siblings()
     special = vector_kernels(fuser, target_of) if FUSE else {}
     kernels = [special[g] if g in special else fuser.kernel(g) for g in fuser.groups()]
+    for kernel in filter(None, kernels) if Node.labeller else ():
+        kernel.reasons = {node: why_stored(fuser, fuser.obstacle, node) for node in kernel.outputs}
     return [kernel for kernel in kernels if kernel is not None]

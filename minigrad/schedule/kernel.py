@@ -25,7 +25,7 @@ def loop_size(stage: Node) -> int:
 
 
 def body_of(members: Sequence[Node], stages: Collection[Node]) -> tuple[list[Node], list[Node]]:
-    """The nodes that computing `members` takes, sources first, and those of them that are loaded."""
+    """The nodes that computing `members` takes, sources first, and those that are loaded."""
     own = set(members)
 
     def is_loaded(node: Node) -> bool:

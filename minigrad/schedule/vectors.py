@@ -78,7 +78,7 @@ def _pair_distance(grouping: Grouping, group: Group, child: Group, fixed: int | 
 
 
 def _is_prologue(grouping: Grouping, group: Group, products: dict[Group, int | None]) -> bool:
-    """Whether `group` only makes the vector of some products, each of which could make it itself."""
+    """Whether `group` only makes the vector of some products, which could each make it."""
     members = set(group.stages)
     if group.ops & (UNFUSED | FINAL | {Op.MATMUL}) or group.columns not in (None, group.size):
         return False
