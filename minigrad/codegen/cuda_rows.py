@@ -101,6 +101,7 @@ class _Rows:
         self.work = self.works[0]
         self.span = layout.across * layout.steps
         self.loops = bool(self.work.reductions) and self.span < self.packs
+        assert not (self.loops and self.work.chunks), "column sums need the row in registers"
         self.tiles = 1 if self.work.reductions else ceil_div(self.packs, self.span)
         self.run = self.work.chunks[0].stage.arg[1] if self.work.chunks else layout.down
         self.integer = "i32" if kernel.size < 1 << 30 else "i64"
