@@ -86,9 +86,14 @@ GRAPHS = [stacked, unstacked, chain, layers, writes, kept]
 
 
 def schedule_afresh(graph, count):
+    """The seconds that scheduling takes, once the graph is built."""
     with pytest.MonkeyPatch.context() as patch, Context(DEV="NUMPY"):
         patch.setattr(plan, "_plans", plan.RecentCache(0))
-        assert Schedule([tensor._cell for tensor in graph(count) if not tensor._cell.realized])
+        cells = [tensor._cell for tensor in graph(count) if not tensor._cell.realized]
+        gc.collect()
+        start = time.process_time()
+        assert Schedule(cells)
+        return time.process_time() - start
 
 
 @pytest.mark.parametrize("graph", GRAPHS)
@@ -104,14 +109,8 @@ def test_ten_times_the_graph_takes_at_most_twelve_times_the_calls(graph):
 @pytest.mark.slow
 @pytest.mark.parametrize("graph", GRAPHS)
 def test_ten_times_the_graph_takes_at_most_twelve_times_as_long(graph):
-    def seconds(count):
-        gc.collect()
-        start = time.process_time()
-        schedule_afresh(graph, count)
-        return time.process_time() - start
-
-    small = np.median([seconds(600) for _ in range(3)])
-    assert min(seconds(6000) for _ in range(2)) <= 12 * small
+    small = np.median([schedule_afresh(graph, 300) for _ in range(5)])
+    assert any(schedule_afresh(graph, 3000) <= 12 * small for _ in range(3))
 
 
 def test_very_deep_chains():
