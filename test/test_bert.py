@@ -156,6 +156,15 @@ def test_pickled_shards_and_a_named_file(folder, original):
     assert_same(bert.BertForPretraining.from_pretrained(folder), original[1])
 
 
+def test_a_memory_limit_spills_the_later_layers(folder):
+    whole = bert.Bert.from_pretrained(folder, device="NUMPY")
+    first = nn.state.get_parameters([whole.embeddings, whole.encoder.layer[0]])
+    limit = sum(weight.nbytes() for weight in first)
+    model = bert.Bert.from_pretrained(folder, max_memory={"NUMPY:1": limit, "NUMPY": "1GB"})
+    assert [x.output.dense.weight.device for x in model.encoder.layer[:2]] == ["NUMPY:1", "NUMPY"]
+    assert model([[1, 2, 3]]).tolist() == whole([[1, 2, 3]]).tolist()
+
+
 def test_half_precision_and_device_map(folder, original):
     places = {"": Device.DEFAULT, "bert.encoder.layer.1": "NUMPY", "cls": "NUMPY"}
     model = bert.BertForPretraining.from_pretrained(folder, dtype="float16", device_map=places)

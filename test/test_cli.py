@@ -17,9 +17,11 @@ from support.llama import (
     save_as_meta,
     train_sentencepiece,
 )
+from support.ranks import mpiexec
 
 from extra.cli import main
 from extra.tokenizer import Tokenizer
+from minigrad import Context
 
 ROOT = Path(__file__).parent.parent
 TEMPLATE = "{% for m in messages %}{{ bos_token + m.content }}{% endfor %} then"
@@ -65,6 +67,17 @@ def test_generate(run, folder, reference):
     assert run(*command, "--raw")[1] == reply(folder, reference, "the fox", continues=True) + "\n"
     first, again, other = (run(*command, "--temperature", 2, "--seed", n) for n in (1, 1, 2))
     assert first == again != other
+
+
+def test_generate_over_two_devices_and_two_ranks(run, folder):
+    words = "generate", folder, "the quick", "--raw", "--max-new-tokens", 3
+    with Context(DEV="NUMPY"):
+        expected = run(*words)
+        assert run(*words, "--max-memory", "NUMPY:1=100KB,NUMPY=1GB") == expected
+    assert (
+        mpiexec(2, "-m", "extra.cli", *words, "--tensor-parallel", DEV="NUMPY").stdout
+        == expected[1]
+    )
 
 
 def test_generate_from_metas_layout(run, tmp_path, folder, reference):

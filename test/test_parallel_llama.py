@@ -145,6 +145,14 @@ def test_cutting_a_quantized_matrix_keeps_its_values(config):
         np.testing.assert_array_equal(columns.numpy(), whole.numpy()[:, 48:])
 
 
+def test_groups_that_cross_rows_are_cut_only_between_them():
+    weights = np.random.default_rng(0).normal(size=(8, 24)).astype(np.float32)
+    whole = HqqConfig(group_size=16, axis=1).quantize(Tensor(weights, "NUMPY")).realize()
+    np.testing.assert_array_equal(cut_packed(whole, 0, range(4, 8), 2).numpy(), whole.numpy()[4:])
+    with pytest.raises(ValueError, match="flat groups of size 16 do not divide into 2"):
+        cut_packed(whole, 1, range(12), 2)
+
+
 def devices(model):
     modules = [
         model.model.embed_tokens,
@@ -200,6 +208,25 @@ def test_gradients_cross_devices():
     x = Tensor([1.0, 2.0], "CPU", requires_grad=True)
     (x.to("CPU:1").square().to("NUMPY") * 3).sum().backward()
     assert (x.grad.device, x.grad.tolist()) == ("CPU", [6, 12])
+
+
+def rank_runs_a_trained_model(folder):
+    group, prompt = distributed.init(), [[504, 3575, 282, 4649, 314]]
+    shard = load(folder, group=group)
+    ours = shard.generate(prompt, 4, output_scores=True)
+    if group.rank == 0:
+        whole = load(folder)
+        theirs = whole.generate(prompt, 4, output_scores=True)
+        assert ours.sequences.tolist() == theirs.sequences.tolist()
+        assert 3 * matrix_bytes(shard) == matrix_bytes(whole)
+        for pair in zip(ours.scores, theirs.scores, strict=True):
+            close(*pair)
+
+
+def test_a_trained_model_on_three_ranks():
+    from support.llama import need_download
+
+    on_ranks(3, rank_runs_a_trained_model, need_download(SMOL), DEV="CPU")
 
 
 @pytest.mark.slow

@@ -163,6 +163,20 @@ def check_pycuda():
         backend.launch(dataclasses.replace(PLAIN, grid=(1, 70000, 1)), [0, 0])
 
 
+def check_gpuarray():
+    sys.setdlopenflags(os.RTLD_LAZY)
+    import pycuda.autoprimaryctx  # noqa: F401
+    from pycuda.gpuarray import GPUArray, to_gpu
+
+    theirs = to_gpu(np.zeros(3, np.float32))
+    borrowed, ours = Tensor.from_cuda_array(theirs), Tensor(np.zeros(3, np.float32))
+    about = ours.__cuda_array_interface__
+    lent = GPUArray(about["shape"], about["typestr"], gpudata=about["data"][0], base=ours)
+    theirs.set(np.float32([1, 2, 3]))
+    lent.set(theirs.get() * 2)
+    assert (borrowed.tolist(), ours.tolist()) == ([1, 2, 3], [2, 4, 6])
+
+
 def test_nccl_calls_are_recorded_in_the_graph(with_driver):
     pytest.importorskip("mpi4py")
     assert with_driver(f"import {__name__} as t; t.check_nccl()").stderr == ""
@@ -174,7 +188,7 @@ def test_sharing_orders_the_streams(with_driver):
 
 def test_pycuda_as_the_driver(with_driver):
     pytest.importorskip("pycuda")
-    script = f"import {__name__} as t; t.check_pycuda()"
+    script = f"import {__name__} as t; t.check_pycuda(); t.check_gpuarray()"
     assert with_driver(script, CUDA_DRIVER="pycuda").stderr == ""
 
 

@@ -44,7 +44,7 @@ class _Assembled(LazyArray):
     def __getitem__(self, index: Any) -> LazyArray:
         *others, run = index if isinstance(index, tuple) and index else (index,)
         if all(isinstance(x, slice) for x in (*others, run)) and others in ([], [slice(None)]):
-            kept = range(self.shape[len(others)])[run]
+            kept = range(*run.indices(self.shape[len(others)]))
             if kept and kept.step == 1 and (part := self.cut(len(others), kept)):
                 return part
         return super().__getitem__(index)

@@ -33,7 +33,8 @@ def library() -> ctypes.CDLL:
     except OSError as error:
         advice = 'run `pip install ".[nccl]"`, or install nvidia-nccl-cu12 for CUDA 12'
         raise DistributedError(f"NCCL is not available ({error}); {advice}") from None
-    data, queue = [c_void_p, c_void_p, c_size_t, c_int], [c_void_p, c_void_p]
+    data: list[Any] = [c_void_p, c_void_p, c_size_t, c_int]
+    queue = [c_void_p, c_void_p]  # the communicator and the stream
     nccl.ncclAllReduce.argtypes = nccl.ncclBroadcast.argtypes = [*data, c_int, *queue]
     nccl.ncclAllGather.argtypes = [*data, *queue]
     nccl.ncclCommInitRank.argtypes = [c_void_p, c_int, _UniqueId, c_int]

@@ -6,7 +6,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 from minigrad.dtype import DType
 from minigrad.nn.lazy_array import LazyArray
@@ -29,7 +29,8 @@ _BLOCK = re.compile(r"(.*?\.\d+)\.")
 
 def device_named(device: str | int | None) -> str:
     """As in transformers, a number is a GPU."""
-    return Device.canonicalize(f"CUDA:{device}" if isinstance(device, int) else device)
+    numbered = isinstance(device, int) or (isinstance(device, str) and device.isdigit())
+    return Device.canonicalize(f"CUDA:{device}" if numbered else cast(str | None, device))
 
 
 def _bytes(size: str | int) -> int:

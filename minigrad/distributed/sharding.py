@@ -5,7 +5,6 @@ A block's first matrices are cut by outputs and its last by inputs, so one sum f
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -121,6 +120,7 @@ def cut_packed(weight: Tensor, axis: int, kept: range, ranks: int) -> Tensor:
     stored, size = parts["order"].numel() if dtype.act_order else width, dtype.group_size
     rows, columns = (range(height), kept) if axis else (kept, range(stored))
     everything, span = slice(None), slice(kept.start, kept.stop)
+    start, stop = kept.start * width, kept.stop * width  # of a run of rows, flattened
     # A table is cut as a matrix of `count` rows.
     if dtype.grouping == "row" and axis:
         check_groups(size, width, ranks)
@@ -132,14 +132,14 @@ def cut_packed(weight: Tensor, axis: int, kept: range, ranks: int) -> Tensor:
         count, index = height // size, (everything, span)
     elif dtype.grouping == "strided" and not axis and len(kept) * size % height == 0:
         count, index, size = 1, (everything, everything), len(kept) * size // height
-    elif dtype.grouping == "flat" and not axis and math.gcd(*_ends(kept)) * width % size == 0:
-        count, index = 1, (everything, slice(*(end * width // size for end in _ends(kept))))
+    elif dtype.grouping == "flat" and not axis and not (start % size or stop % size):
+        count, index = 1, (everything, slice(start // size, stop // size))
     else:
         raise ValueError(f"its {dtype.grouping} groups of size {size} do not divide into {ranks}")
 
     result = _codes(parts, dtype.bits, rows, columns)
     nodes = {name: part.node for name, part in parts.items()}
-    for name in parts.keys() & {"scales", "zeros", "offsets"}:
+    for name in sorted(parts.keys() & {"scales", "zeros", "offsets"}):
         table = parts[name]
         if parts.keys() & {f"{name}_step", f"{name}_base"}:  # its runs do not follow the cut
             table = Tensor._computed(packed.table(nodes, name)).to(table.device)
@@ -149,7 +149,3 @@ def cut_packed(weight: Tensor, axis: int, kept: range, ranks: int) -> Tensor:
     settings = {**dtype.settings(), "group_size": size, "compute": dtype.compute}
     shape = (height, len(kept)) if axis else (len(kept), width)
     return Tensor._packed(quantized_dtype(**settings), shape, result)
-
-
-def _ends(kept: range) -> tuple[int, int]:
-    return kept.start, kept.stop

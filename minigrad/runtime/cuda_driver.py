@@ -26,7 +26,7 @@ class KernelCall(NamedTuple):
     threads: int
     shared_bytes: int
     parameters: int  # the address of an array of pointers to the arguments
-    count: int  # of arguments
+    parameter_count: int
 
 
 def _library() -> ctypes.CDLL:

@@ -48,6 +48,7 @@ int cuDeviceGetCount(int *count) { *count = setting("FAKE_GPUS", 1); return 0; }
 int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return 0; }
 int cuDeviceGetAttribute(int *value, int which, int device) {
     *value = which == 75 ? setting("FAKE_MAJOR", 9) : which == 16 ? 132 : which == 97 ? 232448 : 0;
+    if (which == 1 || which == 10) *value = which == 1 ? 1024 : 32;  // block and warp sizes
     return 0;
 }
 int cuDevicePrimaryCtxRetain(long *context, int device) { *context = CONTEXT; return 0; }
@@ -65,7 +66,7 @@ int cuStreamWaitEvent(long stream, void *event, unsigned flags) {
     return 0;
 }
 int cuCtxSynchronize(void) { REQUIRE(1); LOG("synchronize all\n"); return 0; }
-int cuPointerGetAttribute(int *ordinal, int which, void *address) { *ordinal = 0; return which != 9; }
+int cuPointerGetAttribute(int *ordinal, int which, void *at) { *ordinal = 0; return which != 9; }
 
 int cuMemGetInfo(long *free, long *total) {
     REQUIRE(1);
@@ -143,7 +144,11 @@ int cuGraphAddKernelNode(long *made, long graph, long *after, size_t count, Node
     for (size_t i = 0; i < count; i++) LOG("edge %ld %ld\n", after[i], *made);
     return describe("node", node);
 }
-int cuStreamBeginCapture(long stream, int mode) { REQUIRE(!capturing); capturing = stream; return 0; }
+int cuStreamBeginCapture(long stream, int mode) {
+    REQUIRE(!capturing);
+    capturing = stream;
+    return 0;
+}
 int cuStreamEndCapture(long stream, long *graph) {
     REQUIRE(stream == capturing);
     *graph = CHILD, capturing = 0;
@@ -183,6 +188,10 @@ int cuGraphDestroy(long graph) {
 
 // What PyCUDA calls besides, and the names under which it links.
 int cuModuleLoadDataEx(long *module, char *image) { return cuModuleLoadData(module, image); }
+int cuMemcpyHtoD_v2(void *to, void *from, size_t size) { memcpy(to, from, size); return 0; }
+int cuMemcpyDtoH_v2(void *to, void *from, size_t size) { memcpy(to, from, size); return 0; }
+int cuCtxGetDevice(int *device) { *device = 0; return 0; }
+int cuDeviceComputeCapability(int *major, int *minor) { *major = 9, *minor = 0; return 0; }
 int nothing(void) { return 0; }
 #define ALIAS(name, target) __asm__(".globl " #name "\n.set " #name ", " #target);
 #define V2(name) ALIAS(name##_v2, name)
@@ -190,6 +199,7 @@ V2(cuCtxPushCurrent) V2(cuCtxPopCurrent) V2(cuMemGetInfo) V2(cuMemAlloc) V2(cuMe
 V2(cuMemcpyHtoDAsync) V2(cuMemcpyDtoHAsync) V2(cuMemcpyDtoDAsync) V2(cuEventDestroy)
 V2(cuEventElapsedTime) ALIAS(cuStreamDestroy_v2, nothing) ALIAS(cuModuleUnload, nothing)
 ALIAS(cuMemFreeHost, nothing) ALIAS(cuDevicePrimaryCtxRelease_v2, nothing)
+ALIAS(cuCtxDetach, cuCtxPopCurrent)
 
 // NCCL too, for a job of one rank.
 typedef struct { char bytes[128]; } UniqueId;
