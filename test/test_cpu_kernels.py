@@ -37,10 +37,14 @@ def assert_close(tensor, wanted, tolerance=1e-5):
     np.testing.assert_allclose(exact(tensor), wanted, rtol=0, atol=tolerance * abs(wanted).max())
 
 
+# Near multiples of pi / 2. The last is within 2^-29 of one.
+HARD_ANGLES = np.array([*(np.arange(1, 2000) * np.pi / 2), 16367173 * 2.0**72], np.float32)
 FUNCTIONS = {
     "exp": np.exp,
     "exp2": np.exp2,
     "log": np.log,
+    "sin": np.sin,
+    "cos": np.cos,
     "tanh": np.tanh,
     "erf": np.vectorize(math.erf),
 }
@@ -64,7 +68,7 @@ def test_functions_are_within_two_units_in_the_last_place(name):
     ]
     everywhere = np.arange(0, 1 << 31, 20011, np.uint32).view(np.float32)
     x = np.concatenate([edges, np.linspace(0, 5, 50000), np.linspace(80, 155, 20000)])
-    x = np.concatenate([x.astype(np.float32), everywhere])
+    x = np.concatenate([x.astype(np.float32), everywhere, HARD_ANGLES])
     x = np.concatenate([x, -x])
     found = getattr(Tensor(x), name)().numpy()
     with np.errstate(all="ignore"):

@@ -18,14 +18,14 @@ from minigrad.codegen.program import Program, Target
 from minigrad.codegen.work import Work
 from minigrad.dtype import dtypes
 from minigrad.helpers import ceil_div, round_up
-from minigrad.ir.index import Expr, placeholder, variable
-from minigrad.ir.node import accumulator
+from minigrad.ir.index import Expr, placeholder, stride_of, variable
+from minigrad.ir.node import accumulator, toposort
 from minigrad.ir.ops import Op
 from minigrad.ir.scalar import convert
 from minigrad.schedule.forms import CHUNK_ROWS
 from minigrad.schedule.kernel import Kernel
 
-_TALLEST, _WIDEST, _DEEPEST = 1024, 384, 384
+_TALLEST, _DEEPEST = 1024, 384
 _SHORTEST_STREAM = 128  # below this, adding up the lanes costs more than packing
 _LEFT, _RIGHT = 0, 1
 
@@ -33,8 +33,10 @@ _MULTIPLY = """typedef {T} Vector __attribute__((vector_size({vector_bytes})));
 static void multiply(const {T} *a, const Vector *b, {T} *c, i64 depth, int first) {{
     Vector sums[{height}][{vectors}];
 #pragma GCC unroll 32
-    for (int n = 0; n < {height} * {vectors}; n++)
+    for (int n = 0; n < {height} * {vectors}; n++) {{
         sums[n / {vectors}][n % {vectors}] = (Vector){{0}};
+        __builtin_prefetch((Vector *)(c + n / {vectors} * {wide}) + n % {vectors}, 1);
+    }}
     for (i64 k = 0; k < depth; k++)
 #pragma GCC unroll 32
         for (int n = 0; n < {height} * {vectors}; n++) {{
@@ -69,7 +71,8 @@ def choose_tiling(shape: tuple[int, ...], depth: int, itemsize: int, target: Tar
     # Three vectors take fewer loads for each product, unless they waste more at the edge.
     vectors = min((1, 2, 3), key=lambda n: round_up(columns, n * lanes) * (1 + 0.25 / n**2))
     panel = vectors * lanes
-    tall, wide = _even_part(rows, _TALLEST, CHUNK_ROWS), _even_part(columns, _WIDEST, panel)
+    widest = 384 if target.vector_bytes == 64 else 192  # such processors have a larger cache
+    tall, wide = _even_part(rows, _TALLEST, CHUNK_ROWS), _even_part(columns, widest, panel)
 
     def is_balanced() -> bool:
         items = batches * ceil_div(rows, tall) * ceil_div(columns, wide)
@@ -98,8 +101,8 @@ class _Dot:
         self.batch, self.k = variable("batch", self.dot.shape[0]), variable("k", self.depth)
         self.pitch = self.tiling.slab + 16  # so that rows do not compete for a set of the cache
 
-    def size(self, side: int) -> int:
-        return self.dot.shape[1 + side]
+    def size(self, side: int, along_k: bool = False) -> int:
+        return self.depth if along_k else self.dot.shape[1 + side]
 
     def value(self, side: int, along_k: bool, position: Expr | None = None) -> Expr:
         """An operand at the variables `line` and `k`, with `position` in place of one of them."""
@@ -109,12 +112,34 @@ class _Dot:
 
     def vector(self, side: int, along_k: bool) -> Expr | None:
         """The operand's vector number `step` in that direction, if it can be loaded as one."""
-        steps = (self.depth if along_k else self.size(side)) // self.lanes.count
+        steps = self.size(side, along_k) // self.lanes.count
         if not steps or self.dtype is not dtypes.float32:
             return None
         position = variable("step", steps) * self.lanes.count + self.lanes.lane
         value = self.value(side, along_k, position)
         return value if self.lanes.loads_directly(value) else None
+
+    def steady_run(self, side: int, along_k: bool) -> tuple[int, Expr]:
+        """The longest run in which loads move steadily, as along a row of a convolution's image.
+
+        Also the operand, at element `inner` of run `outer`.
+        """
+        size, value = self.size(side, along_k), self.value(side, along_k)
+        digits = [each.arg for each in toposort([value]) if each.op is Op.DIGIT]
+        lengths = {size, 1, *(n for low, count in digits for n in (low, low * (count or 1)))}
+        for length in sorted((each for each in lengths if size % each == 0), reverse=True):
+            inner = variable("inner", length)
+            value = self.value(side, along_k, variable("outer", size // length) * length + inner)
+            loads = (each for each in toposort([value]) if each.op is Op.LOAD)
+            if all(stride_of(load.sources[0], inner) in range(-2, 3) for load in loads):
+                break
+        return length, value
+
+    def runs_along_k(self, side: int) -> bool:
+        """Whether that is the better direction to read an operand in."""
+        if self.vector(side, True) or self.vector(side, False):
+            return bool(self.vector(side, True))
+        return self.steady_run(side, True)[0] >= self.steady_run(side, False)[0]
 
     def fill(self, side: int, along_k: bool, first: str, end: str, element: str) -> None:
         """Packs a run along `k` or `line`. `element` is where each goes, in terms of that name."""
@@ -123,10 +148,16 @@ class _Dot:
             with out.loop("step", f"{first} / {count}", f"{end} / {count}"):
                 out.line(f"i64 {name} = step * {count};")
                 out.line(f"*(Floats *)&{element} = {self.lanes(vector)};")
-            first = f"{end} / {count} * {count}"
-        if not vector or (self.depth if along_k else self.size(side)) % count:
-            with out.loop(name, first, end, simd=not vector and side == _LEFT):
-                out.line(f"{element} = {out(self.value(side, along_k))};")
+            if self.size(side, along_k) % count:
+                with out.loop(name, f"{end} / {count} * {count}", end):
+                    out.line(f"{element} = {out(self.value(side, along_k))};")
+            return
+        length, value = self.steady_run(side, along_k)
+        with out.loop("outer", f"{first} / {length}", f"({end} + {length - 1}) / {length}"):
+            out.line(f"i64 base = outer * {length}, low = {first} > base ? {first} - base : 0;")
+            out.line(f"i64 high = {end} - base < {length} ? {end} - base : {length};")
+            with out.loop("inner", "low", "high", simd=length >= 8):
+                out.line(f"i64 {name} = base + inner;", f"{element} = {out(value)};")
 
     def fill_lines(self, side: int, first: str, end: str, count: int) -> None:
         """Packs lines into `a`. Past an edge the last is repeated, and its products are unused."""
@@ -136,20 +167,28 @@ class _Dot:
 
     def fill_across(self, side: int, first: str, end: str, array: str, width: int) -> None:
         """Packs lines into panels of `width`, in each of which K is the outer axis."""
-        out, size, offset = self.out, width * self.tiling.slab, f"(u64)(line - {first})"
-        if self.size(side) % width:  # stale bits could be subnormal, and slow
-            last, nbytes = (
-                f"{array} + ({end} - {first}) / {width} * {size}",
-                size * self.dtype.itemsize,
+        out, size, nbytes = self.out, width * self.tiling.slab, width * self.dtype.itemsize
+
+        def place(offset: str) -> str:
+            return (
+                f"{array}[{offset} / {width} * {size} + (k - start) * {width} + {offset} % {width}]"
             )
-            out.line(f"if (({end} - {first}) % {width}) __builtin_memset({last}, 0, {nbytes});")
+
         with out.loop("k", "start", "stop"):
-            place = f"{offset} / {width} * {size} + (k - start) * {width} + {offset} % {width}"
-            self.fill(side, False, first, end, f"{array}[{place}]")
+            direct = self.vector(side, False) is not None
+            if self.size(side) % width:  # stale bits could be subnormal, and slow
+                last = f"({end} - {first} - 1) / {width} * {width}"
+                padded = place(last) if direct else f"staged[{last}]"
+                out.line(f"__builtin_memset(&{padded}, 0, {nbytes});")
+            if direct:
+                return self.fill(side, False, first, end, place(f"(u64)(line - {first})"))
+            self.fill(side, False, first, end, f"staged[line - {first}]")
+            with out.loop("n", 0, f"{end} - {first}", width):
+                out.line(f"__builtin_memcpy(&{place('n')}, staged + n, {nbytes});")
 
     def pack_right(self) -> None:
         out, count, (*_, panel, _, _, slab) = self.out, self.lanes.count, self.tiling
-        if not self.vector(_RIGHT, True):
+        if self.dtype is not dtypes.float32 or not self.runs_along_k(_RIGHT):
             return self.fill_across(_RIGHT, "left", "right", "b", panel)
         with out.loop("j", 0, f"(right - left + {panel - 1}) / {panel} * {panel}", count):
             self.fill_lines(_RIGHT, "left + j", "right", count)
@@ -170,17 +209,42 @@ class _Dot:
             )
             yield
 
+    def prefetch(self, strip: int, by_columns: bool) -> None:
+        """Asks for a panel's share of the next strip, and for what its epilogue will touch."""
+        out, count, (*_, panel, _, wide, slab) = self.out, self.lanes.count, self.tiling
+        vector, steps = self.vector(_LEFT, not by_columns), slab // count
+        share = ceil_div(strip * steps, wide // panel)
+        for name, start, _ in self.lanes.streams([vector] if vector else []):
+            if any(each.op is Op.LOAD for each in toposort([start])):
+                continue  # past an edge, working out the address would itself be out of bounds
+            with out.loop("n", f"j / {panel} * {share}", f"(j / {panel} + 1) * {share}"):
+                if by_columns:
+                    out.define("k", "i64 k = start + n;")
+                    out.define("step", f"i64 step = i / {count} + 1;")
+                else:
+                    out.define("line", f"i64 line = i + {strip} + n / {steps};")
+                    out.define("step", f"i64 step = start / {count} + n % {steps};")
+                out.line(f"__builtin_prefetch({name} + {out(start)}, 0, 2);")
+        (_, rows, columns), kernel = self.dot.shape, self.kernel
+        with out.block(f"if (stop == {self.depth})"), out.loop("row", "i", "below"):
+            for name, node in zip(out.parameters, kernel.parameters, strict=False):
+                if node.size == kernel.size and (node in kernel.outputs or node in kernel.in_step):
+                    first = f"{name} + (batch * {rows} + row) * {columns} + left + j"
+                    for offset in range(0, panel, 64 // node.dtype.itemsize):
+                        out.line(f"__builtin_prefetch({first} + {offset}, 0, 2);")
+
     def write_packed(self) -> str:
         """Returns the helper that it calls."""
         out, (height, _, panel, tall, wide, slab) = self.out, self.tiling
         # A left operand that is stored by columns is packed that way, a vector of rows at a time.
-        by_columns = not self.vector(_LEFT, True) and bool(self.vector(_LEFT, False))
+        by_columns = not self.runs_along_k(_LEFT)
         depth, strip = self.depth, max(self.lanes.count * by_columns, height)
         # With a single slab, each strip of the result is finished as soon as it is begun.
         kept, origin = (tall, "top") if depth > slab else (strip, "i")
         out.scratch("a", self.dtype, max(strip, self.lanes.count) * self.pitch)
         out.scratch("b", self.dtype, wide * slab)
         out.scratch("c", self.dtype, kept * wide)
+        out.scratch("staged", self.dtype, max(wide, strip))
         with self.tiles(), out.loop("start", 0, depth, slab):
             out.line(f"i64 stop = start + {slab} < {depth} ? start + {slab} : {depth};")
             self.pack_right()
@@ -190,10 +254,12 @@ class _Dot:
                     self.fill_across(_LEFT, "i", "below", "a", strip)
                 else:
                     self.fill_lines(_LEFT, "i", "below", strip)
-                with out.loop("j", 0, "right - left", panel), out.loop("r", 0, strip, height):
-                    sums = f"c + (i + r - {origin}) * {wide} + j"
-                    operands = f"a + r, (Vector *)(b + j * {slab})"
-                    out.line(f"multiply({operands}, {sums}, stop - start, !start);")
+                with out.loop("j", 0, "right - left", panel):
+                    self.prefetch(strip, by_columns)
+                    with out.loop("r", 0, strip, height):
+                        sums = f"c + (i + r - {origin}) * {wide} + j"
+                        operands = f"a + r, (Vector *)(b + j * {slab})"
+                        out.line(f"multiply({operands}, {sums}, stop - start, !start);")
                 with out.block(f"if (stop == {depth})"):
                     self.finish("i", "below", f"c[(row - {origin}) * {wide} + column - left]")
         return _MULTIPLY.format(
@@ -230,9 +296,8 @@ class _Dot:
             if depth % count:
                 with out.loop("line", "left", "right"), out.loop("k", depth - depth % count, depth):
                     product = f"a[n * {self.pitch} + k] * {out(self.value(_RIGHT, True))}"
-                    out.line(
-                        f"for (int n = 0; n < {rows}; n++) c[n * {wide} + line - left] += {product};"
-                    )
+                    with out.loop("n", 0, rows):
+                        out.line(f"c[n * {wide} + line - left] += {product};")
             self.finish("top", "bottom", f"c[row * {wide} + column - left]")
 
     def finish(self, top: str, bottom: str, element: str) -> None:

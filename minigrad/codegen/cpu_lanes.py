@@ -122,17 +122,22 @@ class Lanes:
         loads = (each for each in toposort([expr]) if each.op is Op.LOAD and "lane" in each.names)
         return all(map(self.nearby, loads))
 
+    def streams(self, values: Sequence[Expr]) -> list[tuple[str, Expr, int]]:
+        """For each parameter that `values` load in one access: its name, the start and item size."""
+        found: dict[int, tuple[str, Expr, int]] = {}
+        for load in toposort(values):
+            if load.op is Op.LOAD and "lane" in load.names and (near := self.nearby(load)):
+                name = self.out.parameters[load.arg]
+                found.setdefault(load.arg, (name, near[0], load.dtype.itemsize))
+        return list(found.values())
+
     def prefetch(self, values: Sequence[Expr], row: Expr, columns: int) -> None:
         """Asks for what follows `values`, which are neighbours in a row of a streamed matrix."""
-        streams: dict[int, tuple[Expr, int]] = {}
-        for load in toposort(values):
-            if load.op is Op.LOAD and (found := self.nearby(load)):
-                streams.setdefault(load.arg, (found[0], load.dtype.itemsize))
-        for place, (start, itemsize) in streams.items():
+        for name, start, itemsize in self.streams(values):
             row_bytes = min(stride_of(start, row) or 0, columns) * itemsize
             if 8 * row_bytes >= columns:  # a table of scales is too slow a stream to need it
                 ahead = _AHEAD if row_bytes > _AHEAD else round_up(_AHEAD, ROWS * row_bytes)
-                address = f"(char *)({self.out.parameters[place]} + {self.out(start)})"
+                address = f"(char *)({name} + {self.out(start)})"
                 for offset in range(0, row_bytes * len(values) * self.count // columns, 64):
                     self.out.line(f"__builtin_prefetch({address} + {ahead + offset});")
 

@@ -67,3 +67,24 @@ INLINE f32 erf_f32(f32 x) {
     f32 far = 1 - exp2_moderate(((q * t - 1.2163782f) * t - 3.807223f) * t - 2.6684167f);
     return __builtin_copysignf(choose(size < 1, near, far), x);
 }
+
+// sin(x + 2 pi turns). Each piece of 1 / (2 pi) has 29 bits, so its product with x is exact.
+INLINE f32 sine(f32 x, f64 turns) {
+    const f64 pieces[] = {
+        0x145f306dp-31, 0x19391054p-60, 0x14fe13abp-89, 0x1d1f534dp-118,
+        0x1b81b6c5p-147, 0x5664f10p-176, 0x1c820ff2p-205,
+    };
+#pragma GCC unroll 7
+    for (int i = 0; i < 7; i++) {
+        turns += x * pieces[i] - round_f64(x * pieces[i]);
+        turns -= round_f64(turns);
+    }
+    f64 halves = round_f64(2 * turns), sign = 1 - 2 * abs_f64(halves);
+    f64 r = (2 * turns - halves) * sign * 3.141592653589793, s = r * r;
+    f64 p = ((s * (1.0 / 6227020800) - 1.0 / 39916800) * s + 1.0 / 362880) * s - 1.0 / 5040;
+    return ((p * s + 1.0 / 120) * s - 1.0 / 6) * s * r + r;
+}
+
+INLINE f32 sin_f32(f32 x) { return choose(x == 0, x, sine(x, 0)); }
+
+INLINE f32 cos_f32(f32 x) { return sine(x, 0.25); }

@@ -51,7 +51,7 @@ class CPUPrinter(CPrinter):
 
     def reduce_row(self, totals: Sequence[Result], columns: int) -> None:
         """One pass over the variable `column`, after which each total has its name."""
-        count = min(_MOST_TOTALS, 1 << max(columns // 4, 1).bit_length() - 1)
+        count = min(_MOST_TOTALS, 1 << columns.bit_length() - 1)
 
         def combine(total: Result, value: str) -> None:
             own, stage = f"{total.name}_of[part]", total.stage

@@ -8,12 +8,13 @@ from minigrad.codegen.cpu_printer import CPUPrinter
 from minigrad.codegen.program import Program, Target
 from minigrad.codegen.work import Work
 from minigrad.helpers import ceil_div
-from minigrad.ir.index import stride_of, variable
+from minigrad.ir.index import Expr, stride_of, variable
 from minigrad.ir.node import toposort
 from minigrad.ir.ops import Op
 from minigrad.schedule.kernel import Kernel
 
 _ITEM_SIZE = 1 << 14  # elements
+_NARROW_SPAN = 32  # so few cache lines that they are still there for the next row
 
 
 def _row_length(kernel: Kernel) -> int:
@@ -31,6 +32,14 @@ def _row_length(kernel: Kernel) -> int:
     return length
 
 
+def _transposes(work: Work, row: Expr, column: Expr) -> bool:
+    """Whether some load runs down the rows, and takes a new cache line at each column."""
+    indices = (each.sources[0] for each in toposort(work.last_pass()) if each.op is Op.LOAD)
+    return any(
+        (stride_of(i, column) or 0) >= 16 and stride_of(i, row) in (1, None) for i in indices
+    )
+
+
 def render_rows(kernel: Kernel, name: str, target: Target, copies: int) -> Program:
     columns = kernel.columns or _row_length(kernel)
     rows = kernel.size // columns
@@ -38,6 +47,8 @@ def render_rows(kernel: Kernel, name: str, target: Target, copies: int) -> Progr
     work, out = Work(kernel, row, column, columns), CPUPrinter(kernel)
     run = work.chunks[0].stage.arg[1] if work.chunks else max(_ITEM_SIZE // columns, 1)
     span = columns if work.reductions else min(max(_ITEM_SIZE // run, 256), columns)
+    if not (work.reductions or work.chunks or work.per_row()) and _transposes(work, row, column):
+        run, span = _ITEM_SIZE // _NARROW_SPAN, _NARROW_SPAN
     # Scatters that combine may hit one element twice, so they get a single thread.
     serial = any(scatter.stage.arg for scatter in work.scatters + work.row_scatters)
     run, span = (rows, columns) if serial else (run, span)
