@@ -16,7 +16,6 @@ from typing import NamedTuple
 
 from minigrad.codegen.c_printer import c_type
 from minigrad.codegen.cuda_printer import CUDAPrinter
-from minigrad.codegen.printer import Scope
 from minigrad.codegen.program import Program, Target
 from minigrad.codegen.unpacking import cheaper_terms
 from minigrad.codegen.work import Result, Scattered, expressions, parameter_names
@@ -37,7 +36,7 @@ class Layout(NamedTuple):
     steps: int
     threads: int
     turns: int
-    prefetch: bool = False
+    prefetch: int = 0  # 1 asks the cache early for the first turn's rows, and 2 for every turn's
     pairs: int = 1  # of rows, in each turn
 
 
@@ -197,29 +196,27 @@ class _Vector:
             whole = (step + 1) * layout.threads <= packs
             out.line(f"bool inside{step} = {'true' if whole else f'{wanted} < {packs}'};")
             out.define(f"place{step}", f"int place{step} = inside{step} ? {wanted} : {packs - 1};")
-        if layout.prefetch:
-            with out.block(""):
-                out.define("bundle", "int bundle = blockIdx.x;")
+
+        def ask_for(bundle: str) -> None:
+            with out.block(f"if (int bundle = {bundle}; bundle < {self.bundles})", "bundle"):
                 prefetch(out, products, "bundle")
+
+        if layout.prefetch:
+            ask_for("blockIdx.x")
         out.line("wait_for_previous();")
         fetch(out, products + [v for _, steps in early for values in steps for v in values])
         for total, steps in early:
             self.reduce([total], [[steps]], "0")
             self.gather([total], "0", "0")
-        loop = f"bundle = blockIdx.x; bundle < {self.bundles}; turn++, bundle += {self.blocks}"
-        with out.block(f"#pragma unroll 1\nfor (int turn = 0, {loop})", "bundle"):
+        loop = f"at = blockIdx.x; at < {self.bundles}; turn++, at += {self.blocks}"
+        with out.block(f"#pragma unroll 1\nfor (int turn = 0, {loop})"):
+            if layout.prefetch > 1 and layout.turns > 1:
+                ask_for(f"at + {self.blocks}")
+            out.define("bundle", "int bundle = at;")
             out.line(f"int group = bundle + x % {layout.pairs} * {self.bundles};")
             out.define("band", f"int band = group / {self.distance};")
             out.define("offset", f"int offset = group % {self.distance};")
             fetch(out, products + epilogue)
-            if layout.prefetch > 1 and layout.turns > 1:
-                out.line(f"int next = bundle + {self.blocks};")
-                with out.block(f"if (next < {self.bundles})"):
-                    out.line("int bundle = next;")
-                    saved, out.scopes = out.scopes, [Scope(out.scopes[-1].names)]
-                    prefetch(out, products, "bundle")
-                    saved[-1].lines += out.scopes[0].lines
-                    out.scopes = saved
             self.reduce(totals, terms, "turn")
             with out.block(f"if (x < {layout.pairs})"):
                 self.gather(totals, "turn", "x")

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from minigrad.codegen.triton_printer import TritonPrinter, triton_type
-from minigrad.codegen.unpacking import is_weight, cheaper_weight
+from minigrad.codegen.unpacking import cheaper_weight, is_weight
 from minigrad.ir.index import Expr, variable
 from minigrad.schedule.tiles import Tile
 

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from minigrad.engine.cell import Cell, Handle
+from minigrad.engine.cell import Cell, Handle, PackedCell
 from minigrad.engine.execute import SCALAR_BYTES, write_scalars
 from minigrad.engine.lead import Lead, leading_steps
 from minigrad.engine.realize import Schedule, realize, release, uninterrupted
@@ -43,7 +43,8 @@ class Capture:
             for node in (cell.node for cell in outputs)
         ]
         self.closure = list(recording.closure.items())
-        self.state = [weakref.ref(cell) for cell in recording.state]
+        # A quantized weight cannot be written, so it never has anything pending.
+        self.state = [weakref.ref(c) for c in recording.state if not isinstance(c, PackedCell)]
         # Tensors that the function made and left somewhere, such as gradients, are kept up to date.
         left = dict.fromkeys(cell for cell in recording.born if recording.produced(cell))
         passed = {*inputs, *outputs}
