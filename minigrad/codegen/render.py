@@ -61,7 +61,8 @@ def render(kernel: Kernel, target: Target, copies: int = 1) -> Program | None:
     skeleton = _SKELETONS.get((target.kind, kernel.skeleton))
     if skeleton is triton_dot.render_dot and not kernel.stages_of(Op.CHUNK):
         left, right = kernel.stages_of(Op.MATMUL)[0].sources
-        if unpacking_of(right) == FUSED and is_thin(left.shape[1], left.shape[2], left.dtype, target):
+        _, rows, depth = left.shape
+        if unpacking_of(right) == FUSED and is_thin(rows, depth, left.dtype, target):
             skeleton = cuda_thin_dot.render_thin_dot
     name = kernel_name(kernel) + f"_times{copies}" * (copies > 1)
     return skeleton(kernel, name, target, copies) if skeleton else None
