@@ -35,7 +35,6 @@ class Layout(NamedTuple):
     across: int
     down: int
     steps: int
-    ahead: int = 0
 
 
 def _transposing_length(kernel: Kernel) -> int | None:
@@ -131,20 +130,6 @@ class _Rows:
             if expr.op is Op.LOAD and expr.names <= known and (packed := self.out.load_start(expr)):
                 self.out.fetch_pack(expr, *packed)
 
-    def prefetch(self, values: list[Expr]) -> None:
-        """Asks for the next turn's rows now, so that they arrive while this turn's are reduced."""
-        out, rows = self.out, self.layout.down * self.layout.ahead
-        with out.block(
-            f"if (turn * {self.layout.down} + {rows} < {self.run} && row + {rows} < {self.rows})"
-        ):
-            for load in (expr for expr in toposort(values) if expr.op is Op.LOAD):
-                start = out.pack_start(load.sources[0], load.sources[1], load.dtype)
-                stride = stride_of(start, self.row) if start and load.sources[1] is TRUE else 0
-                if start and stride and start.names <= out.scopes[-1].names:
-                    out.line(
-                        f"prefetch({out.parameters[load.arg]} + {out(start + stride * rows)});"
-                    )
-
     def reduce(self, phase: list[int]) -> None:
         out, totals = self.out, [self.work.reductions[place] for place in phase]
         for stage, _, name in totals:
@@ -213,8 +198,6 @@ class _Rows:
         everything = [each.value for work in self.works for each in work.reductions]
         everything += [value for work in self.works for value in work.last_pass()]
         self.fetch(everything)
-        if layout.ahead and self.run > layout.down:
-            self.prefetch(everything)
         for phase in self.work.phases():
             self.reduce(phase)
         if self.work.last_pass():
@@ -233,7 +216,7 @@ class _Rows:
 
     def store_chunks(self) -> None:
         """Combines the threads that went down the rows, halving their number each time."""
-        out, (width, across, down, steps, _) = self.out, self.layout
+        out, (width, across, down, steps) = self.out, self.layout
         size = max(each.stage.dtype.itemsize for each in self.work.chunks) * width
         out.line(f"__shared__ Pack<u64, {ceil_div(size, 16) * 2}> exchange[{across * down}];")
         for stage, _, name in self.work.chunks:
@@ -246,9 +229,8 @@ class _Rows:
                         out.line(f"{pack} other = {slot} + half * {across});")
                         with out.lanes():
                             pair = (f"{own}.at[lane]", "other.at[lane]")
-                            out.line(
-                                f"{pair[0]} = {out.combined(stage.arg[0], stage.dtype, *pair)};"
-                            )
+                            total = out.combined(stage.arg[0], stage.dtype, *pair)
+                            out.line(f"{pair[0]} = {total};")
                 place = f"(first_row / {self.run}) * {self.columns} + place{step} * {width}"
                 out.line(f"if (y == 0 && inside{step}) *({pack} *)({name} + {place}) = {own};")
                 out.line("__syncthreads();")

@@ -59,7 +59,7 @@ def render(kernel: Kernel, target: Target, copies: int = 1) -> Program | None:
     if kernel.skeleton == "call":
         return kernel.stages[0].arg.program
     skeleton = _SKELETONS.get((target.kind, kernel.skeleton))
-    if skeleton is triton_dot.render_dot and not kernel.stages_of(Op.CHUNK):
+    if skeleton is triton_dot.render_dot:
         left, right = kernel.stages_of(Op.MATMUL)[0].sources
         _, rows, depth = left.shape
         if unpacking_of(right) == FUSED and is_thin(rows, depth, left.dtype, target):

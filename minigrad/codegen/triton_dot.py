@@ -11,16 +11,14 @@ import contextlib
 from typing import NamedTuple
 
 from minigrad.codegen.program import Program, Target
-from minigrad.codegen.triton_printer import TritonPrinter, precision, triton_type
+from minigrad.codegen.triton_printer import TritonPrinter, precision
 from minigrad.codegen.triton_unpack import unpacked_tile
 from minigrad.codegen.work import Work
 from minigrad.dtype import dtypes
 from minigrad.helpers import ceil_div, next_power_of_two
 from minigrad.ir.index import Expr, placeholder, stride_of, variable
-from minigrad.ir.node import toposort
 from minigrad.ir.ops import Op
 from minigrad.ir.scalar import conjuncts, convert
-from minigrad.schedule.forms import CHUNK_ROWS
 from minigrad.schedule.kernel import Kernel
 from minigrad.schedule.packed import FUSED, fused_tile, unpacking_of
 from minigrad.schedule.tiles import Tile, choose_tile, one_pass
@@ -30,11 +28,8 @@ _GROUP = 8  # rows of tiles that are worked through together, so that they share
 
 class Style(NamedTuple):
     tile: Tile
-    resident: int  # blocks that stay on each multiprocessor; 0 for one block a tile
+    persistent: bool
     parts: int  # the epilogue takes the tile in this many pieces, to save registers
-    early: int = 0
-    by_dot: bool = False
-    ahead: int = 0
 
 
 class Matrix(NamedTuple):
@@ -56,13 +51,12 @@ def choose_style(
     tile = choose_tile((shape[0] * copies, *shape[1:]), itemsize, target)
     if unpacking_of(kernel.stages_of(Op.MATMUL)[0].sources[1]) == FUSED:
         tile = fused_tile(shape[1], itemsize)
-    rows = max(tile.rows, CHUNK_ROWS) if kernel.stages_of(Op.CHUNK) else tile.rows
     depth = max(min(tile.depth * 2 // itemsize, next_power_of_two(shape[3])), 16)
     parts = max(tile.columns // 64, 1)
-    room = target.shared_bytes - 1024 - 4 * rows * tile.columns // parts
-    stages = min(tile.stages, room // ((rows + tile.columns) * depth * itemsize))
-    tile = tile._replace(rows=rows, depth=depth, stages=max(stages, 2))
-    return Style(tile, int(target.capability >= 90 and one_pass(itemsize) and rows >= 64), parts)
+    room = target.shared_bytes - 1024 - 4 * tile.rows * tile.columns // parts
+    stages = min(tile.stages, room // ((tile.rows + tile.columns) * depth * itemsize))
+    persistent = target.capability >= 90 and one_pass(itemsize) and tile.rows >= 64
+    return Style(tile._replace(depth=depth, stages=max(stages, 2)), persistent, parts)
 
 
 class _Dot:
@@ -83,14 +77,13 @@ class _Dot:
         index, everything = value.sources[0], (self.batch, *axes)
         extents = [axis.high + 1 for axis in everything]
         for test in conjuncts(value.sources[1]):  # the engine itself pads the far edges with zeros
-            if (
-                test.op is not Op.LT
-                or test.sources[0] not in axes
-                or test.sources[1].op is not Op.CONSTANT
-            ):
+            if test.op is not Op.LT:
                 return None
-            axis = everything.index(test.sources[0])
-            extents[axis] = min(extents[axis], test.sources[1].arg)
+            axis, limit = test.sources
+            if axis not in axes or limit.op is not Op.CONSTANT:
+                return None
+            place = everything.index(axis)
+            extents[place] = min(extents[place], limit.arg)
         strides = [stride_of(index, axis) for axis in everything]
         if None in strides or 1 not in strides[1:] or min(block) * value.dtype.itemsize < 32:
             return None
@@ -121,7 +114,7 @@ class _Dot:
         self.out.line(f"left = {tile} // {group} % {across} * {size.columns}")
 
     def write(self, name: str, copies: int) -> Program:
-        out, (tile, resident, *_) = self.out, self.style
+        out, (tile, persistent, _) = self.out, self.style
         batches, rows, columns, depth = self.shape
         lowering = self.kernel.lowering()
         row, column = variable("row", rows), variable("column", columns)
@@ -134,21 +127,11 @@ class _Dot:
         right = right_at(right_k)
         a = self.describe("a", left, (row, left_k), (tile.rows, tile.depth))
         b = self.describe("b", right, (right_k, column), (tile.depth, tile.columns))
-        if self.style.ahead and b and not b.transposed is False:
-            self.locate("tl.program_id(0)")
-            lines = variable("lines", depth // 64)
-            out.tile("column", "left", tile.columns, 1, columns)
-            out.tile("lines", "0", self.style.ahead, 0, None)
-            out.line("cuda.gdc_launch_dependents()")
-            e = right_at(lines * 64)
-            out.line(
-                f'tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [{out.parameters[e.arg]} + {out(e.sources[0])}], tl.int32, False, 1)'
-            )
         out.wait_for_previous(brief=rows < 128)
 
         tiles = batches * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
-        room = resident * self.target.processors // copies
-        blocks = min(tiles, room) if resident and a and b else tiles
+        room = max(self.target.processors // copies, 1)
+        blocks = min(tiles, room) if persistent and a and b else tiles
         with contextlib.ExitStack() as stack:
             out.line("tile = tl.program_id(0)")
             if blocks < tiles:
@@ -161,22 +144,6 @@ class _Dot:
                 out.tile("row", "top", tile.rows, 0, rows)
             if not b:
                 out.tile("column", "left", tile.columns, 1, columns)
-            if self.style.early & 2:
-                ahead_row, ahead = variable("ahead_row", rows), variable("ahead", -(-columns // 64))
-                out.tile("ahead_row", "top", tile.rows, 0, rows)
-                out.tile("ahead", "left // 64", tile.columns // 64, 1, -(-columns // 64))
-                work = Work(
-                    self.kernel,
-                    self.batch * rows + ahead_row,
-                    ahead * 64,
-                    columns,
-                    placeholder("p", self.dot.dtype),
-                )
-                for e in toposort(work.last_pass()):
-                    if e.op is Op.LOAD and {"ahead_row", "ahead"} <= e.names:
-                        out.line(
-                            f'tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [{out.parameters[e.arg]} + {out(e.sources[0])}], tl.int32, False, 1)'
-                        )
             out.line(f"sums = tl.zeros(({tile.rows}, {tile.columns}), tl.float32)")
             with out.block(f"for k in range(0, {depth}, {tile.depth})"):
                 first = self.operand(a, left, ("top", "k"), "left_k", (tile.rows, tile.depth))
@@ -219,45 +186,15 @@ class _Dot:
                 halves = f"{piece}.reshape({tile.rows}, 2, {width}).permute(0, 2, 1).split()"
                 out.line(f"{piece}0, {piece}1 = {halves}")
             pieces = [piece + half for piece in pieces for half in "01"]
-        works = []
+        out.whole.update(pieces)
         for place, piece in enumerate(pieces):
             column = variable(f"column{place}", columns)
             out.tile(f"column{place}", f"left + {place * width}", width, 1, columns)
             out.scopes[-1].names.add(piece)
             product = convert(placeholder(piece, dtypes.float32), self.dot.dtype)
-            works.append(
-                (column, Work(self.kernel, self.batch * rows + row, column, columns, product))
-            )
-        out.whole.update(pieces)
-        for place, (column, work) in enumerate(works):
-            for _, ahead in works[place : place + {0: 0, 1: 9, 4: 2}[self.style.early & 5]]:
-                for expr in toposort(ahead.last_pass()):
-                    if expr.op is Op.LOAD:
-                        out(expr)
-            for value in work.last_pass():
-                out(value)
+            work = Work(self.kernel, self.batch * rows + row, column, columns, product)
             for _, value, name in work.stores:
                 out.store(name, work.index, out.filled(value, (tile.rows, width)))
-            for stage, value, name in work.chunks:
-                runs, chunk = tile.rows // CHUNK_ROWS, variable("chunk", max(stage.shape[0], 2))
-                if self.style.by_dot:
-                    out.tile(
-                        "chunk",
-                        f"top // {CHUNK_ROWS}",
-                        16,
-                        0,
-                        f"tl.minimum(top // {CHUNK_ROWS} + {runs}, {stage.shape[0]})",
-                    )
-                    half = value.sources[0]
-                    select = f"(tl.arange(0, 16)[:, None] == tl.arange(0, {tile.rows})[None, :] // {CHUNK_ROWS}).to({triton_type(half.dtype)})"
-                    total = f"tl.dot({select}, {out.operand(half, (tile.rows, width), 'row')})"
-                else:
-                    out.tile("chunk", f"top // {CHUNK_ROWS}", runs, 0, stage.shape[0])
-                    terms = out.operand(value, (tile.rows, width), "row")
-                    total = f"tl.sum({terms}.reshape({runs}, {CHUNK_ROWS}, {width}), 1)"
-                out.store(
-                    name, chunk * columns + column, f"tl.cast({total}, {triton_type(stage.dtype)})"
-                )
 
 
 def render_dot(kernel: Kernel, name: str, target: Target, copies: int) -> Program:

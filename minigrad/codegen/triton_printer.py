@@ -59,10 +59,7 @@ def precision(dtype: DType) -> str:
     """`tl.dot`'s argument. Left to itself, it would cut float32 to ten bits."""
     if dtype is not dtypes.float32:
         return ""
-    return ', input_precision="{}"'.format("tf32" if ALLOW_TF32 else FLOAT32_PRECISION)
-
-
-FLOAT32_PRECISION = "tf32x3"
+    return ', input_precision="tf32"' if ALLOW_TF32 else ', input_precision="tf32x3"'
 
 
 class TritonPrinter(Printer):

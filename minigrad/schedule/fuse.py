@@ -27,7 +27,6 @@ _MOST_EPILOGUE_STREAMS = 5  # tiles loaded or stored: more would not fit in regi
 _MOST_EPILOGUE_COST = 96
 _MOST_MATRICES = 3
 _TINY = 1 << 18  # elements: such a kernel costs its launch and little else
-CHUNKS = False
 
 
 def _same_loop(large: Group, small: Group) -> bool:
@@ -50,7 +49,7 @@ class _Fuser(Grouping):
         runs = {stage.arg[1] for stage in members if stage.op is Op.CHUNK}
         if large.stages[0].device != small.stages[0].device or len(runs) > 1:
             return "read by a kernel that sums other runs of rows"
-        if runs and not ops.isdisjoint({Op.REDUCE, Op.MATMUL}) and runs != {CHUNK_ROWS}:
+        if runs and Op.REDUCE in ops and runs != {CHUNK_ROWS}:
             return "read by a kernel that sums other runs of rows"
         if runs and Op.REDUCE in ops and columns > _WIDEST_ROW_WITH_CHUNKS:
             return "rows too wide to sum both ways in one kernel"
@@ -70,11 +69,10 @@ class _Fuser(Grouping):
     def fits(self, members: set[Node], buffers: set[Node]) -> bool:
         """Whether `members` make one dot and an epilogue."""
         dot = next(stage for stage in members if stage.op is Op.MATMUL)
-        for stage in members - {dot}:
-            if stage.op in (Op.MATMUL, Op.REDUCE, Op.SCATTER) or stage in self.victims:
-                return False
-            if stage.op is Op.CHUNK and (not CHUNKS or dot.shape[0] > 1 or stage.arg[0] is not Op.ADD):
-                return False
+        # Summing a tile's columns across warps costs more than a kernel of its own does.
+        unfit = (Op.MATMUL, Op.REDUCE, Op.CHUNK, Op.SCATTER)
+        if any(stage.op in unfit or stage in self.victims for stage in members - {dot}):
+            return False
         streams = [n for n in buffers if n.size >= dot.size and n not in self.reads[dot]]
         moved = sum(node.dtype.itemsize for node in streams)
         return moved <= _MOST_EPILOGUE_STREAMS * dot.dtype.itemsize
