@@ -139,3 +139,11 @@ def test_creation():
         lambda x, y: x.meshgrid(y, indexing="xy"),
         lambda x, y: torch.meshgrid(x, y, indexing="xy"),
     )
+
+
+def test_overwriting_all_of_a_result_through_a_view_gives_zero_gradients():
+    source = Tensor([1.0, 2.0], requires_grad=True)
+    result = source * source
+    result[None, :] = 5.0
+    result.sum().backward()
+    assert result.tolist() == [5.0, 5.0] and source.grad.tolist() == [0.0, 0.0]

@@ -192,6 +192,9 @@ class TensorCore(Handle):
                 each is not None and each._requires_grad and each._is_leaf for each in owners
             )
             value = views.write_through(base, current, value)
+            if self._view and base.tracked and not (value.tracked or fresh_start):
+                # A view that covers everything keeps the history too, as any other view would.
+                value = self._constant(True, dtypes.bool).where(value, base)
             self._cell.assign(value.mark(Op.DETACH) if fresh_start or self.no_grad else value)
             if self._cell.node.tracked:
                 self._requires_grad, self._is_leaf = True, False
