@@ -150,7 +150,7 @@ class _Rows:
         out.shuffle(totals, min(self.layout.across, _WARP))
         if warps <= 1:
             return
-        # The loop over rows may come round while slower warps still read, so turns alternate buffers.
+        # A turn may start while slower warps still read the last, so turns alternate buffers.
         slots = "[turn & 1][y]"
         for stage, _, name in totals:
             out.line(f"__shared__ {c_type(stage.dtype)} {name}_of[2][{self.layout.down}][{warps}];")
