@@ -181,8 +181,8 @@ class Int4WeightOnlyGPTQQuantizer:
     def __init__(
         self, group_size: int = 64, blocksize: int = 128, percdamp: float = 0.01, **settings: Any
     ) -> None:
-        plain = {"zero": "float", "act_order": False, "clip": False, "fit_float": False}
-        self.config = GPTQConfig(4, group_size, blocksize, percdamp, **{**plain, **settings})
+        form = {"zero": "float", "act_order": False}
+        self.config = GPTQConfig(4, group_size, blocksize, percdamp, **{**form, **settings})
 
     def quantize(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         """Quantizes `model` in place, given its arguments with MultiTensors among them."""
