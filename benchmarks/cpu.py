@@ -170,8 +170,11 @@ def bert_peer() -> list[float]:
 
 def import_time(module: str) -> float:
     code = f"from time import perf_counter as now; t = now(); import {module}; print(now() - t)"
-    runs = (subprocess.check_output([sys.executable, "-c", code]) for _ in range(3 * RUNS))
-    return 1e3 * min(map(float, runs))
+    with tempfile.TemporaryDirectory() as folder:  # the first run leaves bytecode, as pip would
+        settings = os.environ | {"PYTHONPYCACHEPREFIX": folder, "PYTHONDONTWRITEBYTECODE": ""}
+        command = [sys.executable, "-c", code]
+        runs = (subprocess.check_output(command, env=settings) for _ in range(1 + 3 * RUNS))
+        return 1e3 * min(map(float, runs))
 
 
 def measure(function: Callable[..., list[float]], *arguments: str, python: str = "") -> list[float]:

@@ -26,7 +26,8 @@ from minigrad.schedule.forms import CHUNK_ROWS
 from minigrad.schedule.kernel import Kernel
 
 _TALLEST, _DEEPEST = 1024, 384
-_SHORTEST_STREAM = 128  # below this, adding up the lanes costs more than packing
+# Below, adding up the lanes costs more than packing. Above, the left operand leaves the cache.
+_STREAMED_DEPTHS = range(128, 1 << 15)
 _LEFT, _RIGHT = 0, 1
 
 _MULTIPLY = """typedef {T} Vector __attribute__((vector_size({vector_bytes})));
@@ -91,10 +92,8 @@ class _Dot:
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self.kernel, self.lowering = kernel, kernel.lowering()
         (self.dot,) = kernel.stages_of(Op.MATMUL)
-        self.depth, self.dtype = (
-            self.dot.sources[0].shape[2],
-            accumulator(self.dot.sources[0].dtype),
-        )
+        left = self.dot.sources[_LEFT]
+        self.depth, self.dtype = left.shape[2], accumulator(left.dtype)
         self.tiling = choose_tiling(self.dot.shape, self.depth, self.dtype.itemsize, target)
         self.out = CPUPrinter(kernel, target)
         self.lanes = Lanes(self.out)
@@ -314,7 +313,7 @@ def render_dot(kernel: Kernel, name: str, target: Target, copies: int) -> Progra
     dot = _Dot(kernel, target)
     (batches, rows, columns), helpers = dot.dot.shape, ""
     most = 6 if target.vector_bytes == 64 else 3  # rows whose sums fit in the registers
-    if rows <= 2 * most and dot.depth >= _SHORTEST_STREAM and (vector := dot.vector(_RIGHT, True)):
+    if rows <= 2 * most and dot.depth in _STREAMED_DEPTHS and (vector := dot.vector(_RIGHT, True)):
         dot.write_streamed(vector, _even_part(rows, most, 1))
     else:
         helpers = dot.write_packed()

@@ -123,7 +123,7 @@ class Lanes:
         return all(map(self.nearby, loads))
 
     def streams(self, values: Sequence[Expr]) -> list[tuple[str, Expr, int]]:
-        """For each parameter that `values` load in one access: its name, the start and item size."""
+        """The name, start and item size of each parameter that `values` load in one access."""
         found: dict[int, tuple[str, Expr, int]] = {}
         for load in toposort(values):
             if load.op is Op.LOAD and "lane" in load.names and (near := self.nearby(load)):
