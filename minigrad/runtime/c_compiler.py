@@ -15,8 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from minigrad.codegen.program import Program
-from minigrad.helpers import getenv
-from minigrad.runtime.cache import cache_folder
+from minigrad.helpers import cache_folder, getenv
 from minigrad.runtime.errors import CompileError
 
 _FLAGS = """-O2 -ftree-vectorize -fopenmp-simd -fno-math-errno -fno-trapping-math -fwrapv

@@ -4,18 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import os
 from pathlib import Path
 
-from minigrad.helpers import atomic_write, getenv
+from minigrad.helpers import atomic_write, cache_folder
 
 _HEADER = b"minigrad cache 1\n"
-
-
-def cache_folder() -> Path:
-    if folder := getenv("MINIGRAD_CACHE", ""):
-        return Path(os.path.expanduser(folder))
-    return Path(getenv("XDG_CACHE_HOME", "") or os.path.expanduser("~/.cache"), "minigrad")
 
 
 class DiskCache:
