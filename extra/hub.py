@@ -92,17 +92,22 @@ def _download(text: str, repository: str, inside: str, weights: bool) -> Path:
         raise failure(error) from error
 
 
-def read_text(path: Source) -> str:
-    """A file's text, saved as UTF-8, UTF-16 or UTF-32, with any line ends made `\\n`."""
-    data = Path(path).read_bytes()
+def encoding_of(data: bytes) -> str:
+    """Whether text that starts with these bytes is UTF-8, UTF-16 or UTF-32."""
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
     if encoding == "utf-8-sig" and len(data) % 2 == 0:
         # UTF-16 without a mark gives itself away by the zero bytes of spaces and Latin letters.
         even, odd = data[:4096:2].count(0), data[1:4096:2].count(0)
         if abs(even - odd) > min(len(data), 4096) // 16:
             encoding = "utf-16-be" if even > odd else "utf-16-le"
+    return encoding
+
+
+def read_text(path: Source) -> str:
+    """A file's text, saved as UTF-8, UTF-16 or UTF-32, with any line ends made `\\n`."""
+    data = Path(path).read_bytes()
     try:
-        text = data.decode(encoding)
+        text = data.decode(encoding_of(data))
     except UnicodeDecodeError as error:
         raise ValueError(
             f"{os.fspath(path)} is not Unicode text (byte {error.start} is "

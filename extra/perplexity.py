@@ -16,8 +16,10 @@ def split_windows(
     """`count` windows (or all) of `seq_len` tokens, without overlap, after the first `skip`."""
     if seq_len < 2:
         raise ValueError(f"a window needs at least 2 tokens, not {seq_len}")
-    if skip < 0 or (count is not None and count < 1):
-        raise ValueError(f"cannot take {count or 'the'} windows after skipping {skip}")
+    if count is not None and count < 1:
+        raise ValueError(f"at least 1 window is needed, not {count}")
+    if skip < 0:
+        raise ValueError(f"cannot skip {skip} windows")
     available, needed = len(ids) // seq_len, skip + (count or 1)
     if needed > available:
         raise ValueError(

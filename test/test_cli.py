@@ -96,6 +96,17 @@ def test_chat_remembers_until_the_context_is_full(run, folder, reference, monkey
     assert status == 0 and notes.count("forgotten") == 2
 
 
+@pytest.mark.parametrize(
+    "encoding, end", [("utf-8", "\r"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
+def test_chat_reads_redirected_files(run, folder, reference, monkeypatch, encoding, end):
+    saved = io.BufferedReader(io.BytesIO(f"café{end}the dog{end}".encode(encoding)))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(saved, "ascii", newline="\n"))
+    first = reply(folder, reference, "café then")
+    second = reply(folder, reference, f"café<s>{first}<s>the dog then")
+    assert run("chat", folder, "--max-new-tokens", 6)[:2] == (0, f"{first}\n{second}\n")
+
+
 def test_perplexity(run, folder, reference):
     options = ("--seq-len", 16, "--windows", 3, "--skip", 1)
     status, output, _ = run("perplexity", folder, folder / "text.txt", *options)
@@ -119,12 +130,14 @@ def test_perplexity(run, folder, reference):
         (["generate", "MODEL", "a", "--temperature", "-1"], "temperature must be"),
         (["generate", "MODEL", "a", "--top-p", "90"], "top_p must be"),
         (["generate", "MODEL", "a", "--dtype", "int4"], "invalid choice"),
+        (["generate", "MODEL", "a", "--max-memory", "4GB"], "write DEVICE=SIZE"),
         (["generate", "MODEL/absent", "a"], "no file or folder"),
         (["generate", "MODEL/text.txt", "a"], "not a valid safetensors file"),
         (["perplexity", "MODEL", "MODEL/absent.txt"], "absent.txt: No such file"),
         (["perplexity", "MODEL", "MODEL"], "Is a directory"),
         (["perplexity", "MODEL", "MODEL/text.txt"], "the text is too short"),
         (["perplexity", "MODEL", "MODEL/text.txt", "--seq-len", "1"], "at least 2 tokens"),
+        (["perplexity", "MODEL", "MODEL/text.txt", "--windows", "0"], "1 window is needed, not 0"),
     ],
 )
 def test_a_mistake_gives_one_line(run, folder, words, cause):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import io
 import sys
 from argparse import ArgumentParser, Namespace
 
 from extra.commands import options
 from extra.generation import DEFAULT_NEW_TOKENS
+from extra.hub import encoding_of
 from extra.tokenizer import Tokenizer
 
 
@@ -25,6 +27,14 @@ def _fit(tokenizer: Tokenizer, messages: list[dict[str, str]], limit: int) -> li
     return prompt
 
 
+def _read_input_as_a_file() -> None:
+    """Redirected input is in the encoding that it was saved in, whatever the locale says."""
+    stream = sys.stdin
+    if isinstance(stream, io.TextIOWrapper) and isinstance(stream.buffer, io.BufferedReader):
+        encoding = encoding_of(stream.buffer.peek())
+        stream.reconfigure(encoding=encoding, errors="surrogateescape", newline=None)
+
+
 def run(arguments: Namespace) -> None:
     model, tokenizer = options.load(arguments)
     if not (tokenizer.chat_template or tokenizer.customary_template):
@@ -32,6 +42,8 @@ def run(arguments: Namespace) -> None:
     context = model.config.max_position_embeddings
     limit = context - (arguments.max_new_tokens or min(DEFAULT_NEW_TOKENS, context // 4))
     messages = [{"role": "system", "content": arguments.system}] if arguments.system else []
+    if not sys.stdin.isatty():
+        _read_input_as_a_file()
     while True:
         if sys.stdin.isatty():
             print("> ", end="", file=sys.stderr, flush=True)

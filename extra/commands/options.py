@@ -53,6 +53,8 @@ def load(arguments: Namespace) -> tuple[LlamaForCausalLM, Tokenizer]:
     if group and group.rank:  # rank 0 speaks for all
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     pairs = [pair.partition("=") for pair in (arguments.max_memory or "").split(",") if pair]
+    if not all(size for _, _, size in pairs):
+        raise ValueError(f"--max-memory {arguments.max_memory}: write DEVICE=SIZE, as in CUDA=4GiB")
     settings: dict[str, Any] = {
         "dtype": arguments.dtype,
         "device_map": arguments.device_map,
