@@ -152,3 +152,11 @@ def test_a_lookup_costs_only_its_rows():
 def test_misuse_is_named(attempt, complaint):
     with pytest.raises(ValueError, match=complaint):
         attempt()
+
+
+def test_an_array_in_place_of_a_tensor_is_named():
+    layers = [nn.Linear(2, 2), nn.Conv1d(2, 2, 1), nn.ConvTranspose2d(2, 2, 1), nn.LSTMCell(2, 2)]
+    layers += [kind(2) for kind in (nn.LayerNorm2d, nn.RMSNorm, nn.InstanceNorm, nn.BatchNorm)]
+    for layer in layers:
+        with pytest.raises(TypeError, match=f"{type(layer).__name__}: .* not a numpy.ndarray"):
+            layer(np.ones((2, 2)))

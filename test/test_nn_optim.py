@@ -109,6 +109,8 @@ def test_large_half_gradients_are_cast_before_squaring():
         (lambda: optim.SGD([]), "can be trained"),
         (lambda: optim.SGD(Tensor([1.0])), "list of tensors"),
         (lambda: optim.SGD([nn.Linear(1, 1)]), "get_parameters"),
+        (lambda: optim.SGD(nn.Linear(1, 1)), "get_parameters"),
+        (lambda: optim.SGD([Tensor([1.0])], lr="1e-3"), "lr must be a number"),
         (lambda: optim.SGD([Tensor([1.0])], lr=-1), "lr"),
         (lambda: optim.Adam([Tensor([1.0])], b2=1), "b2"),
         (Tensor.train(False)(lambda: optim.SGD([Tensor([1.0])]).step()), "Tensor.training"),

@@ -73,6 +73,13 @@ def test_an_error_changes_nothing(second, error):
     assert model["a"].item() == 1 and "a" in state
 
 
+def test_a_path_or_a_model_is_no_state_dict(tmp_path):
+    with pytest.raises(TypeError, match="got a str.*safe_load"):
+        load(nn.Linear(1, 1), "model.safetensors", strict=False)
+    with pytest.raises(TypeError, match="got a Linear.*get_state_dict"):
+        safe_save(nn.Linear(1, 1), tmp_path / "model.safetensors")
+
+
 def test_tied_names_strict_and_consume():
     shared = Tensor.zeros(1)
     model, state = {"a": shared, "b": shared, "c": Tensor([3.0])}, {"b": Tensor([1.0]), "z": 0}

@@ -17,6 +17,12 @@ def as_sizes(value: int | Sequence[int], count: int) -> tuple[int, ...]:
     return tuple(value) if isinstance(value, Sequence) else (value,) * count
 
 
+def check_input(layer: str, x: object) -> None:
+    if not hasattr(x, "realize"):  # a stand-in such as MultiTensor will do
+        kind = f"{type(x).__module__}.{type(x).__name__}".removeprefix("builtins.")
+        raise TypeError(f"{layer}: the input must be a Tensor, not a {kind}")
+
+
 def _uniform(fan_in: int, *shape: int) -> Tensor:
     bound = 1 / math.sqrt(max(fan_in, 1))
     return Tensor.uniform(*shape, low=-bound, high=bound)
@@ -30,6 +36,7 @@ class Linear:
         self.bias = _uniform(in_features, out_features) if bias else None
 
     def __call__(self, x: Tensor) -> Tensor:
+        check_input("Linear", x)
         return x.linear(self.weight.T, self.bias)
 
 
@@ -96,6 +103,7 @@ class Conv2d:
         return tuple(side for total in totals[::-1] for side in (total // 2, total - total // 2))
 
     def __call__(self, x: Tensor) -> Tensor:
+        check_input(type(self).__name__, x)
         return x.conv2d(
             self.weight, self.bias, self.groups, self.stride, self.dilation, self.padding
         )
@@ -142,6 +150,7 @@ class ConvTranspose2d(Conv2d):
         return inputs, outputs // self.groups
 
     def __call__(self, x: Tensor) -> Tensor:
+        check_input(type(self).__name__, x)
         settings = (self.groups, self.stride, self.dilation, self.padding, self.output_padding)
         return x.conv_transpose2d(self.weight, self.bias, *settings)
 
@@ -160,6 +169,7 @@ class LSTMCell:
         self.bias_hh = Tensor.zeros(4 * hidden_size) if bias else None
 
     def __call__(self, x: Tensor, hc: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
+        check_input("LSTMCell", x)
         if hc is None:
             blank = Tensor.zeros(
                 *x.shape[:-1], self.weight_hh.shape[1], dtype=x.dtype, device=x.device

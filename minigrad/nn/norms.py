@@ -9,7 +9,7 @@ from minigrad.dtype import dtypes, least_upper_dtype, least_upper_float
 from minigrad.ir.composite import normalize
 from minigrad.ir.node import Node, Shape
 from minigrad.ir.ops import Op
-from minigrad.nn.layers import as_sizes
+from minigrad.nn.layers import as_sizes, check_input
 from minigrad.tensor import Tensor
 
 
@@ -34,12 +34,14 @@ def _affine(
 
 def _per_channel(name: str, x: Tensor, channels: int) -> Shape:
     """The shape in which one value for each channel broadcasts against `x`."""
+    check_input(name, x)
     if x.ndim < 2 or x.shape[1] != channels:
         raise ValueError(f"{name}: expected [batch, {channels}, ...], got {x!r}")
     return (channels,) + (1,) * (x.ndim - 2)
 
 
 def _normalize_last(name: str, x: Tensor, shape: Shape, eps: float, center: bool) -> Node:
+    check_input(name, x)
     first = x.ndim - len(shape)
     if first < 0 or x.shape[first:] != shape:
         raise ValueError(f"{name}: the last axes of {x!r} must be {list(shape)}")
@@ -70,6 +72,7 @@ class LayerNorm2d(LayerNorm):
     """LayerNorm over the channels of [batch, channels, height, width]."""
 
     def __call__(self, x: Tensor) -> Tensor:
+        check_input("LayerNorm2d", x)
         return super().__call__(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
 
 

@@ -29,6 +29,8 @@ def _norm(x: Tensor) -> Tensor:
 
 
 def _check(name: str, value: float, below: float = float("inf")) -> None:
+    if not hasattr(value, "__float__"):  # YAML, for one, reads 1e-3 as text
+        raise TypeError(f"optimizer: {name} must be a number, got {value!r}")
     if not 0 <= value < below:
         raise ValueError(f"optimizer: {name} must be in [0, {below}), got {value}")
 
@@ -49,7 +51,8 @@ class Optimizer:
     def __init__(self, params: Iterable[Tensor], lr: float) -> None:
         if isinstance(params, Tensor):
             raise TypeError(f"optimizer: expected a list of tensors, got {params!r} alone")
-        tensors = list({id(tensor): tensor for tensor in params}.values())
+        given = params if isinstance(params, Iterable) else [params]
+        tensors = list({id(tensor): tensor for tensor in given}.values())
         for tensor in tensors:
             if not isinstance(tensor, Tensor):
                 kind = type(tensor).__name__

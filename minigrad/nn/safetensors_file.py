@@ -139,6 +139,9 @@ def safe_save(
 
     The format's metadata holds only strings, so any other value is stored as its JSON text.
     """
+    if not isinstance(tensors, Mapping):
+        kind = type(tensors).__name__
+        raise TypeError(f"safe_save: got a {kind}; pass a dict, such as get_state_dict(model)")
     header: dict[str, Any] = {}
     tensors, quantized = take_apart(tensors)
     if metadata := {**(metadata or {}), **quantized}:

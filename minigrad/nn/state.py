@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Iterable, MutableMapping
+from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any
 
 from minigrad.dtype import dtypes
@@ -89,6 +89,9 @@ def load_state_dict(
     With `strict`, each of the model's tensors must be given, under any one of its paths. `consume`
     removes the entries as they are used. If there is an error, nothing has been changed.
     """
+    if not isinstance(state_dict, Mapping):
+        kind = type(state_dict).__name__
+        raise TypeError(f"load_state_dict: got a {kind}; pass a dict, such as safe_load(path)")
     targets = get_state_dict(model)
     given = [name for name in targets if name in state_dict]
     chosen = {id(targets[name]): name for name in given}
