@@ -12,6 +12,11 @@ from minigrad import Device, GlobalCounters, Tensor, dtypes
 from minigrad.tensor import OperandError
 
 
+def test_numpy_can_name_a_dtype():
+    assert Tensor([1], dtype=np.float16).dtype is dtypes.float16
+    assert Tensor.ones(1).cast(np.dtype("int8")).dtype is dtypes.int8
+
+
 def test_modes_nest_and_survive_errors():
     @Tensor.train()
     def fail():
