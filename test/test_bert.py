@@ -8,7 +8,8 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from support.bert import BASE, MINILM, TINY, model_folder, relative_error
+from support.bert import BASE, MINILM, TINY, relative_error
+from support.data import model_folder
 
 from extra.models import bert
 from minigrad import Device, GlobalCounters, Tensor, TinyJit, dtypes, nn

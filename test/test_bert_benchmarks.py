@@ -9,7 +9,8 @@ import sys
 import numpy as np
 import pytest
 import torch
-from support.bert import ROOT, relative_error, shared_file, torch_device
+from support.bert import ROOT, relative_error, torch_device
+from support.data import shared_file
 
 from minigrad import Context, Device, Tensor, nn
 

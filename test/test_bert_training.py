@@ -10,10 +10,10 @@ from support.bert import (
     NO_DROPOUT,
     TorchLamb,
     masked_batches,
-    model_folder,
     relative_error,
     torch_device,
 )
+from support.data import model_folder
 
 from extra.models.bert import BertForPretraining
 from minigrad import Tensor, TinyJit, nn

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.data import model_folder
 
 ROOT = Path(__file__).parent.parent
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
@@ -46,9 +47,7 @@ def anchors(page):
 def test_the_examples_run(page, tmp_path):
     source = program(page)
     for name in HUB_NAME.findall(source):
-        from support.llama import need_download  # it imports transformers
-
-        need_download(name)
+        model_folder(name)
     if "distributed.init" in source:
         pytest.importorskip("mpi4py")
     (tmp_path / "examples.py").write_text(source, encoding="utf-8")

@@ -8,7 +8,8 @@ import shutil
 import signal
 
 import pytest
-from support.bert import MINILM, TINY, model_folder
+from support.bert import MINILM, TINY
+from support.data import model_folder
 from support.ranks import mpiexec
 
 from extra.models.bert import BertForPretraining

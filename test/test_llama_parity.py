@@ -14,7 +14,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support.llama import assert_close, need_download, random_ids, reference_logits
+from support.data import model_folder, shared_file
+from support.llama import assert_close, random_ids, reference_logits
 
 from extra.cli import main
 from extra.models.llama import LlamaConfig, LlamaForCausalLM
@@ -199,7 +200,7 @@ def test_float16_bounds_on_real_weights(folder):
 
 
 def test_smollm2_logits_and_64_greedy_tokens():
-    folder = need_download(SMOL)
+    folder = model_folder(SMOL)
     question = [{"role": "user", "content": "Write a long story about a lighthouse keeper."}]
     prompt = Tokenizer.from_pretrained(folder).encode_chat(question)
     ours = LlamaForCausalLM.from_pretrained(folder, dtype="float32")
@@ -214,10 +215,8 @@ def test_smollm2_logits_and_64_greedy_tokens():
 
 @pytest.mark.slow
 def test_smollm2_perplexity(capsys):
-    text = Path(os.environ.get("MINIGRAD_TEST_DATA", "")) / "data" / "wikitext2-test.txt"
-    if not text.is_file():
-        pytest.skip("MINIGRAD_TEST_DATA does not name a folder with data/wikitext2-test.txt")
-    folder = need_download(SMOL)
+    text = shared_file("data/wikitext2-test.txt")
+    folder = model_folder(SMOL)
     assert (
         main(["perplexity", str(folder), str(text), "--windows", "16", "--dtype", "float32"]) == 0
     )

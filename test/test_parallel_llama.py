@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.data import model_folder
 from support.ranks import mpiexec, on_ranks
 
 from extra.models.llama import LlamaForCausalLM
@@ -224,20 +225,16 @@ def rank_runs_a_trained_model(folder):
 
 
 def test_a_trained_model_on_three_ranks():
-    from support.llama import need_download
-
-    on_ranks(3, rank_runs_a_trained_model, need_download(SMOL), DEV="CPU")
+    on_ranks(3, rank_runs_a_trained_model, model_folder(SMOL), DEV="CPU")
 
 
 @pytest.mark.slow
 def test_the_command_on_three_ranks_answers_as_one_does():
-    from support.llama import need_download
-
     command = (
         "-m",
         "extra.cli",
         "generate",
-        need_download(SMOL),
+        model_folder(SMOL),
         "Name a colour.",
         "--max-new-tokens=8",
     )

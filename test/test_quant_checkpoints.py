@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from support.data import model_folder, shared_file
 from support.llama import (
     assert_close,
     edit_json,
-    need_download,
     random_ids,
     reference_logits,
     reference_model,
@@ -20,7 +20,6 @@ from support.quant import (  # noqa: F401
     bit_stream,
     gguf_blocks,
     gptq_layer,
-    shared_file,
     uncompiled,
     values,
     write_gguf,
@@ -267,7 +266,7 @@ def test_an_embedded_sentencepiece_tokenizer(tmp_path):
 
 
 def test_an_embedded_byte_level_tokenizer(tmp_path):
-    folder = need_download("HuggingFaceTB/SmolLM2-135M-Instruct")
+    folder = model_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
     expected, model = (
         Tokenizer.from_pretrained(folder),
         json.loads((folder / "tokenizer.json").read_text())["model"],

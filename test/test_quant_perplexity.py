@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.llama import assert_close, need_download
-from support.quant import shared_file
+from support.data import model_folder, shared_file
+from support.llama import assert_close
 from test_quant_methods import mixed_hqq
 
 from extra import cli
@@ -47,7 +47,7 @@ def measure(label, folder, quant=None):
 
 @pytest.mark.parametrize("spec", OTHERS)
 def test_methods_without_calibration(spec):
-    assert measure(spec, need_download(SMOL), spec) <= 1.02 * OTHERS[spec]
+    assert measure(spec, model_folder(SMOL), spec) <= 1.02 * OTHERS[spec]
 
 
 @pytest.mark.parametrize(
@@ -59,13 +59,13 @@ def test_methods_without_calibration(spec):
     ],
 )
 def test_gptq_as_published(act_order, clip, theirs):
-    calibration = list(windows(folder := need_download(SMOL), "valid", 32)[:, None])
+    calibration = list(windows(folder := model_folder(SMOL), "valid", 32)[:, None])
     config = GPTQConfig(act_order=act_order, clip=clip, fit_float=False, calibration=calibration)
     assert measure(config, folder, config) <= 1.02 * theirs
 
 
 def test_the_command_with_its_defaults(tmp_path):
-    words = [need_download(SMOL), tmp_path / "out", "--method", "gptq", "--dtype", "float32"]
+    words = [model_folder(SMOL), tmp_path / "out", "--method", "gptq", "--dtype", "float32"]
     words += ["--calibration", shared_file("data/wikitext2-valid.txt")]
     assert cli.main(["quantize", *map(str, words)]) == 0
     assert measure("minigrad quantize --method gptq", tmp_path / "out") <= 31.0
@@ -73,7 +73,7 @@ def test_the_command_with_its_defaults(tmp_path):
 
 def test_lora_lowers_the_held_out_loss(tmp_path):
     command = [ROOT / "examples/finetune_lora.py", shared_file("data/wikitext2-valid.txt")]
-    command += ["--model", need_download(SMOL), "--save", tmp_path / "adapters.safetensors"]
+    command += ["--model", model_folder(SMOL), "--save", tmp_path / "adapters.safetensors"]
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}
     output = subprocess.check_output([sys.executable, *command], text=True, env=environment)
     print(output)
@@ -83,7 +83,7 @@ def test_lora_lowers_the_held_out_loss(tmp_path):
 
 @pytest.mark.gpu
 def test_two_kernels_agree_on_a_published_gptq_checkpoint():
-    model = LlamaForCausalLM.from_pretrained(need_download("TheBloke/Llama-7B-GPTQ"), dtype="half")
+    model = LlamaForCausalLM.from_pretrained(model_folder("TheBloke/Llama-7B-GPTQ"), dtype="half")
     layer, x = model.model.layers[0].self_attn.q_proj, Tensor.randn(1, 2048, 4096, dtype="half")
     with Context(QUANT_KERNEL="fused"):
         fused = layer(x.realize()).numpy()
@@ -95,7 +95,7 @@ def test_two_kernels_agree_on_a_published_gptq_checkpoint():
     "config, dtype", [(HqqConfig(8, quant_zero=False), "float16"), (mixed_hqq(), "bfloat16")]
 )
 def test_hqq_on_tinyllama(config, dtype):
-    folder = need_download("TinyLlama/TinyLlama-1.1B-Chat-v1.0")
+    folder = model_folder("TinyLlama/TinyLlama-1.1B-Chat-v1.0")
     model = LlamaForCausalLM.from_pretrained(folder, dtype=dtype, quant=config)
     logits = model(Tensor.zeros(1, 1024, dtype=dtypes.int32))
     assert logits.shape[:2] == (1, 1024) and logits.dtype.name == dtype
@@ -105,7 +105,7 @@ def test_hqq_on_tinyllama(config, dtype):
 @pytest.mark.gpu
 def test_gptq_on_llama_2_chat():
     """torchao's test: 100 tokens of calibration, and the test set's first article."""
-    folder = need_download("meta-llama/Llama-2-7b-chat-hf")
+    folder = model_folder("meta-llama/Llama-2-7b-chat-hf")
     model, tokenizer = (
         LlamaForCausalLM.from_pretrained(folder, dtype="bfloat16"),
         Tokenizer.from_pretrained(folder),

@@ -8,7 +8,8 @@ import random
 import pytest
 import sentencepiece
 import transformers
-from support.llama import edit_json, need_download, train_sentencepiece
+from support.data import model_folder
+from support.llama import edit_json, train_sentencepiece
 
 from extra import chat_template
 from extra.tokenizer import LLAMA_3_SPLIT, Tokenizer
@@ -57,7 +58,7 @@ def ranked(tmp_path_factory, ranks):
 
 @pytest.fixture(scope="module")
 def smol():
-    return need_download(SMOL)
+    return model_folder(SMOL)
 
 
 @pytest.fixture(scope="module")

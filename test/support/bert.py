@@ -1,14 +1,12 @@
 """Real models and text for BERT's tests, and the scripts that they exercise."""
 
-import functools
-import os
 import sys
 from pathlib import Path
 
 import numpy as np
-import pytest
+from support.data import shared_file
 
-from extra.hub import read_text, resolve
+from extra.hub import read_text
 
 ROOT = Path(__file__).parents[2]
 sys.path += [str(ROOT / "benchmarks"), str(ROOT / "examples")]
@@ -24,27 +22,6 @@ TINY = dict(
     initializer_range=0.3,
 )
 NO_DROPOUT = dict(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
-
-
-def shared_file(name):
-    folder = os.environ.get("MINIGRAD_TEST_DATA")
-    if not folder or not Path(folder, name).exists():
-        pytest.skip(f"needs {name} in the folder that MINIGRAD_TEST_DATA names")
-    return Path(folder, name).absolute()
-
-
-@functools.cache
-def model_folder(name):
-    """The copy under MINIGRAD_TEST_DATA/models if there is one, and otherwise a download."""
-    folder = os.environ.get("MINIGRAD_TEST_DATA")
-    if folder and (copy := Path(folder, "models", name.split("/")[-1])).is_dir():
-        return copy.absolute()
-    if folder and Path(folder, "models").is_dir():
-        pytest.skip(f"{folder}/models, which stands in for the network, lacks {name}")
-    try:
-        return resolve(name)
-    except FileNotFoundError as error:
-        pytest.skip(f"cannot download {name}: {error}")
 
 
 def masked_batches(folder, count, size, length):

@@ -3,12 +3,9 @@
 import json
 
 import numpy as np
-import pytest
 import sentencepiece
 import torch
 import transformers
-
-from extra.hub import resolve
 
 SMALL = {
     "vocab_size": 96,
@@ -108,14 +105,6 @@ def save_as_meta(model, folder, shards=1, embedding_axis=1, **params):
     }
     edit_json(folder / "params.json", **{**described, **params})
     return folder
-
-
-def need_download(name):
-    """The local folder of a model on the Hub; the test is skipped if it cannot be had."""
-    try:
-        return resolve(name)
-    except FileNotFoundError as error:
-        pytest.skip(f"needs a download: {error}")
 
 
 def train_sentencepiece(folder, vocab_size=300):

@@ -1,19 +1,9 @@
 """What the tests of quantization share: data, and NumPy versions of the formats."""
 
-import os
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 from minigrad import Context, Device, Tensor, dtypes, nn
-
-
-def shared_file(name):
-    folder = os.environ.get("MINIGRAD_TEST_DATA")
-    if not folder or not Path(folder, name).exists():
-        pytest.skip(f"needs {name} in the folder that MINIGRAD_TEST_DATA names")
-    return Path(folder, name)
 
 
 @pytest.fixture
