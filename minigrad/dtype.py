@@ -202,6 +202,8 @@ def to_dtype(dtype: DTypeLike) -> DType:
         return dtype.unpacked
     if isinstance(dtype, str) and dtype.lower() in _BY_NAME:
         return _BY_NAME[dtype.lower()]
+    if type(dtype).__module__ == "torch":
+        return to_dtype(str(dtype).removeprefix("torch."))
     if isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic)):
         return from_numpy(np.dtype(dtype))
     names = ", ".join(each.name for each in dtypes.all)

@@ -7,14 +7,23 @@ import re
 
 import numpy as np
 import pytest
+import torch
 
 from minigrad import Device, GlobalCounters, Tensor, dtypes
 from minigrad.tensor import OperandError
 
 
-def test_numpy_can_name_a_dtype():
+def test_other_libraries_can_name_a_dtype():
     assert Tensor([1], dtype=np.float16).dtype is dtypes.float16
     assert Tensor.ones(1).cast(np.dtype("int8")).dtype is dtypes.int8
+    assert Tensor.ones(1, dtype=torch.bfloat16).dtype is dtypes.bfloat16
+
+
+def test_another_librarys_array_is_copied():
+    theirs = torch.tensor([1, 2])
+    ours = Tensor(theirs)
+    theirs += 1
+    assert ours.dtype is dtypes.int64 and ours.tolist() == [1, 2]
 
 
 def test_modes_nest_and_survive_errors():
@@ -114,6 +123,7 @@ MISTAKES = [
     (IndexError, "-4 is out of bounds for axis 1", lambda x: x[:, [0, -4]]),
     (IndexError, "use where or masked_select", lambda x: x[x > 0]),
     (TypeError, "no truth value", bool),
+    (TypeError, "join them with Tensor.stack", lambda x: Tensor([x[0, 0], x[0, 1]])),
     (TypeError, "unknown dtype 'real'", lambda x: x.cast("real")),
     (TypeError, "maximum: expected a Tensor or a number", lambda x: x.maximum("1")),
 ]

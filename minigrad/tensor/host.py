@@ -18,7 +18,7 @@ def to_array(data: Any, dtype: DType | None) -> np.ndarray:
         data = Path(data).read_bytes()
     if isinstance(data, bytes | bytearray | memoryview):
         return np.frombuffer(data, (dtype or dtypes.uint8).numpy)
-    if isinstance(data, np.ndarray | np.generic):
+    if hasattr(data, "__array__"):  # NumPy's arrays and scalars, and those of other libraries
         array = np.asarray(data)
         dtype = dtype or from_numpy(array.dtype)
     elif data is None or isinstance(data, list | tuple | range):
@@ -46,6 +46,8 @@ def _from_lists(data: Any) -> np.ndarray:
     try:
         array = np.array(data)
     except ValueError as error:
+        if any(hasattr(item, "realize") for item in data):
+            raise TypeError("Tensor: the list holds tensors; join them with Tensor.stack") from None
         raise ValueError(f"Tensor: the nested lists have unequal lengths ({error})") from None
     if array.dtype.kind not in "biuf":
         raise TypeError(
