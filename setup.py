@@ -36,7 +36,6 @@ setup(
         "nccl": ["mpi4py>=4", "nvidia-nccl-cu13"],
         "test": [
             "pytest",
-            "pytest-timeout",
             "pytest-xdist",
             "hypothesis",
             "torch",
