@@ -64,6 +64,12 @@ def test_gptq_as_published(act_order, clip, theirs):
     assert measure(config, folder, config) <= 1.02 * theirs
 
 
+def test_gptq_in_torchaos_format():
+    calibration = list(windows(folder := model_folder(SMOL), "valid", 32)[:, None])
+    config = GPTQConfig(zero="float", act_order=False, calibration=calibration)
+    assert measure(config, folder, config) <= 31.0
+
+
 def test_the_command_with_its_defaults(tmp_path):
     words = [model_folder(SMOL), tmp_path / "out", "--method", "gptq", "--dtype", "float32"]
     words += ["--calibration", shared_file("data/wikitext2-valid.txt")]

@@ -28,6 +28,7 @@ from minigrad.schedule.vectors import paired_rows
 
 Terms = list[list[Expr]]  # what one thread adds up for one row, at each step
 _WARP = 32
+# For packed rows: pairs in a turn, threads for each multiprocessor, and `Layout.prefetch`.
 _PACKED_PAIRS, _PACKED_THREADS, _PACKED_PREFETCH = 4, 768, 1
 
 
