@@ -193,3 +193,18 @@ def test_compiles(gpu, name, dtype, target):
         if name in QUICK and dtype != "float32" and program.name.startswith(CASES[name][0]):
             assert re.search(WIDE_LOAD, cubin.ptx), program.name
             assert "wgmma" in cubin.ptx or program.language != "triton" or target is A100
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("depth", [256, 1024, 8192])
+def test_float32_dots_are_within_twice_pytorchs_error(depth):
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("needs PyTorch built for CUDA")
+    left, right = np.random.default_rng(0).standard_normal((2, 1024, depth), np.float32)
+    exact = left.astype(np.float64) @ right.T
+    theirs = (torch.tensor(left).cuda() @ torch.tensor(right).cuda().T).cpu().numpy()
+    ours = (Tensor(left) @ Tensor(right).T).numpy()
+    errors = [np.linalg.norm(each - exact) / np.linalg.norm(exact) for each in (ours, theirs)]
+    print(f"K={depth}: relative error {errors[0]:.2e}, and PyTorch's {errors[1]:.2e}")
+    assert errors[0] <= 2 * errors[1]

@@ -130,6 +130,17 @@ class _Rows:
             if expr.op is Op.LOAD and expr.names <= known and (packed := self.out.load_start(expr)):
                 self.out.fetch_pack(expr, *packed)
 
+    def prefetch(self, values: list[Expr]) -> None:
+        """Asks for the next turn's rows now, so that they arrive while this turn's are reduced."""
+        out, down = self.out, self.layout.down
+        with out.block(f"if ((turn + 1) * {down} < {self.run} && row + {down} < {self.rows})"):
+            for load in (expr for expr in toposort(values) if expr.op is Op.LOAD):
+                start = out.pack_start(load.sources[0], load.sources[1], load.dtype)
+                stride = stride_of(start, self.row) if start and load.sources[1] is TRUE else 0
+                if start and stride and start.names <= out.scopes[-1].names:
+                    ahead = out(start + stride * down)
+                    out.line(f"prefetch({out.parameters[load.arg]} + {ahead});")
+
     def reduce(self, phase: list[int]) -> None:
         out, totals = self.out, [self.work.reductions[place] for place in phase]
         for stage, _, name in totals:
@@ -198,6 +209,8 @@ class _Rows:
         everything = [each.value for work in self.works for each in work.reductions]
         everything += [value for work in self.works for value in work.last_pass()]
         self.fetch(everything)
+        if self.work.reductions and self.run > layout.down:
+            self.prefetch(everything)
         for phase in self.work.phases():
             self.reduce(phase)
         if self.work.last_pass():

@@ -33,7 +33,7 @@ class Layout(NamedTuple):
 
 def choose_layout(shape: tuple[int, ...], depth: int, target: Target) -> Layout:
     rows = min(ceil_div(shape[1], 8) * 8, 32)
-    return Layout(rows, 32, min(8, ceil_div(depth, 4 * RUN)), 1)
+    return Layout(rows, 32, min(16 if rows <= 16 else 8, ceil_div(depth, 4 * RUN)), 1)
 
 
 def render_thin_dot(kernel: Kernel, name: str, target: Target, copies: int) -> Program:

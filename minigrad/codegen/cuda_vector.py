@@ -29,7 +29,7 @@ from minigrad.schedule.vectors import paired_rows
 Terms = list[list[Expr]]  # what one thread adds up for one row, at each step
 _WARP = 32
 # For packed rows: pairs in a turn, threads for each multiprocessor, and `Layout.prefetch`.
-_PACKED_PAIRS, _PACKED_THREADS, _PACKED_PREFETCH = 4, 768, 1
+_PACKED_PAIRS, _PACKED_THREADS, _PACKED_PREFETCH = 2, 1056, 2
 
 
 class Layout(NamedTuple):
@@ -45,7 +45,7 @@ def choose_layout(kernel: Kernel, groups: int, columns: int, target: Target) -> 
     densest = max(node.nbytes for node in kernel.inputs) / kernel.size  # bytes for each element
     width = min(next_power_of_two(max(int(16 / max(densest, 0.25)), 1)), 32, columns & -columns)
     packs = columns // width
-    steps = max(min(8 // width, packs // _WARP), ceil_div(packs, 768), 1)
+    steps = max(min(16 // width, packs // _WARP), ceil_div(packs, 768), 1)
     threads = round_up(ceil_div(packs, steps), _WARP)
     if densest <= 1:
         # Packed rows are short, so it takes several to keep memory busy and to repay the vector.
@@ -56,7 +56,7 @@ def choose_layout(kernel: Kernel, groups: int, columns: int, target: Target) -> 
         return Layout(
             width, steps, threads, ceil_div(groups // pairs, blocks), _PACKED_PREFETCH, pairs
         )
-    turns = max(min(groups // (8 * target.processors), 2), 1)
+    turns = 2 if groups >= 8 * target.processors else 1
     return Layout(width, steps, threads, turns)
 
 

@@ -43,7 +43,7 @@ _BLOCKINGS = {
         512: Blocking(64, 32, 4, 2),
     },
     "query": {
-        128: Blocking(64, 32, 4, 3),
+        128: Blocking(64, 64, 4, 3),
         256: Blocking(64, 32, 4, 2),
         512: Blocking(32, 32, 4, 1),
     },

@@ -16,7 +16,8 @@ from minigrad.codegen.triton_unpack import unpacked_tile
 from minigrad.codegen.work import Work
 from minigrad.dtype import dtypes
 from minigrad.helpers import ceil_div, next_power_of_two
-from minigrad.ir.index import Expr, placeholder, stride_of, variable
+from minigrad.ir.index import TRUE, Expr, placeholder, stride_of, variable
+from minigrad.ir.node import toposort
 from minigrad.ir.ops import Op
 from minigrad.ir.scalar import conjuncts, convert
 from minigrad.schedule.kernel import Kernel
@@ -24,6 +25,8 @@ from minigrad.schedule.packed import FUSED, fused_tile, unpacking_of
 from minigrad.schedule.tiles import Tile, choose_tile, one_pass
 
 _GROUP = 8  # rows of tiles that are worked through together, so that they share the L2 cache
+# With few rows, the start of each weight row is requested while the previous kernel finishes.
+_AHEAD, _LINE = 8, 64
 
 
 class Style(NamedTuple):
@@ -127,6 +130,17 @@ class _Dot:
         right = right_at(right_k)
         a = self.describe("a", left, (row, left_k), (tile.rows, tile.depth))
         b = self.describe("b", right, (right_k, column), (tile.depth, tile.columns))
+        if (
+            rows < 128
+            and b
+            and b.transposed
+            and right.sources[1] is TRUE
+            and depth >= _AHEAD * _LINE
+        ):
+            self.locate("tl.program_id(0)")
+            out.tile("column", "left", tile.columns, 1, columns)
+            out.tile("line", "0", _AHEAD, 0, None)
+            out.prefetch(right_at(variable("line", _AHEAD) * _LINE))
         out.wait_for_previous(brief=rows < 128)
 
         tiles = batches * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
@@ -187,12 +201,19 @@ class _Dot:
                 out.line(f"{piece}0, {piece}1 = {halves}")
             pieces = [piece + half for piece in pieces for half in "01"]
         out.whole.update(pieces)
+        works = []
         for place, piece in enumerate(pieces):
             column = variable(f"column{place}", columns)
             out.tile(f"column{place}", f"left + {place * width}", width, 1, columns)
             out.scopes[-1].names.add(piece)
             product = convert(placeholder(piece, dtypes.float32), self.dot.dtype)
             work = Work(self.kernel, self.batch * rows + row, column, columns, product)
+            works.append(work)
+        # One wait for all of the tile's loads, if they are few enough for the registers.
+        for expr in toposort([value for work in works for value in work.last_pass()]):
+            if expr.op is Op.LOAD and len(self.kernel.inputs) <= 3 and expr.dtype.itemsize <= 2:
+                out(expr)
+        for work in works:
             for _, value, name in work.stores:
                 out.store(name, work.index, out.filled(value, (tile.rows, width)))
 

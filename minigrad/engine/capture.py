@@ -82,12 +82,32 @@ class Capture:
         for slot, (device, offset) in places.items():
             addresses[slot] = arenas[device].address + offset
             spans[slot] = (addresses[slot], addresses[slot] + temporaries[slot][1])
-        late = {*recording.scalars, *(slot for slot, *_ in self.outputs)}
+        # The next random keys can be foreseen, unlike Variables.
+        foreseen = all(isinstance(scalar.origin, Draw) for scalar in self.scalars)
+        late = {*(() if foreseen else recording.scalars), *(slot for slot, *_ in self.outputs)}
+        self._keys_from: Draw | None = None  # where in the stream the lead took its keys
         leading = leading_steps(recording.steps, temporaries, late)
         self.replay = Replay(recording.steps, addresses, spans, supplied, leading)
         arguments = zip(self.input_slots, paths, inputs, strict=True)
         found = {slot: (path, c.node.buffer) for slot, path, c in arguments if slot is not None}
-        self.lead = Lead(self.replay.leading, addresses, found) if leading else None
+        self.lead = (
+            Lead(self.replay.leading, addresses, found, recording.scalars) if leading else None
+        )
+
+    def start_early(self, arguments: Any) -> tuple[dict[int, int], int] | None:
+        """Starts the lead. Returns its pointers, and `Schedule.runs` at that time."""
+        self._keys_from = None
+        pointers = self.lead.start(arguments, self._foresee_keys) if self.lead else None
+        return None if pointers is None else (pointers, Schedule.runs)
+
+    def _foresee_keys(self) -> None:
+        self._keys_from = random_stream.next
+        self._write_scalars({}, self._keys_from)
+
+    def _write_scalars(self, bindings: dict[int, int], start: Draw) -> None:
+        values = [self._scalar(scalar, bindings, start) for scalar in self.scalars]
+        for block in self.blocks.values():
+            write_scalars(block, values)
 
     def is_stale(self) -> bool:
         """Whether a tensor that it reads has been replaced, so that it can never apply again."""
@@ -138,7 +158,7 @@ class Capture:
         variables: Sequence[Variable],
         started: tuple[dict[int, int], int] | None = None,
     ) -> list[Cell]:
-        """`started` has the pointers that `lead` was given, and `Schedule.runs` at that time."""
+        """`started` is what `start_early` returned for this call."""
         written = [cell for reference in self.written if (cell := reference()) is not None]
         written += [inputs[place] for place in self.written_inputs]
         state: list[Any] = [reference() for reference in self.state]
@@ -164,16 +184,14 @@ class Capture:
             start = random_stream.advance(0 if reseeds else self.draw_count)
             if reseeds:
                 random_stream.seed(self.last_draw.seed, self.last_draw.position)
-            if self.scalars:
-                bindings = self._bindings(variables)
-                values = [self._scalar(scalar, bindings, start) for scalar in self.scalars]
-                for block in self.blocks.values():
-                    write_scalars(block, values)
+            foreseen = self._keys_from if started else None
+            if self.scalars and foreseen != start:
+                self._write_scalars(self._bindings(variables), start)
             self.replay.rebind(moved)
             # Any schedule that ran since the lead started may have changed what it read.
             pointers, runs = started or ({}, -1)
             same = [self.replay.addresses[slot] for slot in pointers] == list(pointers.values())
-            self.replay.run(started=same and runs == Schedule.runs)
+            self.replay.run(started=same and runs == Schedule.runs and foreseen in (None, start))
             for cell in watched:
                 cell.renew()
             for reference, gradient in self.gradients_set:

@@ -14,7 +14,7 @@ from minigrad.engine.arguments import Identity, describe, map_leaves
 from minigrad.engine.capture import Capture
 from minigrad.engine.cell import Cell, Handle, active, lock, recorded_by
 from minigrad.engine.lead import path_to
-from minigrad.engine.realize import Schedule, raise_finding, realize
+from minigrad.engine.realize import raise_finding, realize
 from minigrad.engine.recording import JitError, Recording
 from minigrad.engine.replay import stepwise
 from minigrad.engine.scalars import Symbol
@@ -143,9 +143,7 @@ class TinyJit:
         with lock:
             # The capture that served the last two calls will most likely serve this one.
             likely, self._likely = self._likely, None
-            lead = likely and likely.lead
-            pointers = lead.start((args, kwargs)) if lead and not stepwise() else None
-            started = None if pointers is None else (pointers, Schedule.runs)
+            started = likely.start_early((args, kwargs)) if likely and not stepwise() else None
             call = _Call(self, args, kwargs)
             signature = call.signature()
             self.cnt += 1

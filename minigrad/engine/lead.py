@@ -6,14 +6,14 @@ does on a GPU. These kernels write only temporaries, so a wrong guess wastes the
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 from minigrad.engine.execute import Step
 from minigrad.runtime.devices import Device
 
-_MOST_STEPS = 3
-_SHORTEST, _ENOUGH, _LONGEST = 15e-6, 100e-6, 400e-6  # seconds
+_MOST_STEPS = 5
+_SHORTEST, _ENOUGH, _LONGEST = 15e-6, 130e-6, 400e-6  # seconds
 
 
 def _rough_seconds(step: Step) -> float:
@@ -52,10 +52,14 @@ class Lead:
         steps: Sequence[Step],
         addresses: Sequence[int],
         arguments: Mapping[int, tuple[Any, Any]],
+        keys: Container[int],
     ) -> None:
-        """`arguments` has, by slot, the path to each tensor argument and its captured buffer."""
+        """`arguments` has, by slot, the path to each tensor argument and its captured buffer.
+        `keys` has the slots of random keys."""
         used = {slot for step in steps for slot in step.slots}
         self.launches = [(Device[s.device].launch, s.program, s.slots) for s in steps if s.program]
+        keyed = (i for i, step in enumerate(steps) if any(slot in keys for slot in step.slots))
+        self.first_keyed = next(keyed, None)
         self.addresses = {slot: addresses[slot] for slot in used}
         self.arguments = [
             (slot, path, buffer.backend, buffer.nbytes)
@@ -63,7 +67,7 @@ class Lead:
             if slot in used
         ]
 
-    def start(self, tree: Any) -> dict[int, int] | None:
+    def start(self, tree: Any, write_keys: Callable[[], None]) -> dict[int, int] | None:
         """Launches the steps if the arguments have the right sizes, and returns their pointers."""
         addresses = self.addresses
         try:
@@ -77,6 +81,8 @@ class Lead:
                 addresses[slot] = buffer.address
         except (AttributeError, LookupError, TypeError):
             return None
-        for launch, program, slots in self.launches:
+        for place, (launch, program, slots) in enumerate(self.launches):
+            if place == self.first_keyed:
+                write_keys()
             launch(program, [addresses[slot] for slot in slots])
         return addresses

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import bisect
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping
 from typing import ClassVar
 
 from minigrad.engine import execute
@@ -15,37 +14,6 @@ from minigrad.helpers import JIT
 from minigrad.runtime.backend import Call, Graph, Launch
 from minigrad.runtime.buffer import Buffer
 from minigrad.runtime.devices import Device
-
-
-def dependencies(steps: Sequence[Step], spans: Mapping[int, tuple[int, int]]) -> list[list[int]]:
-    """For each step, the earlier ones that it must wait for, leaving out those implied by others.
-
-    `spans` has the addresses of slots that share an arena; any other slot overlaps nothing.
-    """
-    edges = sorted({edge for span in spans.values() for edge in span})
-    writer: dict[object, int] = {}
-    readers: dict[object, list[int]] = defaultdict(list)
-    ancestors: list[int] = []
-    result = []
-    for position, step in enumerate(steps):
-        direct = set()
-        for place, slot in reversed(list(enumerate(step.slots))):
-            ends = [bisect.bisect_left(edges, edge) for edge in spans.get(slot, ())]
-            for piece in range(*ends) if ends else [("slot", slot)]:
-                direct.add(writer.get(piece, position))
-                if place < step.written:
-                    direct.update(readers.pop(piece, ()))
-                    writer[piece] = position
-                else:
-                    readers[piece].append(position)
-        reached, needed = 0, []
-        for earlier in sorted(direct - {position}, reverse=True):
-            if not reached >> earlier & 1:
-                needed.append(earlier)
-                reached |= ancestors[earlier] | 1 << earlier
-        ancestors.append(reached)
-        result.append(needed)
-    return result
 
 
 def stepwise() -> bool:
@@ -95,15 +63,14 @@ class Replay:
                 self.segments.append(run)
                 continue
             launches: list[Launch | Call] = []
-            last_call: list[int] = []  # every rank must run its collectives in one order
-            for step, after in zip(run, dependencies(run, spans), strict=True):
-                pointers = self._pointers(step)
+            # A chain, which allows early launches: a graph that branches was no faster.
+            for position, step in enumerate(run):
+                pointers, after = self._pointers(step), [position - 1] if position else []
                 if step.program:
                     launches.append(Launch(step.program, pointers, after))
                 elif call := step.external:
                     work = functools.partial(call.launch, Device[device], pointers[0], pointers[1:])
-                    launches.append(Call(work, [*after, *last_call]))
-                    last_call = [len(launches) - 1]
+                    launches.append(Call(work, after))
             graph = Device[device].graph(launches)
             self.segments.append(graph)
             for position, step in enumerate(run):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minigrad.codegen.program import Program, Target
+from minigrad.runtime.loader import check_arguments
 
 
 class Launch(NamedTuple):
@@ -88,6 +89,7 @@ class LaunchList(Graph):
         self._backend, self._launches = backend, list(launches)
 
     def rebind(self, position: int, addresses: Sequence[int]) -> None:
+        check_arguments(self._launches[position].program, addresses)
         self._launches[position] = self._launches[position]._replace(addresses=addresses)
 
     def replay(self) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import dataclasses
 import functools
 import math
 import queue
@@ -85,7 +86,8 @@ class CUDABackend(Backend):
         self.target = Target("cuda", processors, capability, shared_bytes)
         idle_limit = self.memory_info()[1] // 4
         self.allocator = Allocator(name, driver.allocate, self._free, self.memory_info, idle_limit)
-        self._kernels = Loader(CUDACompiler(capability), self._load)
+        self._compiler = CUDACompiler(capability)
+        self._kernels = Loader(self._compiler, self._load)
         self._arguments, self._scratch = _Arguments(), Buffer(self, 0)
 
     def memory_info(self) -> tuple[int, int]:
@@ -151,6 +153,10 @@ class CUDABackend(Backend):
 
     def _load(self, program: Program, binary: bytes) -> _Kernel:
         cubin = Cubin.from_bytes(binary)
+        if cubin.shared_bytes > self.target.shared_bytes and program.stages > 1:
+            # Triton decides which loads to pipeline, so only its result tells how many stages fit.
+            shallower = dataclasses.replace(program, stages=program.stages - 1)
+            return self._load(shallower, self._compiler.compile(shallower))
         check_resources(program, cubin, self.target)
         shared_bytes = cubin.dynamic_shared_bytes
         try:

@@ -23,7 +23,7 @@ from minigrad.schedule.tiles import Tile
 KERNELS = ("vector", "fused", "dequantize")
 # An UNPACKED node's arg becomes one of the first two, or (the last, which of its uses this is).
 VECTOR, FUSED, DEQUANTIZE = KERNELS
-_MOST_THIN_ROWS, _MOST_FUSED_ROWS = 64, 128
+_MOST_THIN_ROWS, _MOST_FUSED_ROWS = 32, 128
 _TILE = Tile(128, 64, 128, 4, 3)
 _BLOCKS = 1  # for each multiprocessor, at the most, when K is split
 

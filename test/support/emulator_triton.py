@@ -165,7 +165,7 @@ def _elementwise(function, *arguments):
 
 def _inline_assembly(asm, constraints, args, dtype, is_pure, pack):
     """Knows the approximate float32 functions, taken as exact, and waits between kernels."""
-    if "griddepcontrol" in asm:
+    if "griddepcontrol" in asm or asm.startswith("prefetch."):
         return tl.full((), 0, dtype)
     if asm == "cvt.rn.bf16x2.f32 $0, $2, $1;":
         return args[0].to(tl.bfloat16)
