@@ -287,3 +287,24 @@ def test_a_view_that_only_later_calls_write():
     for _ in range(6):
         step(base[:1])
     assert base.tolist() == [5, 0]
+
+
+def test_kernels_started_early_draw_the_numbers_of_a_plain_call(gpu, monkeypatch):
+    monkeypatch.setattr(lead, "_SHORTEST", 0)
+
+    def step(x):
+        with Tensor.train():
+            return (x.dropout(0.5).contiguous().T * 2).contiguous().sum(0)
+
+    def run(function):
+        results = []
+        for turn in range(7):
+            if turn in (0, 5):
+                Tensor.manual_seed(turn)
+            x = Tensor.rand(8, 8, device=gpu)
+            results.append(function(x if turn == 4 else x.realize()).tolist())
+        return results
+
+    jitted = TinyJit(step)
+    assert run(jitted) == run(step)
+    assert jitted._entries[0].capture.lead.first_keyed == 0
