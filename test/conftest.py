@@ -1,5 +1,7 @@
 """Devices for tests. EMULATE_GPU=1 makes the emulated GPU the default for the whole run."""
 
+import signal
+
 import pytest
 from support import emulator
 
@@ -12,6 +14,8 @@ def has_real_gpu():
 
 
 def pytest_configure(config):
+    # A shell starts background jobs with Ctrl-C ignored, and some tests press it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if getenv("EMULATE_GPU"):
         emulator.install(default=True)
 

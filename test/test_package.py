@@ -11,6 +11,7 @@ import pytest
 from support.handwritten import python
 
 from extra import cli
+from minigrad import Device
 
 ROOT = Path(__file__).parent.parent
 # Each may import only those after it.
@@ -70,9 +71,13 @@ def test_importing_takes_at_most_twice_as_long_as_numpy(tmp_path):
 
 
 def test_info_names_what_is_there_and_what_is_missing(capsys, monkeypatch, tmp_path):
+    cpu = Device["CPU"]
     (tmp_path / "entry").write_bytes(bytes(2048))
     monkeypatch.setenv("MINIGRAD_CACHE", str(tmp_path))
     monkeypatch.setenv("CC", "no-such-compiler")
+    # Earlier tests may have put the emulator in the GPU's place.
+    monkeypatch.setattr(Device, "openers", type(Device)().openers)
+    monkeypatch.setattr(Device, "opened", {"CPU": cpu})
     assert cli.main(["info"]) == 0
     lines = {line[:15].strip(): line[15:] for line in capsys.readouterr().out.splitlines()}
     assert lines["cache"] == f"{tmp_path}: 1 files, 2.00 KiB" and "threads" in lines["CPU"]

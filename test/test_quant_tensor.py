@@ -216,7 +216,9 @@ def test_copies_and_files_stay_packed(config, tmp_path):
     assert moved.device == "NUMPY:1" != layer.weight.device
     for other in (loaded.weight, moved, pickle.loads(pickle.dumps(layer.weight))):
         assert other.dtype is layer.weight.dtype and other.nbytes() == layer.weight.nbytes()
-        np.testing.assert_array_equal(values(other), values(layer.weight))
+        # Decoded on one device, since another may fuse a multiplication with an addition.
+        decoded = [values(each.to("NUMPY:1")) for each in (other, layer.weight)]
+        np.testing.assert_array_equal(*decoded)
 
 
 @interpreted

@@ -141,9 +141,10 @@ def test_creation():
     )
 
 
-def test_overwriting_all_of_a_result_through_a_view_gives_zero_gradients():
+@pytest.mark.parametrize("index", [slice(None), (None, slice(None))])
+def test_overwriting_all_of_a_result_gives_zero_gradients(index):
     source = Tensor([1.0, 2.0], requires_grad=True)
     result = source * source
-    result[None, :] = 5.0
+    result[index] = 5.0
     result.sum().backward()
     assert result.tolist() == [5.0, 5.0] and source.grad.tolist() == [0.0, 0.0]

@@ -182,7 +182,7 @@ class TensorCore(Handle):
             raise ValueError(f"assign: {x!r} does not broadcast to {self!r}")
         return self._write(x.node.expand(self.shape))
 
-    def _write(self, value: Node) -> Self:
+    def _write(self, value: Node, indexed: bool = False) -> Self:
         """Assigns a node of this tensor's shape and dtype."""
         with lock:
             current, base = self.node, self._cell.node
@@ -192,8 +192,8 @@ class TensorCore(Handle):
                 each is not None and each._requires_grad and each._is_leaf for each in owners
             )
             value = views.write_through(base, current, value)
-            if self._view and base.tracked and not (value.tracked or fresh_start):
-                # A view that covers everything keeps the history too, as any other view would.
+            if (indexed or self._view) and base.tracked and not (value.tracked or fresh_start):
+                # An index that covers everything keeps the history, as any other index would.
                 value = self._constant(True, dtypes.bool).where(value, base)
             self._cell.assign(value.mark(Op.DETACH) if fresh_start or self.no_grad else value)
             if self._cell.node.tracked:

@@ -184,7 +184,7 @@ class Indexing(Functions):
         while len(values.shape) > len(shape) and values.shape[0] == 1:
             values = values.reshape(values.shape[1:])
         values = broadcast_to("setitem", values.cast(self.dtype), shape)
-        target._write(node.scatter(index, values) if chosen else values)
+        target._write(node.scatter(index, values) if chosen else values, indexed=True)
 
     def __len__(self) -> int:
         if not self.shape:
