@@ -1,6 +1,9 @@
 """GPTQ, AWQ and GGUF files, our own, and the commands that read and write them."""
 
 import json
+import struct
+import time
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -356,3 +359,36 @@ def test_quantize_harms_nothing(run, source, tmp_path, monkeypatch):
     assert run("quantize", source, tmp_path / "out", "--method", "rtn")[0] == 130
     assert not list(tmp_path.iterdir())
     assert before == {file: file.read_bytes() for file in source.iterdir()}
+
+
+def test_a_fuzzed_gguf_file_loads_or_is_refused_quickly(tmp_path):
+    tensors = {"w": np.ones((2, 8), np.float32), "q": ("Q4_0", gguf_blocks("Q4_0", 2, 32, 0)[0])}
+    keys = {"words": ["a", "bc"], "numbers": [1, 2, 3], "name": "x", "rate": 0.5}
+    path = write_gguf(tmp_path / "a.gguf", tensors, keys)
+    whole, generator, refused = path.read_bytes(), np.random.default_rng(0), 0
+    tracemalloc.start()
+    try:
+        for _ in range(600):
+            damaged = bytearray(whole)
+            for place in generator.integers(len(whole), size=generator.integers(1, 4)):
+                damaged[place] = generator.choice([0, 1, 9, 127, 255, generator.integers(256)])
+            path.write_bytes(damaged)
+            start = time.process_time()
+            try:
+                with np.errstate(all="ignore"):
+                    Tensor.realize(Tensor(0), *gguf_load(path)[1].values())
+            except CheckpointError as error:
+                assert "a.gguf" in str(error)
+                refused += 1
+            assert time.process_time() - start < 2
+        assert tracemalloc.get_traced_memory()[1] < 64 << 20
+    finally:
+        tracemalloc.stop()
+    assert 0 < refused < 600
+
+
+def test_gguf_metadata_nested_too_deeply(tmp_path):
+    header = b"GGUF" + struct.pack("<IQQQ1sI", 3, 0, 1, 1, b"k", 9)
+    (tmp_path / "a.gguf").write_bytes(header + struct.pack("<IQ", 9, 1) * 5000)
+    with pytest.raises(CheckpointError, match="more than 8 deep"):
+        gguf_load(tmp_path / "a.gguf")

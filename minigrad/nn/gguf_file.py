@@ -138,6 +138,9 @@ class Entry(NamedTuple):
         return from_blocks(self.block, self.raw) if self.block else self.raw
 
 
+_DEEPEST = 8
+
+
 class _Reader:
     def __init__(self, data: np.ndarray) -> None:
         self.data, self.position = data.data, 0
@@ -154,7 +157,7 @@ class _Reader:
     def string(self) -> str:
         return str(self.take(self.integer()), "utf-8", "replace")
 
-    def values(self, kind: int, count: int) -> list[Any]:
+    def values(self, kind: int, count: int, depth: int = 0) -> list[Any]:
         if kind in _NUMBERS:
             return np.frombuffer(
                 self.take(count * _NUMBERS[kind].itemsize), _NUMBERS[kind]
@@ -162,7 +165,9 @@ class _Reader:
         if kind == _STRING:
             return [self.string() for _ in range(count)]
         if kind == _ARRAY:
-            return [self.values(self.integer(4), self.integer()) for _ in range(count)]
+            if depth == _DEEPEST:
+                raise ValueError(f"its metadata nests arrays more than {_DEEPEST} deep")
+            return [self.values(self.integer(4), self.integer(), depth + 1) for _ in range(count)]
         raise ValueError(f"it has a value of the unknown type {kind}")
 
 
@@ -224,7 +229,7 @@ def read_gguf(source: str | os.PathLike[str] | Tensor) -> tuple[dict[str, Any], 
         name, size, read = file.path, file.size, file.bytes
     try:
         return _parse(size, read)
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise CheckpointError(f"cannot read {name} as GGUF: {error}") from None
 
 
