@@ -25,7 +25,7 @@ setup(
         "tqdm",
         "huggingface_hub",
         "sentencepiece",
-        "tokenizers",
+        "tokenizers>=0.21,<1",  # 1.0 dropped the calls that we use
         "jinja2",
     ],
     extras_require={
