@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +11,10 @@ import numpy as np
 
 from extra.hub import read_json
 from minigrad import Tensor
-from minigrad.dtype import DType
 from minigrad.nn.lazy_array import CheckpointError, LazyArray
 from minigrad.nn.packed_array import VERSION, PackedArray
-from minigrad.quant import QuantizedDType, from_awq, from_gptq, to_gptq
-from minigrad.quant.formats import GPTQ_BITS, GPTQ_FORMATS, gptq_zeros
+from minigrad.quant import QuantizedDType, to_gptq
+from minigrad.quant.formats import GPTQ_BITS, GPTQ_FORMATS, awq_array, gptq_array, gptq_zeros
 from minigrad.quant.layers import check_choice, check_count
 
 OWN_SETTINGS = {"quant_method": "minigrad", "version": VERSION}
@@ -81,53 +79,25 @@ def _for_module(settings: Mapping[str, Any], module: str) -> Mapping[str, Any]:
     return settings
 
 
-def _layer(
-    settings: Mapping[str, Any], parts: dict[str, LazyArray]
-) -> tuple[tuple[int, int], Callable[..., Tensor]]:
-    """Its shape, and the function that makes it from its parts' arrays."""
-    bits, size, awq = (
-        settings["bits"],
-        settings.get("group_size"),
-        settings["quant_method"] == "awq",
-    )
+def _layer(module: str, settings: Mapping[str, Any], parts: dict[str, LazyArray]) -> PackedArray:
+    size, awq = settings.get("group_size"), settings["quant_method"] == "awq"
     for name in ("scales",) + ("qzeros",) * (not awq or settings.get("zero_point", True)):
         if name not in parts:
             raise ValueError(f"the checkpoint has no {name} for it")
-    (words, _), (groups, outputs) = parts["qweight"].shape, parts["scales"].shape
+    (words, _), (groups, _) = parts["qweight"].shape, parts["scales"].shape
     if awq:
         if size not in (None, -1) and groups * size != words or size == -1 != -groups:
             raise ValueError(f"{groups} groups of {words} inputs contradict group_size {size}")
-        return (outputs, words), functools.partial(from_awq, qzeros=None)
-    check_choice("bits", bits, GPTQ_BITS)
-    inputs = parts["g_idx"].shape[0] if "g_idx" in parts else words * 32 // bits
+        if "g_idx" in parts:
+            raise ValueError("it has a g_idx, which AWQ has no place for")
+        return awq_array(parts["qweight"], parts.get("qzeros"), parts["scales"], f"{module}.")
     if settings.get("desc_act") and "g_idx" not in parts and groups > 1:
         if not settings.get("static_groups"):
             raise ValueError("the config says desc_act, but the checkpoint has no g_idx for it")
-    form = settings["checkpoint_format"]
-    return (outputs, inputs), functools.partial(
-        from_gptq, bits=bits, group_size=size, checkpoint_format=form
+    bits, form = settings["bits"], settings["checkpoint_format"]
+    return gptq_array(
+        **parts, bits=bits, group_size=size, checkpoint_format=form, prefix=f"{module}."
     )
-
-
-def _packed(module: str, settings: Mapping[str, Any], parts: dict[str, LazyArray]) -> PackedArray:
-    def refusal(error: Exception) -> CheckpointError:
-        described = f"{settings['quant_method']}, {settings['bits']} bits"
-        return CheckpointError(f"{module} does not fit its config ({described}): {error}")
-
-    try:
-        shape, make = _layer(_for_module(settings, module), parts)
-    except (ValueError, TypeError, AttributeError, IndexError, re.error) as error:
-        raise refusal(error) from None
-
-    def build(dtype: DType, device: str) -> Tensor:
-        try:
-            return make(
-                **{key: part.read() for key, part in parts.items()}, dtype=dtype, device=device
-            )
-        except (ValueError, TypeError) as error:
-            raise refusal(error) from None
-
-    return PackedArray.of(shape, build)
 
 
 def join_layers(
@@ -151,7 +121,13 @@ def join_layers(
         parts = {
             key: joined.pop(f"{module}.{key}") for key in _PARTS if f"{module}.{key}" in joined
         }
-        joined[f"{module}.weight"] = _packed(module, settings, parts)
+        try:
+            joined[f"{module}.weight"] = _layer(module, _for_module(settings, module), parts)
+        except (ValueError, TypeError, AttributeError, IndexError, re.error) as error:
+            described = f"{settings['quant_method']}, {settings['bits']} bits"
+            raise CheckpointError(
+                f"{module} does not fit its config ({described}): {error}"
+            ) from None
     return joined
 
 

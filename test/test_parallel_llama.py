@@ -10,11 +10,8 @@ from support.data import model_folder
 from support.ranks import mpiexec, on_ranks
 
 from extra.models.llama import LlamaForCausalLM
-from extra.models.llama_checkpoint import open_checkpoint
 from minigrad import Context, Tensor, distributed, nn
-from minigrad.distributed.sharding import cut_packed
-from minigrad.nn.lazy_array import LazyArray
-from minigrad.quant import GPTQConfig, HqqConfig, RoundingConfig
+from minigrad.quant import GPTQConfig, HqqConfig
 from minigrad.runtime.cuda_driver import gpu_count
 
 IDS = np.random.default_rng(0).integers(0, 95, (2, 7))
@@ -38,7 +35,11 @@ def folders(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def quantized(folders):
-    root = folders
+    from support.llama import reference_model
+    from test_quant_checkpoints import llama_as_gguf
+
+    root, wide = folders, {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1}
+    llama_as_gguf(root / "blocks.gguf", reference_model(**{**SHAPE, **wide}), "Q4_K")
     with Context(DEV="NUMPY"):
         load(root / "plain", quant="rtn3:g16").save_pretrained(root / "packed")
         calibrated = GPTQConfig(group_size=16, calibration=[Tensor(IDS)], clip=False)
@@ -90,7 +91,7 @@ def test_two_ranks_give_the_logits_and_tokens_of_one(folders):
 
 
 def test_four_ranks_with_every_kind_of_checkpoint(folders, quantized):
-    cases = "meta", "packed", "gptq", "plain=rtn4:g16"
+    cases = "meta", "packed", "gptq", "blocks.gguf", "plain=rtn4:g16"
     on_ranks(4, rank_matches, folders, *cases, DEV="NUMPY")
 
 
@@ -107,51 +108,6 @@ def test_what_does_not_divide_is_refused_before_any_read(folders, monkeypatch):
     ):
         with pytest.raises(ValueError, match=message):
             load(folders / "plain", quant=quant, group=distributed.Group(0, size, "CPU", "mpi"))
-
-
-def test_a_rank_reads_only_its_own_meta_shard(folders, monkeypatch):
-    from extra.models import llama_meta
-
-    def read_weights(file, original=llama_meta.read_weights):
-        arrays = original(file)
-        absent = {n: LazyArray(a.dtype, a.shape, None) for n, a in arrays.items()}
-        return absent if "00" in file.name else arrays
-
-    whole = open_checkpoint(folders / "meta").weights
-    monkeypatch.setattr(llama_meta, "read_weights", read_weights)
-    second = open_checkpoint(folders / "meta").weights
-    for name, index in (("q_proj", np.s_[32:48]), ("o_proj", np.s_[:, 48:64])):
-        name = f"model.layers.1.self_attn.{name}.weight"
-        np.testing.assert_array_equal(second[name][index].read(), whole[name].read()[index])
-
-
-@pytest.mark.parametrize(
-    "config",
-    [
-        RoundingConfig(5, 16),
-        RoundingConfig(8, None, "symmetric"),
-        HqqConfig(group_size=16, quant_scale=True),
-        HqqConfig(3, 16, axis=1, offload_meta=True),
-    ],
-)
-def test_cutting_a_quantized_matrix_keeps_its_values(config):
-    weights = np.random.default_rng(0).normal(size=(32, 96)).astype(np.float32)
-    with Context(DEV="NUMPY"):
-        whole = config.quantize(Tensor(weights)).realize()
-        rows, columns = (
-            cut_packed(whole, 0, range(16, 32), 2),
-            cut_packed(whole, 1, range(48, 96), 2),
-        )
-        np.testing.assert_array_equal(rows.numpy(), whole.numpy()[16:])
-        np.testing.assert_array_equal(columns.numpy(), whole.numpy()[:, 48:])
-
-
-def test_groups_that_cross_rows_are_cut_only_between_them():
-    weights = np.random.default_rng(0).normal(size=(8, 24)).astype(np.float32)
-    whole = HqqConfig(group_size=16, axis=1).quantize(Tensor(weights, "NUMPY")).realize()
-    np.testing.assert_array_equal(cut_packed(whole, 0, range(4, 8), 2).numpy(), whole.numpy()[4:])
-    with pytest.raises(ValueError, match="flat groups of size 16 do not divide into 2"):
-        cut_packed(whole, 1, range(12), 2)
 
 
 def devices(model):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from extra.hub import read_json
 from extra.models.llama_config import LlamaConfig
 from minigrad.helpers import round_up
 from minigrad.nn.lazy_array import CheckpointError, LazyArray
+from minigrad.nn.packed_array import covering
 
 # Hugging Face's name, and the axis along which Meta shards it (None: each shard has all of it).
 _MODULES = {
@@ -35,25 +36,6 @@ _NAME = re.compile(r"(layers\.\d+\.)?(.*)\.weight")
 _LLAMA_2_VOCABULARIES, _LLAMA_3_VOCABULARY = (32000, 32016), 128256
 
 
-@dataclasses.dataclass(frozen=True)
-class _Assembled(LazyArray):
-    """An array made of others. A run of its rows or columns reads only what lies in that run."""
-
-    cut: Callable[[int, range], LazyArray | None]
-
-    def __getitem__(self, index: Any) -> LazyArray:
-        *others, run = index if isinstance(index, tuple) and index else (index,)
-        if all(isinstance(x, slice) for x in (*others, run)) and others in ([], [slice(None)]):
-            kept = range(*run.indices(self.shape[len(others)]))
-            if kept and kept.step == 1 and (part := self.cut(len(others), kept)):
-                return part
-        return super().__getitem__(index)
-
-
-def _run(array: LazyArray, axis: int, start: int, stop: int) -> LazyArray:
-    return array[(slice(None),) * axis + (slice(max(start, 0), max(stop, 0)),)]
-
-
 def _join(name: str, parts: Sequence[LazyArray], axis: int | None) -> LazyArray:
     first = parts[0]
     if axis is None or len(parts) == 1:
@@ -66,15 +48,14 @@ def _join(name: str, parts: Sequence[LazyArray], axis: int | None) -> LazyArray:
     def cut(along: int, kept: range) -> LazyArray:
         start, pieces = 0, []
         for part in parts:
-            pieces.append(_run(part, along, kept.start - start, kept.stop - start))
-            start += part.shape[axis] * (along == axis)
-        return _join(name, [piece for piece in pieces if piece.shape[along]], axis)
+            size = part.shape[along]
+            if own := range(max(kept.start - start, 0), min(kept.stop - start, size)):
+                pieces.append(part.run(along, own))
+            start += size * (along == axis)
+        return _join(name, pieces, axis)
 
-    return _Assembled(
-        first.dtype,
-        tuple(shape),
-        lambda: np.concatenate([each.read() for each in parts], axis),
-        cut,
+    return LazyArray(
+        first.dtype, tuple(shape), lambda: np.concatenate([p.read() for p in parts], axis), cut
     )
 
 
@@ -85,12 +66,15 @@ def separate_pairs(array: LazyArray, head_dim: int) -> LazyArray:
         pairs = array.read().reshape(-1, head_dim // 2, 2, *array.shape[1:])
         return pairs.swapaxes(1, 2).reshape(array.shape)
 
-    def cut(axis: int, kept: range) -> LazyArray | None:
-        if axis or kept.start % head_dim or kept.stop % head_dim:
-            return None
-        return separate_pairs(_run(array, 0, kept.start, kept.stop), head_dim)
+    def cut(axis: int, kept: range) -> LazyArray:
+        if axis:
+            return separate_pairs(array.run(axis, kept), head_dim)
+        heads, first = covering(kept, head_dim), kept.start % head_dim
+        rows = range(heads.start * head_dim, heads.stop * head_dim)
+        part = separate_pairs(array.run(0, rows), head_dim)
+        return part if rows == kept else part[first : first + len(kept)]
 
-    return _Assembled(array.dtype, array.shape, read, cut)
+    return LazyArray(array.dtype, array.shape, read, cut)
 
 
 def merge_shards(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from extra.models.llama_checkpoint import weighted_modules
 from minigrad import Tensor
-from minigrad.distributed.sharding import Shard, check_groups, cut_packed
+from minigrad.distributed.sharding import Shard, check_groups
 from minigrad.helpers import ceil_div
 from minigrad.nn.lazy_array import LazyArray
 from minigrad.nn.packed_array import PackedArray
@@ -40,18 +40,17 @@ def _check(model: LlamaForCausalLM, ranks: int, quant: Any) -> None:
                 raise ValueError(f"cannot shard {name}: {error}") from None
 
 
-def _cut(array: LazyArray, like: Tensor, axis: int, shard: Shard) -> tuple[LazyArray, int]:
-    """This rank's part, and the axis that it was cut along after all."""
-    if not isinstance(array, PackedArray):
-        kept = shard.share(array.shape[axis])
-        return array[(slice(None),) * axis + (slice(kept.start, kept.stop),)], axis
-    whole, ranks = array.tensor(like.dtype, like.device), shard.group.size
-    if axis and getattr(whole.dtype, "act_order", False):
-        axis = 0
-        if whole.shape[0] % ranks:
-            raise ValueError(f"hidden_size is {whole.shape[0]}, which does not divide into {ranks}")
-    part = cut_packed(whole, axis, shard.share(whole.shape[axis]), ranks)
-    return PackedArray.of(part.shape, lambda dtype, device: part), axis
+def _axis(path: str, array: LazyArray, ranks: int) -> int:
+    """That along which a layer's weight is cut."""
+    if not path.endswith(_BY_INPUTS):
+        return 0
+    if isinstance(array, PackedArray) and array.kind.act_order:
+        if array.shape[0] % ranks:
+            raise ValueError(f"hidden_size is {array.shape[0]}, which does not divide into {ranks}")
+        return 0
+    if isinstance(array, PackedArray) and array.kind.grouping == "row":
+        check_groups(array.kind.group_size, array.shape[1], ranks)
+    return 1
 
 
 def shard_model(
@@ -60,20 +59,20 @@ def shard_model(
     """Gives an unloaded model this rank's shapes, and returns the arrays to load it from."""
     _check(model, shard.group.size, quant)
     arrays = dict(weights)
-    modules = [(path, each) for path, each in weighted_modules(model) if each.weight.ndim == 2]
-    # Those that may be refused go first.
-    for path, module in sorted(modules, key=lambda pair: not pair[0].endswith(_BY_INPUTS)):
+    for path, module in weighted_modules(model):
         name, bias, weight = f"{path}.weight", f"{path}.bias", module.weight
-        if name not in arrays or arrays[name].shape != weight.shape:
-            continue  # it is tied, or the loader will say what is wrong
+        if weight.ndim != 2 or name not in arrays or arrays[name].shape != weight.shape:
+            continue  # it is a norm or tied, or the loader will say what is wrong
         try:
-            arrays[name], axis = _cut(arrays[name], weight, path.endswith(_BY_INPUTS), shard)
+            axis = _axis(path, arrays[name], shard.group.size)
+            kept = shard.share(weight.shape[axis])
+            arrays[name] = arrays[name].run(axis, kept)
         except ValueError as error:
             raise ValueError(f"cannot shard {path}: {error}") from None
         kind: dict[str, Any] = {"dtype": weight.dtype, "device": weight.device}
         if bias in arrays and arrays[bias].shape == weight.shape[:1]:
             if not axis:
-                arrays[bias], _ = _cut(arrays[bias], weight, 0, shard)
+                arrays[bias] = arrays[bias].run(0, kept)
                 if module.bias is not None:
                     module.bias = Tensor.empty(*arrays[bias].shape, **kind)
             elif shard.group.rank:  # the ranks' results are added up, so only one has the bias

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad.dtype import DType, dtypes
+from minigrad.dtype import dtypes
 from minigrad.helpers import round_up
 from minigrad.ir.packed import quantized_dtype
-from minigrad.nn.lazy_array import CheckpointError, LazyArray, OpenFile
-from minigrad.nn.packed_array import PackedArray, from_codes
+from minigrad.nn.lazy_array import CheckpointError, Fetch, LazyArray, OpenFile, stored_array
+from minigrad.nn.packed_array import PackedArray, covering, pack_parts
 from minigrad.tensor import Tensor
 
 _NUMBERS = dict(zip((*range(8), 10, 11, 12), map(np.dtype, "BbHhIif?Qqd"), strict=True))
@@ -99,32 +99,41 @@ BLOCKS = _block_types()
 
 def from_blocks(block: Block, raw: LazyArray) -> PackedArray:
     """The matrix whose rows of blocks are the rows of bytes `raw`."""
-    count = math.prod(raw.shape) // block.nbytes
     shape = (raw.shape[0], raw.shape[1] // block.nbytes * block.weights)
+    bits = sum(field.bits for field in block.fields)
+    zero = "float" if "offsets" in block.tables else "symmetric"
 
-    def build(dtype: DType, device: str) -> Tensor:
-        blocks, fields, bits = raw.tensor(device=device).reshape(count, block.nbytes), [], 0
+    def window(rows: range, columns: range, device: str) -> dict[str, Tensor]:
+        kept = covering(columns, block.weights)
+        data = raw.run(0, rows).run(1, range(kept.start * block.nbytes, kept.stop * block.nbytes))
+        count, first = len(rows) * len(kept), columns.start % block.weights
+        blocks, fields, low = data.tensor(device=device).reshape(count, block.nbytes), [], 0
         for byte, shift, width in block.fields:
             shifts = Tensor(shift.astype(np.uint8), device)
             field = blocks[:, Tensor(byte.astype(np.int32), device)] >> shifts & (1 << width) - 1
-            fields.append(field << bits)
-            bits += width
+            fields.append(field << low)
+            low += width
         codes = fields[0] if len(fields) == 1 else fields[0] | fields[1]
         codes = codes ^ 128 if bits == 8 else codes  # these alone are stored signed
+        codes = codes.reshape(len(rows), -1)[:, first : first + len(columns)]
 
         def table(read: Callable[[np.ndarray], np.ndarray]) -> Tensor:
-            def whole() -> np.ndarray:
-                return read(raw.read().reshape(count, block.nbytes)).reshape(-1)
-
             one = read(np.zeros((1, block.nbytes), np.uint8))
-            return LazyArray(one.dtype, (count * one.size,), whole).tensor(device=device)
+            span = block.weights // one.size
+            # Where a cut goes through a block, its step is repeated for each of its pieces.
+            piece = max(math.gcd(span, first, len(columns)), min(block.group_size, len(columns)))
+            places = np.arange(first, first + len(columns), piece) // span
 
-        tables = {name: table(read) for name, read in block.tables.items()}
-        zero = "float" if "offsets" in tables else "symmetric"
-        kind = quantized_dtype(bits, block.group_size, "row", zero, False, dtype)
-        return from_codes(kind, codes.reshape(shape), tables)
+            def entries() -> np.ndarray:
+                every = read(data.read().reshape(count, block.nbytes)).reshape(len(rows), -1)
+                return every.take(places, 1).reshape(-1)
 
-    return PackedArray.of(shape, build)
+            return LazyArray(one.dtype, (len(rows) * len(places),), entries).tensor(device=device)
+
+        return pack_parts(bits, codes, {name: table(read) for name, read in block.tables.items()})
+
+    kind = quantized_dtype(bits, block.group_size, "row", zero, False, dtypes.float32)
+    return PackedArray.of(kind, shape, window)
 
 
 class Entry(NamedTuple):
@@ -171,9 +180,7 @@ class _Reader:
         raise ValueError(f"it has a value of the unknown type {kind}")
 
 
-def _parse(
-    size: int, read: Callable[[int, int], np.ndarray]
-) -> tuple[dict[str, Any], dict[str, Entry]]:
+def _parse(size: int, read: Fetch) -> tuple[dict[str, Any], dict[str, Entry]]:
     reader = _Reader(read(0, size))
     if (magic := bytes(reader.take(min(size, 4)))) != b"GGUF":
         raise ValueError(f"it begins with {magic!r}, not b'GGUF'")
@@ -210,8 +217,7 @@ def _parse(
         count = math.prod(stored) * dtype.itemsize
         if start + count > size:
             raise ValueError(f"it is cut short: {size} bytes, and {name} ends at {start + count}")
-        raw = LazyArray(dtype, stored, lambda: read(start, count).view(dtype).reshape(stored))
-        return Entry(shape, raw, block)
+        return Entry(shape, stored_array(read, start, dtype, stored), block)
 
     return metadata, {
         name: entry(name[:200], tuple(shape), kind, first + offset)

@@ -14,7 +14,10 @@ from typing import Any
 import numpy as np
 
 from minigrad.dtype import DType, dtypes, from_numpy
+from minigrad.ir.node import Shape, resized
 from minigrad.tensor import Tensor
+
+Fetch = Callable[[int, int], np.ndarray]  # from a start and a count to those bytes
 
 
 class CheckpointError(ValueError):
@@ -52,25 +55,37 @@ class OpenFile:
 
     def array(self, start: int, dtype: np.dtype, shape: tuple[int, ...]) -> LazyArray:
         """The row-major array that begins at byte `start`."""
-        count = math.prod(shape) * dtype.itemsize
-        return LazyArray(dtype, shape, lambda: self.bytes(start, count).view(dtype).reshape(shape))
+        return stored_array(self.bytes, start, dtype, shape)
 
 
 @dataclass(frozen=True)
 class LazyArray:
-    """A dtype and a shape, and the function that fetches the elements, perhaps read-only."""
+    """A dtype and a shape, and the function that fetches the elements, perhaps read-only.
+
+    `cut`, if there is one, makes what `run` returns out of less than the whole.
+    """
 
     dtype: np.dtype
     shape: tuple[int, ...]
     read: Callable[[], np.ndarray]
+    cut: Callable[[int, range], LazyArray] | None = None
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.read(), dtype, copy=copy)
 
     def __getitem__(self, index: Any) -> LazyArray:
-        """A part, which is all that will be read from the disk."""
         shape = np.broadcast_to(False, self.shape)[index].shape
         return LazyArray(self.dtype, shape, lambda: np.asarray(self.read()[index]))
+
+    def run(self, axis: int, kept: range) -> LazyArray:
+        """Some neighbouring rows or columns, which are all that will be read from the disk."""
+        if kept.step != 1 or not 0 <= kept.start < kept.stop <= self.shape[axis]:
+            raise IndexError(f"run: {kept} is not a run along axis {axis} of shape {self.shape}")
+        if len(kept) == self.shape[axis]:
+            return self
+        if self.cut:
+            return self.cut(axis, kept)
+        return self[(slice(None),) * axis + (slice(kept.start, kept.stop),)]
 
     def tensor(self, dtype: DType | None = None, device: str | None = None) -> Tensor:
         """A tensor that reads and converts the elements on first use. float8 becomes bfloat16."""
@@ -86,3 +101,23 @@ class LazyArray:
                 return array.astype(wanted, copy=False)
 
         return Tensor._deferred(load, dtype, self.shape, device)
+
+
+def _view(fetch: Fetch, start: int, dtype: np.dtype, shape: Shape, steps: Shape) -> np.ndarray:
+    if not all(shape):
+        return np.empty(shape, dtype)
+    last = sum((size - 1) * step for size, step in zip(shape, steps, strict=True))
+    return np.ndarray(shape, dtype, fetch(start, last + dtype.itemsize), strides=steps)
+
+
+def stored_array(
+    fetch: Fetch, start: int, dtype: np.dtype, shape: Shape, steps: Shape | None = None
+) -> LazyArray:
+    """The array that begins at byte `start`, with `steps` in bytes. By default it is row-major."""
+    steps = steps or tuple(math.prod(shape[n + 1 :]) * dtype.itemsize for n in range(len(shape)))
+
+    def cut(axis: int, kept: range) -> LazyArray:
+        first = start + kept.start * steps[axis]
+        return stored_array(fetch, first, dtype, resized(shape, axis, len(kept)), steps)
+
+    return LazyArray(dtype, shape, lambda: _view(fetch, start, dtype, shape, steps), cut)

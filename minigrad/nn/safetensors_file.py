@@ -108,15 +108,16 @@ def read_safetensors(path: FilePath) -> dict[str, LazyArray]:
     """Checks the whole header, and reads no tensor yet."""
     file = OpenFile(path)
     start, header = _read_header(file)
-    arrays = {
-        name: file.array(
-            start + e["data_offsets"][0], numpy_dtype(_DTYPES[e["dtype"]]), tuple(e["shape"])
+
+    def array(name: str, shape: tuple[int, ...]) -> LazyArray:
+        entry = header[name]
+        return file.array(
+            start + entry["data_offsets"][0], numpy_dtype(_DTYPES[entry["dtype"]]), shape
         )
-        for name, e in header.items()
-        if name != "__metadata__"
-    }
+
+    arrays = {n: array(n, tuple(e["shape"])) for n, e in header.items() if n != "__metadata__"}
     quantized = (header.get("__metadata__") or {}).get(METADATA_KEY)
-    return arrays if quantized is None else put_together(arrays, quantized, file.path)
+    return arrays if quantized is None else put_together(arrays, quantized, file.path, array)
 
 
 def safe_load(fn: FilePath) -> dict[str, Tensor]:

@@ -19,7 +19,7 @@ from typing import Any, cast
 import numpy as np
 
 from minigrad.dtype import numpy_dtype
-from minigrad.nn.lazy_array import CheckpointError, LazyArray, OpenFile
+from minigrad.nn.lazy_array import CheckpointError, LazyArray, OpenFile, stored_array
 
 MAX_INSTRUCTIONS = 2_000_000  # about 40,000 tensors
 MAX_AXES = 32
@@ -87,6 +87,7 @@ class _Interpreter:
         self.file, self.wrap = file, wrap
         self.storages: dict[str, _Storage] = {}
         self.starts: dict[str, int] = {}  # of the storages in the file, filled in afterwards
+        self.arrays: dict[tuple[Any, ...], LazyArray] = {}
         self.instructions = 0
 
     def run(self, source: Any) -> Any:
@@ -181,15 +182,14 @@ class _Interpreter:
         if too_large or (size and last >= held):
             raise ValueError(f"a tensor of shape {shape} does not fit its {held}-element storage")
 
-        def read() -> np.ndarray:
-            if not size:
-                return np.empty(shape, dtype)
-            start, item = self.starts[storage.key], dtype.itemsize
-            data = self.file.bytes(start + offset * item, (last - offset + 1) * item)
-            steps = [stride * item * (n > 1) for n, stride in zip(shape, strides, strict=True)]
-            return np.ndarray(shape, dtype, data, strides=steps)
+        def fetch(start: int, count: int) -> np.ndarray:
+            return self.file.bytes(self.starts[storage.key] + start, count)
 
-        return self.wrap(LazyArray(dtype, shape, read))
+        item = dtype.itemsize
+        steps = tuple(stride * item * (n > 1) for n, stride in zip(shape, strides, strict=True))
+        array = stored_array(fetch, offset * item, dtype, shape, steps)
+        # Tied weights become one array, so that nobody need read them to see that they are equal.
+        return self.wrap(self.arrays.setdefault((storage.key, dtype, *view), array))
 
 
 def _pop(stack: list[Any], count: int) -> list[Any]:

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.dtype import DTypeLike, dtypes, to_dtype
+from minigrad.dtype import DTypeLike, dtypes, from_numpy
 from minigrad.helpers import ceil_div
 from minigrad.ir import packed
 from minigrad.ir.packed import QuantizedDType, quantized_dtype
-from minigrad.nn.packed_array import from_codes, parts_of
+from minigrad.nn.lazy_array import CheckpointError, LazyArray
+from minigrad.nn.packed_array import PackedArray, covering, pack_parts, parts_of
 from minigrad.quant.layers import check_choice
-from minigrad.runtime.devices import Device
 from minigrad.tensor import Tensor
 
 GPTQ_BITS = (2, 3, 4, 8)
@@ -21,34 +21,56 @@ GPTQ_FORMATS = ("gptq", "gptq_v2", "gptqmodel")
 _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of a word's columns is
 
 
-def _host(name: str, value: Any, rank: int, words: bool = False) -> np.ndarray:
-    array = value._read() if isinstance(value, Tensor) else np.asarray(value)
+def _held(value: Any) -> LazyArray:
+    """A tensor's or an array's present elements as a lazy array."""
+    array = value._read() if isinstance(value, Tensor) else np.array(value)
+    return LazyArray(array.dtype, array.shape, lambda: array)
+
+
+def _check_rank(name: str, array: LazyArray, rank: int, words: bool = False) -> None:
     fits = array.dtype.name in ("int32", "uint32") if words else True
-    if array.ndim != rank or not array.size or not fits:
+    if len(array.shape) != rank or not all(array.shape) or not fits:
         wanted = f"{'an int32' if words else 'a'} {'matrix' if rank == 2 else 'vector'}"
         raise ValueError(f"{name} must be {wanted}, and is {array.dtype}{list(array.shape)}")
-    return array.view(np.uint32) if words else array
 
 
-def _scales(scales: Any) -> np.ndarray:
-    array = _host("scales", scales, 2)
+def _scales(name: str, scales: LazyArray, groups: range, outputs: range, device: str) -> Tensor:
+    array = scales.run(0, groups).run(1, outputs).read()
     if "float" not in array.dtype.name or not np.isfinite(array.astype(np.float32)).all():
-        raise ValueError(f"scales must be finite floats, and these {array.dtype} ones are not")
-    return array
+        raise CheckpointError(f"{name} must be finite floats, and these {array.dtype} ones are not")
+    return Tensor(array, device).T
 
 
-def _expect(name: str, array: np.ndarray, shape: tuple[int, ...], why: str) -> None:
+def _expect(name: str, array: LazyArray, shape: tuple[int, ...], why: str) -> None:
     if array.shape != shape:
         raise ValueError(f"{name} has shape {array.shape}, but {why} need {shape}")
 
 
-def _device(device: str | None, beside: Any) -> str:
-    return Device.canonicalize(device or (beside.device if isinstance(beside, Tensor) else None))
+def _tensor(array: PackedArray, qweight: Any, scales: LazyArray, dtype: Any, device: Any) -> Tensor:
+    beside = qweight.device if isinstance(qweight, Tensor) else None
+    saved = from_numpy(scales.dtype) if "float" in scales.dtype.name else None
+    return array.tensor(dtype or saved, device or beside)
 
 
-def _read_stream(words: Tensor, bits: int, places: Tensor) -> Tensor:
-    """From the stream of bits along each row of `words`, the values at `places`."""
-    word, shift = places * bits // 32, (places * bits % 32).cast(dtypes.uint32)
+def _words(
+    stream: LazyArray, axis: int, bits: int, kept: range, device: str, added: int = 0
+) -> Tensor:
+    """A row for each stream along `axis`, of the words that hold the values `kept`."""
+    part = stream.run(axis, covering(range(kept.start * bits, kept.stop * bits), 32))
+
+    def read() -> np.ndarray:
+        words = part.read().view(np.uint32)
+        return words + np.uint32(added) if added else words
+
+    words = LazyArray(dtypes.uint32.numpy, part.shape, read).tensor(device=device)
+    return words if axis else words.T
+
+
+def _read_stream(words: Tensor, bits: int, kept: range, places: Tensor | None = None) -> Tensor:
+    """The values `kept`, from the `_words` that hold them. `places` counts from the first."""
+    places = Tensor.arange(len(kept), device=words.device) if places is None else places
+    starts = places * bits + skipped if (skipped := kept.start * bits % 32) else places * bits
+    word, shift = starts // 32, (starts % 32).cast(dtypes.uint32)
     values = words[:, word] >> shift
     if 32 % bits:  # a value may go on into the next word
         values = values | words[:, (word + 1).minimum(words.shape[1] - 1)] << 32 - shift
@@ -84,6 +106,63 @@ def _stored_order(groups: np.ndarray, count: int) -> tuple[int, np.ndarray | Non
     return size, order
 
 
+def gptq_array(
+    qweight: LazyArray,
+    qzeros: LazyArray,
+    scales: LazyArray,
+    g_idx: LazyArray | None = None,
+    *,
+    bits: int,
+    group_size: int | None,
+    checkpoint_format: str,
+    prefix: str = "",
+) -> PackedArray:
+    """Checks a GPTQ layer, of which it reads only `g_idx`. `prefix` names it in later errors."""
+    check_choice("bits", bits, GPTQ_BITS)
+    check_choice("checkpoint_format", checkpoint_format, GPTQ_FORMATS)
+    _check_rank("scales", scales, 2)
+    _check_rank("qweight", qweight, 2, True)
+    _check_rank("qzeros", qzeros, 2, True)
+    count, outputs = scales.shape
+    if g_idx is None:
+        inputs = qweight.shape[0] * 32 // bits
+        size = inputs if group_size == -1 else group_size or ceil_div(inputs, count)
+        if group_size is None and inputs % count:
+            raise ValueError(
+                f"{count} groups do not divide {inputs} inputs; give g_idx or group_size"
+            )
+        groups = np.arange(inputs) // size
+    else:
+        _check_rank("g_idx", g_idx, 1)
+        groups = g_idx.read()
+    inputs = len(groups)
+    why = f"{inputs} inputs and {outputs} outputs at {bits} bits"
+    _expect("qweight", qweight, (ceil_div(inputs * bits, 32), outputs), why)
+    _expect("qzeros", qzeros, (count, ceil_div(outputs * bits, 32)), f"{count} groups, {why}")
+    if group_size is not None:
+        wanted = 1 if group_size == -1 else ceil_div(inputs, group_size)
+        _expect("scales", scales, (wanted, outputs), f"groups of {group_size}, {why}")
+    size, order = _stored_order(groups, count)
+    whole_words = checkpoint_format == "gptqmodel" and bits != 3
+    added = 0xFFFFFFFF // ((1 << bits) - 1) * whole_words
+
+    def window(rows: range, columns: range, device: str) -> dict[str, Tensor]:
+        kept = covering(columns, size) if order is None else range(count)
+        points = _read_stream(_words(qzeros.run(0, kept), 1, bits, rows, device, added), bits, rows)
+        if checkpoint_format != "gptq_v2" and not whole_words:
+            points = (points + 1) & (1 << bits) - 1
+        tables = {"scales": _scales(f"{prefix}scales", scales, kept, rows, device)}
+        tables["zeros"], places = points.T, None
+        if order is not None:
+            tables["order"] = Tensor(order, device)
+            places = tables["order"].maximum(0)
+        words = _words(qweight.run(1, rows), 0, bits, columns, device)
+        return pack_parts(bits, _read_stream(words, bits, columns, places), tables)
+
+    kind = quantized_dtype(bits, size, "row", "integer", order is not None, dtypes.float32)
+    return PackedArray.of(kind, (outputs, inputs), window)
+
+
 def from_gptq(
     qweight: Any,
     qzeros: Any,
@@ -100,42 +179,51 @@ def from_gptq(
 
     `group_size` is needed only without `g_idx`, when the last group is short.
     """
-    check_choice("bits", bits, GPTQ_BITS)
-    check_choice("checkpoint_format", checkpoint_format, GPTQ_FORMATS)
-    device, steps = _device(device, qweight), _scales(scales)
-    words, zeros = _host("qweight", qweight, 2, True), _host("qzeros", qzeros, 2, True)
-    count, outputs = steps.shape
-    if g_idx is None:
-        inputs = words.shape[0] * 32 // bits
-        size = inputs if group_size == -1 else group_size or ceil_div(inputs, count)
-        if group_size is None and inputs % count:
-            raise ValueError(
-                f"{count} groups do not divide {inputs} inputs; give g_idx or group_size"
-            )
-        g_idx = np.arange(inputs) // size
-    groups = _host("g_idx", g_idx, 1)
-    inputs = len(groups)
-    why = f"{inputs} inputs and {outputs} outputs at {bits} bits"
-    _expect("qweight", words, (ceil_div(inputs * bits, 32), outputs), why)
-    _expect("qzeros", zeros, (count, ceil_div(outputs * bits, 32)), f"{count} groups, {why}")
-    if group_size is not None:
-        wanted = 1 if group_size == -1 else ceil_div(inputs, group_size)
-        _expect("scales", steps, (wanted, outputs), f"groups of {group_size}, {why}")
-    size, order = _stored_order(groups, count)
+    scales = _held(scales)
+    array = gptq_array(
+        _held(qweight),
+        _held(qzeros),
+        scales,
+        None if g_idx is None else _held(g_idx),
+        bits=bits,
+        group_size=group_size,
+        checkpoint_format=checkpoint_format,
+    )
+    return _tensor(array, qweight, scales, dtype, device)
 
-    whole_words = checkpoint_format == "gptqmodel" and bits != 3
-    zeros = zeros + np.uint32(0xFFFFFFFF // ((1 << bits) - 1)) if whole_words else zeros
-    points = _read_stream(Tensor(zeros, device), bits, Tensor.arange(outputs, device=device))
-    if checkpoint_format != "gptq_v2" and not whole_words:
-        points = (points + 1) & (1 << bits) - 1
-    tables = {"scales": Tensor(steps, device).T, "zeros": points.T}
-    places = Tensor.arange(inputs, device=device)
-    if order is not None:
-        tables["order"] = Tensor(order, device)
-        places = tables["order"].maximum(0)
-    compute = to_dtype(dtype or tables["scales"].dtype)
-    kind = quantized_dtype(bits, size, "row", "integer", order is not None, compute)
-    return from_codes(kind, _read_stream(Tensor(words, device).T, bits, places), tables, inputs)
+
+def awq_array(
+    qweight: LazyArray, qzeros: LazyArray | None, scales: LazyArray, prefix: str = ""
+) -> PackedArray:
+    """Checks an AWQ layer, and reads none of it. `prefix` names it in later errors."""
+    _check_rank("scales", scales, 2)
+    _check_rank("qweight", qweight, 2, True)
+    (count, outputs), inputs = scales.shape, qweight.shape[0]
+    if inputs % count or outputs % 8:
+        raise ValueError(f"scales of shape {scales.shape} do not fit a qweight of {qweight.shape}")
+    _expect("qweight", qweight, (inputs, outputs // 8), f"{outputs} outputs")
+    if qzeros is not None:
+        _check_rank("qzeros", qzeros, 2, True)
+        _expect("qzeros", qzeros, (count, outputs // 8), f"{count} groups and {outputs} outputs")
+
+    def window(rows: range, columns: range, device: str) -> dict[str, Tensor]:
+        own = np.array(rows, np.int32)
+        places = own // 8 * 8 + np.array(_AWQ_NIBBLES, np.int32)[own % 8]
+        spanned = range(rows.start // 8 * 8, rows.stop)
+        picks = Tensor(places - spanned.start, device)
+
+        def values(stream: LazyArray) -> Tensor:
+            return _read_stream(_words(stream, 1, 4, spanned, device), 4, spanned, picks).T
+
+        kept = covering(columns, inputs // count)
+        tables = {"scales": _scales(f"{prefix}scales", scales, kept, rows, device)}
+        if qzeros is not None:
+            tables["zeros"] = values(qzeros.run(0, kept))
+        return pack_parts(4, values(qweight.run(0, columns)), tables)
+
+    zero = "symmetric" if qzeros is None else "integer"
+    kind = quantized_dtype(4, inputs // count, "row", zero, False, dtypes.float32)
+    return PackedArray.of(kind, (outputs, inputs), window)
 
 
 def from_awq(
@@ -147,22 +235,9 @@ def from_awq(
     device: str | None = None,
 ) -> Tensor:
     """The weight [outputs, inputs] that a 4-bit AWQ GEMM layer holds. No zeros: symmetric."""
-    device, steps = _device(device, qweight), _scales(scales)
-    words = _host("qweight", qweight, 2, True)
-    (count, outputs), inputs = steps.shape, words.shape[0]
-    if inputs % count or outputs % 8:
-        raise ValueError(f"scales of shape {steps.shape} do not fit a qweight of {words.shape}")
-    _expect("qweight", words, (inputs, outputs // 8), f"{outputs} outputs")
-    columns = np.arange(outputs, dtype=np.int32)
-    places = Tensor(columns // 8 * 8 + np.array(_AWQ_NIBBLES, np.int32)[columns % 8], device)
-    tables = {"scales": Tensor(steps, device).T}
-    if qzeros is not None:
-        zeros = _host("qzeros", qzeros, 2, True)
-        _expect("qzeros", zeros, (count, outputs // 8), f"{count} groups and {outputs} outputs")
-        tables["zeros"] = _read_stream(Tensor(zeros, device), 4, places).T
-    zero, compute = "symmetric" if qzeros is None else "integer", dtype or tables["scales"].dtype
-    kind = quantized_dtype(4, inputs // count, "row", zero, False, to_dtype(compute))
-    return from_codes(kind, _read_stream(Tensor(words, device), 4, places).T, tables)
+    scales = _held(scales)
+    array = awq_array(_held(qweight), None if qzeros is None else _held(qzeros), scales)
+    return _tensor(array, qweight, scales, dtype, device)
 
 
 def gptq_zeros(weight: Tensor) -> np.ndarray:
