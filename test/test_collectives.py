@@ -111,6 +111,8 @@ def test_values_gradients_replays_and_results_that_go_unused():
 
 
 def rank_fails(how):
+    if how == "raises early" and "1" in map(os.getenv, ("PMI_RANK", "OMPI_COMM_WORLD_RANK")):
+        raise KeyError("the cause")
     group = distributed.init()
     group.barrier()
     if group.rank == 1:
@@ -128,6 +130,7 @@ def rank_fails(how):
     "how, expected",
     [
         ("raises", ["rank 1 ends the job: KeyError: 'the cause'"]),
+        ("raises early", ["KeyError: 'the cause'", "before distributed.init()"]),
         ("exits", ["the cause", "rank 1 has ended"]),
         ("dies", []),
         ("disagrees", ["all_reduce of float32[1]", "all_reduce of float32[2]"]),

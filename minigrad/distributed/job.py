@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import functools
 import os
+import signal
 import sys
 import threading
 import time
@@ -42,6 +43,14 @@ def _wait(done: Callable[[], bool], patient: bool) -> None:
             time.sleep(min(waited / 16, _LONGEST_NAP))
         else:
             os.sched_yield()
+
+
+def _say_last(message: str) -> None:
+    print(
+        f"minigrad: {message}\n", end="", file=sys.stderr, flush=True
+    )  # whole, among others' lines
+    sys.stdout.flush()
+    time.sleep(_WATCH_SECONDS)  # the launcher drops what it has not yet passed on
 
 
 class Job:
@@ -86,9 +95,7 @@ class Job:
 
     def _abort(self, message: str) -> NoReturn:
         try:
-            print(f"minigrad: {message}", file=sys.stderr, flush=True)
-            sys.stdout.flush()
-            time.sleep(_WATCH_SECONDS)  # the launcher drops what it has not yet passed on
+            _say_last(message)
         finally:
             self.world.Abort(1)
             os._exit(1)
@@ -130,3 +137,13 @@ class Job:
 @functools.cache
 def job() -> Job:
     return Job()
+
+
+@atexit.register
+def _end_if_never_joined() -> None:
+    """MPICH lets the others wait for ever for a rank that has not joined, unless it is killed."""
+    if launched() and hasattr(sys, "last_value") and not job.cache_info().currsize:
+        try:
+            _say_last("a rank raised before distributed.init(), and ends the job")
+        finally:
+            os.kill(os.getpid(), signal.SIGKILL)
