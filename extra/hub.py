@@ -1,35 +1,32 @@
-"""Finds a model's files, on the disk or on the Hugging Face Hub, and reads users' text."""
+"""Finds a model's files, on the disk or on the Hugging Face Hub."""
 
 from __future__ import annotations
 
-import codecs
-import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from extra.text_files import read_json
+from extra.text_files import read_text as read_text
+
 Source = str | os.PathLike[str]
+Check = Callable[[dict[str, Any]], object]
 
 # Configuration and tokenizers: small, so all of them are fetched.
 _SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 # Only the first kind that a repository has is fetched, since the others repeat it.
 _WEIGHT_FILES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _NAME = re.compile(r"(\w[\w.-]*(?:/\w[\w.-]*)?)(?:/(.+))?")
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
-def resolve(source: Source, *, weights: bool = True) -> Path:
+def resolve(source: Source, *, weights: bool = True, check: Check | None = None) -> Path:
     """The local folder or file that `source` names, downloading it if need be.
 
     `source` is a path, a Hub name (`owner/model`), or a file or folder inside one
     (`owner/model/file.gguf`). Without `weights`, only configuration and tokenizers are fetched.
+    `check` sees config.json before any weights are fetched, and may raise to spare the download.
     """
     text = os.fspath(source)
     path = Path(text).expanduser()
@@ -38,7 +35,7 @@ def resolve(source: Source, *, weights: bool = True) -> Path:
     match = _NAME.fullmatch(text) if isinstance(source, str) else None
     if not match or ".." in path.parts or match[1].endswith(_WEIGHT_FILES):
         raise FileNotFoundError(f"there is no file or folder {text!r}")
-    return _download(text, match[1], match[2] or "", weights)
+    return _download(text, match[1], match[2] or "", weights, check)
 
 
 def _wanted(names: Sequence[str], inside: str, weights: bool) -> list[str]:
@@ -58,7 +55,7 @@ def _wanted(names: Sequence[str], inside: str, weights: bool) -> list[str]:
     return small
 
 
-def _download(text: str, repository: str, inside: str, weights: bool) -> Path:
+def _download(text: str, repository: str, inside: str, weights: bool, check: Check | None) -> Path:
     import huggingface_hub as hub
 
     def failure(error: Exception) -> FileNotFoundError:
@@ -85,44 +82,18 @@ def _download(text: str, repository: str, inside: str, weights: bool) -> Path:
         raise FileNotFoundError(f"the Hugging Face Hub has no model files at {text!r}")
     if cached and cached.name == listing.sha and all((cached / name).exists() for name in names):
         return cached / inside
-    patterns = [re.sub(r"([*?\[])", r"[\1]", name) for name in names]
-    try:
-        return Path(hub.snapshot_download(repository, allow_patterns=patterns)) / inside
-    except Exception as error:
-        raise failure(error) from error
 
+    def fetch(wanted: Sequence[str]) -> Path:
+        patterns = [re.sub(r"([*?\[])", r"[\1]", name) for name in wanted]
+        try:
+            return Path(hub.snapshot_download(repository, allow_patterns=patterns))
+        except Exception as error:
+            raise failure(error) from error
 
-def encoding_of(data: bytes) -> str:
-    """Whether text that starts with these bytes is UTF-8, UTF-16 or UTF-32."""
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and len(data) % 2 == 0:
-        # UTF-16 without a mark gives itself away by the zero bytes of spaces and Latin letters.
-        even, odd = data[:4096:2].count(0), data[1:4096:2].count(0)
-        if abs(even - odd) > min(len(data), 4096) // 16:
-            encoding = "utf-16-be" if even > odd else "utf-16-le"
-    return encoding
-
-
-def read_text(path: Source) -> str:
-    """A file's text, saved as UTF-8, UTF-16 or UTF-32, with any line ends made `\\n`."""
-    data = Path(path).read_bytes()
-    try:
-        text = data.decode(encoding_of(data))
-    except UnicodeDecodeError as error:
-        raise ValueError(
-            f"{os.fspath(path)} is not Unicode text (byte {error.start} is "
-            f"{error.object[error.start]:#04x}); save it as UTF-8"
-        ) from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def read_json(path: Source) -> dict[str, Any]:
-    """The object in a JSON file, however `read_text` finds it saved."""
-    text = read_text(path)
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{os.fspath(path)} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise ValueError(f"{os.fspath(path)} holds a {type(value).__name__}, not a JSON object")
-    return value
+    config = next((name for name in names if Path(name).name == "config.json"), None)
+    if check and config and not any(name.endswith(".gguf") for name in names):  # it has its own
+        try:
+            check(read_json(fetch([config]) / config))
+        except ValueError as error:
+            raise ValueError(f"{text}: {error}") from None
+    return fetch(names) / inside

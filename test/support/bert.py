@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from support.data import shared_file
 
-from extra.hub import read_text
+from extra.text_files import read_text
 
 ROOT = Path(__file__).parents[2]
 sys.path += [str(ROOT / "benchmarks"), str(ROOT / "examples")]
