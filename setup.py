@@ -25,7 +25,7 @@ setup(
         "tqdm",
         "huggingface_hub",
         "sentencepiece",
-        "tokenizers>=0.21,<1",  # 1.0 dropped the calls that we use
+        "tokenizers>=0.21",
         "jinja2",
     ],
     extras_require={
@@ -42,6 +42,8 @@ setup(
             "transformers>=5",
             "safetensors",
             "gguf",
+            "hqq",
+            "tiktoken",
             "protobuf",
             "ruff",
             "mypy",

@@ -1,98 +1,98 @@
-"""Text to token ids and back: sentencepiece, tokenizer.json and Llama 3's tiktoken file."""
+"""Text to token ids and back, for whichever files a model's tokenizer comes in."""
 
 from __future__ import annotations
 
-import base64
+import itertools
+import operator
 import os
 import re
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from extra import chat_template, hub
+from extra import chat_template
 from extra.checkpoint import find_gguf
+from extra.gguf_tokenizer import gguf_tokenizer_files
+from extra.hub import Source, resolve
+from extra.text_files import decode_json, decode_text
+from extra.tokenizer_engines import Engine, JsonEngine, SentencePieceEngine, encode_parts, split_at
+from extra.tokenizer_formats import from_tiktoken, from_word_pieces
 from minigrad.helpers import atomic_write
 
-_SETTINGS_FILES = ("special_tokens_map.json", "tokenizer_config.json")
-_TEMPLATE_FILE = "chat_template.jinja"
-LLAMA_3_SPLIT = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-# 256 special tokens follow the tiktoken file's own; those not named here are reserved.
-_LLAMA_3_SPECIAL = {
-    0: "begin_of_text",
-    1: "end_of_text",
-    4: "finetune_right_pad_id",
-    6: "start_header_id",
-    7: "end_header_id",
-    8: "eom_id",
-    9: "eot_id",
-    10: "python_tag",
-}
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.txt")  # the first one present is used
+_SETTINGS = ("special_tokens_map.json", "tokenizer_config.json")
+_ADDED, _TEMPLATE = "added_tokens.json", "chat_template.jinja"
+TOKENIZER_FILES = (*_VOCABULARIES, *_SETTINGS, _ADDED, _TEMPLATE)
+_ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _ENDS_OF_TURN = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>")
 
 
-class Tokenizer(ABC):
-    """What the formats share. `Tokenizer.from_pretrained` picks the one that a model has."""
+class Tokenizer:
+    """Made by `from_pretrained`. `files` has contents by name, and `origin` is for messages."""
 
-    vocab_size: int
-    special_ids: dict[str, int]
-    bos_token: str | None = None
-    eos_token: str | None = None
-    chat_template: str | None = None
-    customary_template: str | None = None  # for a chat with a model that brings no template
-    _files: Mapping[str, Path | bytes] = {}  # that it was read from, by their standard names
-
-    @abstractmethod
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
-
-    @abstractmethod
-    def _encode_plain(self, text: str) -> list[int]:
-        """Ids in which even the spelling of a special token is ordinary text."""
-
-    @abstractmethod
-    def _decode(self, ids: list[int]) -> str: ...
+    def __init__(self, files: Mapping[str, bytes], origin: Path) -> None:
+        self._files = files
+        settings = _settings(files, origin)
+        self.names = _names(settings)  # of special tokens, by role: {"eos_token": "</s>", ...}
+        name = next(each for each in _VOCABULARIES if each in files)
+        try:
+            self._engine = _engine(name, files[name], settings, self.names)
+        except ImportError:
+            raise
+        except Exception as error:  # the libraries raise plain Exceptions
+            reason = str(error)[:200]
+            raise ValueError(f"cannot read the tokenizer {origin / name}: {reason}") from None
+        self.vocab_size, self.special_ids = self._engine.vocab_size, self._engine.special_ids
+        self.chat_template = _template(files, settings, origin)
+        self.customary_template = None  # for a chat with a model that brings no template
+        if isinstance(self._engine, SentencePieceEngine):
+            self.names, self.customary_template = self._engine.names, chat_template.LLAMA_2
+        elif "<|start_header_id|>" in self.special_ids:
+            usual = {"bos_token": "<|begin_of_text|>", "eos_token": "<|end_of_text|>"}
+            self.names, self.customary_template = usual | self.names, chat_template.LLAMA_3
 
     @staticmethod
-    def from_pretrained(source: str | os.PathLike[str]) -> Tokenizer:
+    def from_pretrained(source: Source) -> Tokenizer:
         """The tokenizer of a Hugging Face name, a folder, or a file in that folder."""
-        from extra.gguf_tokenizer import read_gguf_tokenizer
-
-        path = hub.resolve(source, weights=False)
-        if (gguf := find_gguf(path)) and (embedded := read_gguf_tokenizer(gguf)):
-            return embedded
+        path = resolve(source, weights=False)
+        if (gguf := find_gguf(path)) and (embedded := gguf_tokenizer_files(gguf)):
+            return Tokenizer(embedded, gguf)
         folder = path if path.is_dir() else path.parent
-        settings: dict[str, Any] = {}
-        for name in _SETTINGS_FILES:
-            if (folder / name).is_file():
-                settings |= hub.read_json(folder / name)
-        candidates = [path] if path.name.endswith(("tokenizer.json", ".model")) else []
-        candidates += [folder / "tokenizer.json", folder / "tokenizer.model"]
+        candidates = [path] if path.name.endswith((*_VOCABULARIES, ".model")) else []
+        candidates += [folder / name for name in _VOCABULARIES]
         if (folder / "params.json").is_file():  # Meta keeps one tokenizer beside 7B/, 13B/, ...
             candidates.append(folder.resolve().parent / "tokenizer.model")
         file = next((each for each in candidates if each.is_file()), None)
         if file is None:
-            raise FileNotFoundError(f"{source} has no tokenizer.json or tokenizer.model")
-        tokenizer = _read(file, settings)
-        tokenizer.bos_token = _spelling(settings.get("bos_token")) or tokenizer.bos_token
-        tokenizer.eos_token = _spelling(settings.get("eos_token")) or tokenizer.eos_token
-        tokenizer.chat_template = _template(folder, settings)
-        beside = {name: folder / name for name in (*_SETTINGS_FILES, _TEMPLATE_FILE)}
-        tokenizer._files = {f"tokenizer{file.suffix}": file, **beside}
-        return tokenizer
+            raise FileNotFoundError(f"{source} has no tokenizer.json, tokenizer.model or vocab.txt")
+        paths = {name: file for name in _VOCABULARIES if name.endswith(file.suffix)}
+        paths |= {name: folder / name for name in (*_SETTINGS, _ADDED, _TEMPLATE)}
+        return Tokenizer({name: p.read_bytes() for name, p in paths.items() if p.is_file()}, folder)
 
-    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Copies the files that this tokenizer was read from into `folder`."""
-        if not self._files:
-            raise ValueError("save_pretrained: this tokenizer has no files of its own to copy")
-        target = Path(folder).expanduser()
+    def save_pretrained(self, folder: Source) -> None:
+        """Writes the files that this tokenizer was read from, and its template if that changed."""
+        target, files = Path(folder).expanduser(), dict(self._files)
+        if self.chat_template != _template(files, _settings(files, target), target):
+            files[_TEMPLATE] = (self.chat_template or "").encode()
+        # Another tokenizer's files would outrank these, or mix with them. They are not ours to
+        # delete, so the folder is refused.
+        outranked = itertools.dropwhile(lambda name: name not in files, _VOCABULARIES)
+        harmless = {*files, *outranked}
+        for name in TOKENIZER_FILES:
+            if name not in harmless and (target / name).exists():
+                raise FileExistsError(f"save_pretrained: {target / name} is another tokenizer's")
         target.mkdir(parents=True, exist_ok=True)
-        for name, source in self._files.items():
-            if isinstance(source, bytes) or source.is_file():
-                with atomic_write(target / name) as file:
-                    file.write(source if isinstance(source, bytes) else source.read_bytes())
+        for name, contents in files.items():
+            with atomic_write(target / name) as file:
+                file.write(contents)
+
+    @property
+    def bos_token(self) -> str | None:
+        return self.names.get("bos_token")
+
+    @property
+    def eos_token(self) -> str | None:
+        return self.names.get("eos_token")
 
     @property
     def stop_ids(self) -> list[int]:
@@ -102,11 +102,11 @@ class Tokenizer(ABC):
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """The ids of `text`, in which a special token's spelling stands for that token."""
-        return self._encode(_checked(text), add_special_tokens)
+        return self._engine.encode(_checked(text), add_special_tokens)
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, without special tokens or the ids that pad a model's vocabulary."""
-        return self._decode(list(self._ordinary(ids)))
+        return self._engine.decode(list(self._ordinary(ids)))
 
     def stream(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """The text of `ids` as they arrive, in whole characters. It continues the ids `after`."""
@@ -117,192 +117,106 @@ class Tokenizer(ABC):
             text = self._continuation(shown, waiting)
             if text and not text.endswith("\ufffd"):
                 yield text
-                shown, waiting = waiting if self._decode(waiting) else shown + waiting, []
+                shown, waiting = waiting if self._engine.decode(waiting) else shown + waiting, []
         if text := self._continuation(shown, waiting):
             yield text
 
     def encode_chat(
-        self, messages: Sequence[Mapping[str, str]], add_generation_prompt: bool = True
+        self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = True
     ) -> list[int]:
         """The ids of a conversation. A special token spelled out in a message stays text."""
         template = self.chat_template or self.customary_template
         if template is None:
             raise ValueError("the model has no chat template")
+        if not messages or not all(isinstance(m, Mapping) and "role" in m for m in messages):
+            form = '[{"role": "user", "content": "..."}, ...]'
+            raise ValueError(f"encode_chat: expected {form}, not {messages!r:.80}")
+        for message in messages:  # only the model's own turns may call tools in place of speaking
+            if message.get("content") is None and not message.get("tool_calls"):
+                raise ValueError(f"encode_chat: the message {message!r:.80} has no content")
         mark = f"\ue000{os.urandom(8).hex()}\ue000"  # breaks up such spellings while rendering
 
         def disguise(text: str) -> str:
-            parts = self._split(_checked(text))
+            parts = split_at(self.special_ids, _checked(text))
             parts[1::2] = [part[0] + mark + part[1:] for part in parts[1::2]]
             return "".join(parts)
 
         text = chat_template.render(
             template,
-            messages=[{**each, "content": disguise(each["content"])} for each in messages],
+            messages=_map_strings(disguise, list(messages)),
             add_generation_prompt=add_generation_prompt,
-            bos_token=self.bos_token or "",
-            eos_token=self.eos_token or "",
             tools=None,
             documents=None,
+            **self.names,
         )
         if mark not in text:
             return self.encode(text, add_special_tokens=False)
-        return self._encode_parts([part.replace(mark, "") for part in self._split(text)])
+        parts = [part.replace(mark, "") for part in split_at(self.special_ids, text)]
+        return encode_parts(self._engine, parts)
 
-    def _split(self, text: str) -> list[str]:
-        """Ordinary text and special tokens by turns."""
-        names = sorted(filter(None, self.special_ids), key=len, reverse=True)
-        return re.split(f"({'|'.join(map(re.escape, names))})", text) if names else [text]
-
-    def _encode_parts(self, parts: list[str]) -> list[int]:
-        ids: list[int] = []
-        for place, part in enumerate(parts):
-            ids += [self.special_ids[part]] if place % 2 else self._encode_plain(part)
-        return ids
-
-    def _ordinary(self, ids: Iterable[int]) -> Iterator[int]:
+    def _ordinary(self, ids: Any) -> Iterator[int]:
         special = set(self.special_ids.values())
-        return (int(each) for each in ids if 0 <= each < self.vocab_size and each not in special)
+        for each in ids.tolist() if hasattr(ids, "tolist") else ids:
+            try:
+                token = operator.index(each)
+            except TypeError:
+                raise TypeError(
+                    f"decode: expected one row of ids, but it holds {each!r:.40}"
+                ) from None
+            if 0 <= token < self.vocab_size and token not in special:
+                yield token
 
     def _continuation(self, shown: list[int], new: list[int]) -> str:
-        before, both = self._decode(shown), self._decode(shown + new)
-        return both[len(before) :] if both.startswith(before) else self._decode(new)
+        before, both = self._engine.decode(shown), self._engine.decode(shown + new)
+        return both[len(before) :] if both.startswith(before) else self._engine.decode(new)
 
 
-class SentencePieceTokenizer(Tokenizer):
-    """`model` is the contents of a tokenizer.model; `added` names special tokens beyond it."""
-
-    def __init__(
-        self, model: bytes, add_bos: bool = True, added: Mapping[str, int] | None = None
-    ) -> None:
-        from sentencepiece import SentencePieceProcessor
-
-        self._pieces = pieces = SentencePieceProcessor()
-        pieces.LoadFromSerializedProto(model)
-        self.vocab_size, self._add_bos = pieces.GetPieceSize(), add_bos
-        special = [i for i in range(self.vocab_size) if pieces.IsControl(i) or pieces.IsUnknown(i)]
-        self.special_ids = {pieces.IdToPiece(i): i for i in special} | dict(added or {})
-        self.bos_token, self.eos_token = (
-            pieces.IdToPiece(i) if i >= 0 else None for i in (pieces.bos_id(), pieces.eos_id())
-        )
-        self.customary_template = chat_template.LLAMA_2
-
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        bos = self.special_ids.get(self.bos_token or "")
-        start = [bos] if add_special_tokens and self._add_bos and bos is not None else []
-        return start + self._encode_parts(self._split(text))
-
-    def _encode_plain(self, text: str) -> list[int]:
-        return self._pieces.EncodeAsIds(text)
-
-    def _decode(self, ids: list[int]) -> str:
-        return self._pieces.DecodeIds(ids) if ids else ""
+def _settings(files: Mapping[str, bytes], origin: Path) -> dict[str, Any]:
+    """The contents of tokenizer_config.json, with what older files keep elsewhere."""
+    settings: dict[str, Any] = {}
+    if _ADDED in files:
+        added = decode_json(files[_ADDED], str(origin / _ADDED)).items()
+        settings["added_tokens_decoder"] = {str(i): {"content": token} for token, i in added}
+    for name in _SETTINGS:
+        if name in files:
+            settings |= decode_json(files[name], str(origin / name))
+    return settings
 
 
-class JsonTokenizer(Tokenizer):
-    """Wraps a `tokenizers.Tokenizer`."""
-
-    def __init__(self, engine: Any) -> None:
-        engine.no_truncation()
-        engine.no_padding()
-        self._engine, self.vocab_size = engine, engine.get_vocab_size()
-        added = engine.get_added_tokens_decoder()
-        self.special_ids = {token.content: i for i, token in added.items() if token.special}
-        if "<|start_header_id|>" in self.special_ids:
-            self.bos_token, self.eos_token = "<|begin_of_text|>", "<|end_of_text|>"
-            self.customary_template = chat_template.LLAMA_3
-
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        return self._engine.encode(text, add_special_tokens=add_special_tokens).ids
-
-    def _encode_plain(self, text: str) -> list[int]:
-        self._engine.encode_special_tokens = True
-        try:
-            return self._encode(text, add_special_tokens=False)
-        finally:
-            self._engine.encode_special_tokens = False
-
-    def _decode(self, ids: list[int]) -> str:
-        return self._engine.decode(ids)
+def _names(settings: Mapping[str, Any]) -> dict[str, str]:
+    tokens = {role: settings.get(role) for role in _ROLES}
+    names = {role: t.get("content") if isinstance(t, dict) else t for role, t in tokens.items()}
+    return {role: name for role, name in names.items() if name and isinstance(name, str)}
 
 
-def byte_level_bpe(
-    vocabulary: dict[str, int],
-    merges: list[tuple[str, str]],
-    split: str,
-    special: Sequence[str],
-    bos: str | None = None,
-    whole_words: bool = False,
-) -> JsonTokenizer:
-    """GPT-2's kind of tokenizer. With `whole_words`, a word in the vocabulary is never split."""
-    import tokenizers
-    from tokenizers import decoders, models, pre_tokenizers, processors
-
-    engine = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=whole_words))
-    words = pre_tokenizers.Split(tokenizers.Regex(split), "isolated")
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    engine.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
-    engine.decoder = decoders.ByteLevel()
-    engine.add_special_tokens(list(special))
-    if bos is not None:
-        start = [(bos, engine.token_to_id(bos))]
-        engine.post_processor = processors.TemplateProcessing([bos, "$A"], special_tokens=start)
-    return JsonTokenizer(engine)
+def _engine(name: str, contents: bytes, settings: dict[str, Any], names: dict[str, str]) -> Engine:
+    if name == "tokenizer.json":
+        text = decode_text(contents, "it")
+    elif name == "vocab.txt":
+        text = from_word_pieces(decode_text(contents, "it"), settings, names)
+    elif re.match(rb"[\w+/]+=* \d+\r?\n", contents):
+        text = from_tiktoken(contents)
+    else:
+        return SentencePieceEngine(contents, settings, names)
+    return JsonEngine(text, settings, names)
 
 
-def _from_tiktoken(contents: bytes) -> JsonTokenizer:
-    # Byte-level vocabularies spell the unprintable bytes with the characters from 256 on.
-    hidden = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
-    spelling = {byte: 256 + place for place, byte in enumerate(hidden)}
-    ranks = {
-        base64.b64decode(token, validate=True).decode("latin-1").translate(spelling): int(rank)
-        for token, rank in (line.split() for line in contents.splitlines() if line)
-    }
-    single = "".join(map(chr, range(256))).translate(spelling)
-    if sorted(ranks.values()) != list(range(len(ranks))) or not ranks.keys() >= set(single):
-        raise ValueError("some ranks or bytes are missing")
-    # tiktoken joins whichever neighbours make the token of lowest rank.
-    merges = [
-        (token[:cut], token[cut:])
-        for token in sorted(ranks, key=ranks.__getitem__)
-        for cut in range(1, len(token))
-        if token[:cut] in ranks and token[cut:] in ranks
-    ]
-    reserved = (f"reserved_special_token_{number}" for number in range(256))
-    special = [f"<|{_LLAMA_3_SPECIAL.get(i) or next(reserved)}|>" for i in range(256)]
-    return byte_level_bpe(ranks, merges, LLAMA_3_SPLIT, special, special[0], whole_words=True)
-
-
-def _read(file: Path, settings: dict[str, Any]) -> Tokenizer:
-    contents = file.read_bytes()
-    try:
-        if file.suffix == ".json":
-            import tokenizers
-
-            return JsonTokenizer(tokenizers.Tokenizer.from_str(contents.decode("utf-8-sig")))
-        if re.match(rb"[\w+/]+=* \d+\r?\n", contents):
-            return _from_tiktoken(contents)
-        added = settings.get("added_tokens_decoder", {}).items()
-        special = {token["content"]: int(i) for i, token in added if token.get("special")}
-        return SentencePieceTokenizer(contents, settings.get("add_bos_token", True), special)
-    except ImportError:
-        raise
-    except Exception as error:  # the libraries raise plain Exceptions
-        raise ValueError(f"cannot read the tokenizer {file}: {str(error)[:200]}") from None
-
-
-def _spelling(token: Any) -> str | None:
-    token = token.get("content") if isinstance(token, dict) else token
-    return token if isinstance(token, str) else None
-
-
-def _template(folder: Path, settings: dict[str, Any]) -> str | None:
-    if (folder / _TEMPLATE_FILE).is_file():
-        return hub.read_text(folder / _TEMPLATE_FILE)
+def _template(files: Mapping[str, bytes], settings: dict[str, Any], origin: Path) -> str | None:
+    if _TEMPLATE in files:
+        return decode_text(files[_TEMPLATE], str(origin / _TEMPLATE)) or None
     template = settings.get("chat_template")
     for each in template if isinstance(template, list) else ():
         if isinstance(each, dict) and each.get("name") == "default":
             template = each.get("template")
     return template if isinstance(template, str) else None
+
+
+def _map_strings(function: Callable[[str], str], value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _map_strings(function, item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map_strings(function, item) for item in value]
+    return function(value) if isinstance(value, str) else value
 
 
 def _checked(text: str) -> str:

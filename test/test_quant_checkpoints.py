@@ -255,7 +255,7 @@ def assert_same_tokenizer(path, expected, tmp_path):
 
 def test_an_embedded_sentencepiece_tokenizer(tmp_path):
     expected = Tokenizer.from_pretrained(train_sentencepiece(tmp_path))
-    pieces, ids = expected._pieces, range(expected.vocab_size)
+    pieces, ids = expected._engine._first, range(expected.vocab_size)
     kinds = [
         2 if pieces.IsUnknown(i) else 3 if pieces.IsControl(i) else 6 if pieces.IsByte(i) else 1
         for i in ids

@@ -3,7 +3,12 @@
 import base64
 import collections
 import json
+import os
 import random
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import sentencepiece
@@ -12,7 +17,9 @@ from support.data import model_folder
 from support.llama import edit_json, train_sentencepiece
 
 from extra import chat_template
-from extra.tokenizer import LLAMA_3_SPLIT, Tokenizer
+from extra.tokenizer import Tokenizer
+from extra.tokenizer_formats import LLAMA_3_SPLIT
+from minigrad import Tensor
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = [
@@ -69,6 +76,32 @@ def converted(tmp_path_factory, pieces):
     transformers.LlamaTokenizer.from_pretrained(pieces).save_pretrained(folder)
     (folder / "tokenizer.model").unlink(missing_ok=True)
     return folder
+
+
+@pytest.fixture(scope="module")
+def words(tmp_path_factory):
+    """BERT's vocab.txt, with no tokenizer.json."""
+    folder = tmp_path_factory.mktemp("words")
+    tokens = "[PAD] [UNK] [CLS] [SEP] [MASK] the it It ' s naive naï ##ve 日 本 , . q ##uick e é"
+    (folder / "vocab.txt").write_text("\n".join(tokens.split()) + "\n", "utf-8")
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="BertTokenizer", do_lower_case=True)
+    return folder
+
+
+@pytest.fixture
+def edited(request, tmp_path):
+    """A copy of one of the tokenizers above, with other settings."""
+
+    def edited(kind, **settings):
+        weights = shutil.ignore_patterns("*.safetensors")
+        folder = shutil.copytree(request.getfixturevalue(kind), tmp_path / kind, ignore=weights)
+        usual = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "legacy": True}
+        edit_json(
+            folder / "tokenizer_config.json", **(usual if kind == "pieces" else {}) | settings
+        )
+        return folder
+
+    return edited
 
 
 @pytest.mark.parametrize("kind", ["pieces", "ranked", "smol", "converted"])
@@ -187,7 +220,7 @@ def test_a_bad_template(monkeypatch, template, cause):
 
 
 def test_bad_files_and_text(tmp_path, pieces, ranked):
-    with pytest.raises(FileNotFoundError, match="no tokenizer.json or tokenizer.model"):
+    with pytest.raises(FileNotFoundError, match="no tokenizer.json, tokenizer.model or"):
         Tokenizer.from_pretrained(tmp_path)
     cut = [(each / "tokenizer.model").read_bytes()[:999] for each in (pieces, ranked)]
     for name, contents in [*(("model", each) for each in (*cut, b"")), ("json", b'{"model": ')]:
@@ -196,3 +229,123 @@ def test_bad_files_and_text(tmp_path, pieces, ranked):
             Tokenizer.from_pretrained(tmp_path)
     with pytest.raises(ValueError, match="not valid Unicode at character 3"):
         Tokenizer.from_pretrained(pieces).encode("caf\udce9")
+
+
+def added(special):
+    return {"added_tokens_decoder": {"300": {"content": "<x>", "special": special}}}
+
+
+def assert_matches_transformers(folder, texts):
+    ours, theirs = (
+        kind.from_pretrained(folder) for kind in (Tokenizer, transformers.AutoTokenizer)
+    )
+    for text in texts:
+        assert ours.encode(text) == (ids := theirs.encode(text))
+        assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True)
+    return ours
+
+
+@pytest.mark.parametrize(
+    "kind, settings",
+    [
+        ("pieces", {"add_eos_token": True}),
+        ("pieces", {"add_prefix_space": False}),
+        ("pieces", {"legacy": False}),
+        ("pieces", {"legacy": False, **added(special=False)}),
+        ("pieces", added(special=False)),
+        ("pieces", added(special=True)),
+        ("converted", added(special=False)),
+        ("converted", added(special=True)),
+        ("converted", {"eos_token": "<x>", **added(special=False)}),
+        ("converted", {"eos_token": "▁fox"}),
+    ],
+)
+def test_settings_beside_a_vocabulary(edited, kind, settings):
+    texts = ["the fox", "the</s>fox", "the<x>fox dog<x>"]
+    assert len(assert_matches_transformers(edited(kind, **settings), texts).stop_ids) == 1
+
+
+def test_tokens_added_the_old_way(edited):
+    folder = edited("pieces", eos_token="<x>")
+    edit_json(folder / "added_tokens.json", **{"<x>": 300, "<y>": 301})
+    assert assert_matches_transformers(folder, ["the<x>fox<y>dog"]).stop_ids == [300]
+
+
+@pytest.mark.parametrize("settings", [{}, {"do_lower_case": False}, {"strip_accents": False}])
+def test_word_pieces(edited, settings):
+    assert_matches_transformers(edited("words", **settings), [*TEXTS, "the [MASK]."])
+
+
+@pytest.mark.parametrize("kind, name", [("converted", "tokenizer.json"), ("words", "vocab.txt")])
+def test_a_vocabulary_saved_by_an_editor(edited, kind, name):
+    file = edited(kind) / name
+    expected = Tokenizer.from_pretrained(file).encode(TEXTS[2])
+    file.write_text(file.read_text("utf-8"), "utf-16", newline="\r\n")
+    assert Tokenizer.from_pretrained(file).encode(TEXTS[2]) == expected
+
+
+def test_a_template_sees_every_special_token_and_any_message(edited):
+    template = "{{ unk_token }}{{ mask_token is defined }}{{ messages | tojson }}"
+    folder = edited("converted", chat_template=template)
+    ours = Tokenizer.from_pretrained(folder)
+    messages = [
+        {"role": "user", "content": [{"type": "text", "text": "the fox"}]},
+        {"role": "assistant", "tool_calls": [{"name": "dog"}]},
+    ]
+    theirs = transformers.AutoTokenizer.from_pretrained(folder)
+    assert ours.encode_chat(messages) == theirs.apply_chat_template(messages, return_dict=False)
+    assert 2 not in ours.encode_chat([{"role": "assistant", "tool_calls": [{"name": "</s>"}]}])
+
+
+@pytest.mark.parametrize("messages", ["hi", ["hi"], [], [{"role": "user", "text": "hi"}]])
+def test_bad_messages(pieces, messages):
+    with pytest.raises(ValueError, match="encode_chat: "):
+        Tokenizer.from_pretrained(pieces).encode_chat(messages)
+
+
+def test_decoding_takes_one_row_of_a_tensor(pieces):
+    tokenizer = Tokenizer.from_pretrained(pieces)
+    sequences = Tensor([tokenizer.encode("the fox")])
+    assert tokenizer.decode(sequences[0]) == "the fox"
+    with pytest.raises(TypeError, match="one row of ids"):
+        tokenizer.decode(sequences)
+
+
+def test_saving_keeps_a_new_template_and_does_not_mix_tokenizers(tmp_path, pieces, converted):
+    tokenizer = Tokenizer.from_pretrained(converted)
+    tokenizer.chat_template = "fox"
+    for _ in range(2):
+        tokenizer.save_pretrained(tmp_path)
+    assert Tokenizer.from_pretrained(tmp_path).chat_template == "fox"
+    with pytest.raises(FileExistsError, match="tokenizer.json is another tokenizer's"):
+        Tokenizer.from_pretrained(pieces).save_pretrained(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", ["tokenizers==0.21.*", "tokenizers>=1"])
+def test_other_releases_of_the_library_agree(tmp_path, edited, smol, ranked, words, release):
+    """transformers decides which release the other tests get, and users need not have it."""
+    target = tmp_path / "library"
+    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", target, release]
+    subprocess.run(install, check=True, capture_output=True)
+    script = f"""if True:
+        import sys, tokenizers
+        from extra.tokenizer import Tokenizer
+        print(tokenizers.__version__)
+        for tokenizer in map(Tokenizer.from_pretrained, sys.argv[1:]):
+            tokenizer.chat_template = "{{{{ eos_token }}}}{{{{ messages[0].content }}}}"
+            print(sorted(tokenizer.special_ids.items()), tokenizer.vocab_size)
+            for text in {[*TEXTS, "a<x></s>[SEP]<|im_end|><|eot_id|>b"]!a}:
+                print(ids := tokenizer.encode(text), ascii(list(tokenizer.stream(ids))))
+                print(tokenizer.encode_chat([dict(role="user", content=text)]))
+    """
+    folders = smol, ranked, words, edited("converted", eos_token="▁fox", **added(special=True))
+    usual, other = (
+        subprocess.check_output(
+            [sys.executable, "-c", script, *folders],
+            cwd=Path(__file__).parent.parent,
+            env={**os.environ, "PYTHONPATH": path},
+        ).splitlines()
+        for path in ("", str(target))
+    )
+    assert usual[0] != other[0] and usual[1:] == other[1:]
