@@ -12,6 +12,7 @@ from support.bert import BASE, MINILM, TINY, relative_error
 from support.data import model_folder
 
 from extra.models import bert
+from extra.models.activations import ACTIVATIONS
 from minigrad import Device, GlobalCounters, Tensor, TinyJit, dtypes, nn
 
 IDS = np.array([[1, 7, 52, 9, 4, 30, 2], [1, 11, 3, 2, 0, 0, 0]])
@@ -146,6 +147,33 @@ def test_tied_weights_under_their_other_names(folder, original):
     assert_same(bert.BertForPretraining.from_pretrained(folder), original[1])
 
 
+def test_a_decoder_that_was_trained_apart_outranks_the_flag(tmp_path):
+    expected = saved_by_transformers(tmp_path, "BertForPretraining", tie_word_embeddings=False)
+    configure(tmp_path, tie_word_embeddings=True)
+    assert_same(bert.BertForPretraining.from_pretrained(tmp_path), expected)
+
+
+def test_a_tied_decoder_that_is_stored_twice_stays_tied(folder):
+    words, decoder = "bert.embeddings.word_embeddings.weight", "cls.predictions.decoder.weight"
+    rewrite(folder, lambda weights: {**weights, decoder: weights[words].clone()})
+    weights = nn.state.get_state_dict(bert.BertForPretraining.from_pretrained(folder))
+    assert weights[decoder] is weights[words]
+
+
+def test_a_head_that_labels_tokens_is_announced(tmp_path):
+    theirs = transformers.BertForTokenClassification(transformers.BertConfig(**TINY))
+    theirs.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="pooler"), pytest.warns(match="labels tokens"):
+        bert.BertForSequenceClassification.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activations(name):
+    x = np.linspace(-6, 6, 101, dtype=np.float32)
+    expected = transformers.activations.ACT2FN[name](torch.tensor(x))
+    np.testing.assert_allclose(ACTIVATIONS[name](Tensor(x)).numpy(), expected, atol=2e-6)
+
+
 def test_pickled_shards_and_a_named_file(folder, original):
     assert_same(bert.BertForPretraining.from_pretrained(folder / "model.safetensors"), original[1])
     weights = load_file(folder / "model.safetensors")
@@ -201,6 +229,7 @@ def test_a_missing_encoder_weight_is_an_error(folder):
         ({"num_attention_heads": 5}, "5 attention heads"),
         ({"hidden_size": "24"}, "hidden_size"),
         ({"layer_norm_eps": None}, "layer_norm_eps"),
+        ({"tie_word_embeddings": "no"}, "tie_word_embeddings"),
         ({"vocab_size": 54}, "word_embeddings"),
     ],
 )

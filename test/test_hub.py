@@ -9,11 +9,28 @@ import numpy as np
 import pytest
 
 from extra.checkpoint import read_weights
-from extra.hub import read_json, read_text, resolve
+from extra.hub import resolve
+from extra.models.bert import Bert
+from extra.models.llama import LlamaForCausalLM
+from extra.text_files import read_json, read_text
 from minigrad.nn.state import safe_save
 
+WIDE = ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
 
-@pytest.mark.parametrize("encoding", "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32".split())
+
+@pytest.mark.parametrize("encoding", ["utf-8", *WIDE])
+@pytest.mark.parametrize("text", ["достопримечательности Петербурга\n" * 9, "a\nb\n", "a", ""])
+def test_encodings_that_are_hard_to_tell_apart(tmp_path, encoding, text):
+    (tmp_path / "f").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "f") == text
+
+
+def test_a_stray_zero_does_not_make_text_wide(tmp_path):
+    (tmp_path / "f").write_text(text := "one two three four five \0six")
+    assert len(text) % 2 == 0 and read_text(tmp_path / "f") == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", *WIDE])
 def test_text_in_any_encoding(tmp_path, encoding):
     (tmp_path / "f").write_bytes('{"é":\r\n"你好 😀"}\r'.encode(encoding))
     assert read_text(tmp_path / "f") == '{"é":\n"你好 😀"}\n'
@@ -65,6 +82,17 @@ def test_only_one_copy_of_the_weights_is_fetched(hub, tmp_path):
     assert hub.fetched == ["config.json", "model.safetensors"]
     resolve("owner/model", weights=False)
     assert hub.fetched == ["config.json"]
+
+
+@pytest.mark.parametrize("model", [Bert, LlamaForCausalLM])
+def test_an_unknown_architecture_is_refused_before_its_weights_are_fetched(hub, tmp_path, model):
+    hub.files = ["config.json", "model.safetensors"]
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    with pytest.raises(ValueError, match="owner/model: .*gpt2"):
+        model.from_pretrained("owner/model")
+    assert hub.fetched == ["config.json"]
+    resolve("owner/model", check=len)
+    assert hub.fetched == hub.files
 
 
 def test_one_of_several_files_is_named(hub, tmp_path):

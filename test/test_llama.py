@@ -4,9 +4,11 @@ import copy
 
 import numpy as np
 import pytest
+import transformers
 from support.llama import (
     SMALL,
     assert_close,
+    edit_json,
     random_ids,
     reference_greedy,
     reference_logits,
@@ -32,6 +34,7 @@ VARIANTS = {
         {"rope_parameters": LLAMA_3_ROPE, "head_dim": 16, "tie_word_embeddings": True},
     ),
     "linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
+    "gelu": ("llama", {"hidden_act": "gelu", "rope_theta": 3.5e9}),
     "biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "mistral": ("mistral", {"sliding_window": 5}),
     "qwen2": ("qwen2", {"sliding_window": 5}),
@@ -60,6 +63,47 @@ def test_logits_and_saving(tmp_path, name):
     again = type(theirs).from_pretrained(tmp_path / "saved").requires_grad_(False)
     np.testing.assert_array_equal(reference_logits(again, ids), expected)
     assert LlamaForCausalLM.from_pretrained(tmp_path / "saved").config == ours.config
+
+
+@pytest.mark.parametrize(
+    "kind, changes",
+    [
+        ("mistral", {"sliding_window": 4, "layer_types": ["full_attention", "sliding_attention"]}),
+        ("mistral", {"attention_bias": True}),
+        ("qwen2", {"mlp_bias": True}),
+        ("llama", {"rope_parameters": LLAMA_3_ROPE, "original_max_position_embeddings": 8}),
+        ("llama", {"rope_parameters": dict(list(LLAMA_3_ROPE.items())[:-1])}),
+    ],
+)
+def test_an_unusual_config_means_what_it_does_to_transformers(tmp_path, kind, changes):
+    reference_model(kind).save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", **changes)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).requires_grad_(False)
+    ours, ids = LlamaForCausalLM.from_pretrained(tmp_path), random_ids(2, 24)
+    assert_close(ours(ids), reference_logits(theirs, ids))
+    assert LlamaConfig.from_dict(ours.config.to_dict()) == ours.config
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2"])
+def test_a_silent_config_has_transformers_defaults(kind):
+    ours = LlamaConfig.from_dict({"model_type": kind})
+    assert ours == LlamaConfig.from_dict(
+        transformers.AutoConfig.for_model(kind, bos_token_id=None, eos_token_id=None).to_dict()
+    )
+
+
+def test_settings_are_not_passed_over():
+    assert LlamaConfig(rope_scaling=LLAMA_3_ROPE).rope_theta == 50
+    with pytest.raises(ValueError, match="is_causal"):
+        LlamaConfig.from_dict({"is_causal": False})
+    with pytest.raises(TypeError, match="LlamaConfig.from_dict"):
+        LlamaForCausalLM(transformers.LlamaConfig())
+
+
+def test_a_window_of_one_key(tmp_path):
+    ours, theirs = pair(tmp_path, "mistral", sliding_window=1)
+    ids = ours.generate(random_ids(7), 12).numpy()  # transformers' own cache fails at this size
+    assert ids[0, 7:].tolist() == reference_logits(theirs, ids)[0, 6:-1].argmax(-1).tolist()
 
 
 @pytest.mark.parametrize("name", ["mistral", "qwen2 sliding"])

@@ -214,7 +214,7 @@ def test_wrong_tensors(folder, reference, changes, cause):
         ({"rope_parameters": {"rope_type": "yarn"}}, "RoPE kind 'yarn'"),
         ({"rope_parameters": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"hidden_act": "gelu"}, "activation 'gelu'"),
+        ({"hidden_act": "xielu"}, "activation 'xielu'"),
         ({"num_key_value_heads": 3}, "num_key_value_heads 3 does not divide 8"),
         ({"num_hidden_layers": 1}, "model.layers.1.*no place"),
         ({"num_hidden_layers": 3}, "has no model.layers.2"),

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from extra.models.bert_checkpoint import ACTIVATIONS, BertConfig, PretrainedBert
+from extra.models.activations import ACTIVATIONS
+from extra.models.bert_checkpoint import PretrainedBert
+from extra.models.bert_config import BertConfig
 from extra.token_ids import device_ids
 from minigrad import Tensor, nn
 
@@ -285,6 +288,14 @@ class BertForSequenceClassification(PretrainedBert):
         self.classifier = _linear(config, config.hidden_size, config.num_labels)
         own = config.classifier_dropout
         self.dropout = config.hidden_dropout_prob if own is None else own
+
+    def _adapt(self, stored: Mapping[str, Any]) -> None:
+        # A head that labels tokens has the same name and shape as one that labels sequences.
+        if "ForTokenClassification" in str(self.config.others.get("architectures")):
+            warnings.warn(
+                "the checkpoint's classifier labels tokens, not sequences: train it before use",
+                stacklevel=3,
+            )
 
     def __call__(
         self, input_ids: Any, attention_mask: Any = None, token_type_ids: Any = None

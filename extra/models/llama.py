@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from extra.generation import Generative
-from extra.hub import Source
+from extra.hub import Source, resolve
+from extra.models.activations import ACTIVATIONS
 from extra.models.llama_checkpoint import load_weights, open_checkpoint, save_checkpoint
 from extra.models.llama_config import LlamaConfig
 from extra.models.llama_parallel import shard_model
@@ -138,10 +139,12 @@ class LlamaMLP:
         self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, config.mlp_bias)
         self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, config.mlp_bias)
         self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, config.mlp_bias)
+        self.activation = config.hidden_act
 
     def __call__(self, x: Tensor) -> Tensor:
         x = self.shard.enter(x)
-        return self.shard.leave(self.down_proj, self.gate_proj(x).silu() * self.up_proj(x))
+        gate = ACTIVATIONS[self.activation](self.gate_proj(x))
+        return self.shard.leave(self.down_proj, gate * self.up_proj(x))
 
 
 class LlamaDecoderLayer:
@@ -211,6 +214,11 @@ class LlamaForCausalLM(Generative):
     def __init__(
         self, config: LlamaConfig, *, dtype: DTypeLike | None = None, device: str | None = None
     ) -> None:
+        if not isinstance(config, LlamaConfig):
+            raise TypeError(
+                f"LlamaForCausalLM: expected minigrad's LlamaConfig, not {type(config)}; "
+                "LlamaConfig.from_dict reads the contents of a config.json"
+            )
         dtype = to_dtype(dtype or dtypes.default_float)
         if dtype not in dtypes.floats:
             raise ValueError(f"a model's dtype must be a float type, not {dtype.name}")
@@ -244,7 +252,7 @@ class LlamaForCausalLM(Generative):
             )
         whole = device_map.get("") if isinstance(device_map, Mapping) else device_map
         device = device if whole in (None, "auto") else device_named(whole)
-        checkpoint = open_checkpoint(source)
+        checkpoint = open_checkpoint(resolve(source, check=LlamaConfig.from_dict))
         dtype = dtype or checkpoint.default_dtype(device)
         model = cls(checkpoint.config, dtype=dtype, device=device)
         arrays = checkpoint.weights

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from extra.models.activations import ACTIVATIONS
+
 ARCHITECTURES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2"}
 _ROPE_SETTINGS = {
     "default": (),
@@ -17,14 +19,25 @@ _ROPE_SETTINGS = {
 }
 # What a config.json means when it is silent, where that differs from Llama.
 _DEFAULTS: dict[str, dict[str, Any]] = {
-    "mistral": {"sliding_window": 4096, "max_position_embeddings": 131072},
-    "qwen2": {"sliding_window": 4096, "max_position_embeddings": 32768},
+    "mistral": {
+        "intermediate_size": 14336,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+        "sliding_window": 4096,
+    },
+    "qwen2": {
+        "vocab_size": 151936,
+        "intermediate_size": 22016,
+        "max_position_embeddings": 32768,
+        "sliding_window": 4096,
+    },
 }
 
 
 def _require_positive(name: str, value: Any, whole: bool = True) -> None:
     kinds = (int, np.integer) if whole else (int, float, np.number)
-    if isinstance(value, bool) or not isinstance(value, kinds) or not 0 < value < 2**31:
+    limit = 2**31 if whole else 1e38
+    if isinstance(value, bool) or not isinstance(value, kinds) or not 0 < value < limit:
         expected = "whole number" if whole else "number"
         raise ValueError(f"{name} must be a positive {expected}, not {value!r}")
 
@@ -64,7 +77,7 @@ class LlamaConfig:
 
     def __post_init__(self) -> None:
         _require_known("architecture", self.model_type, ARCHITECTURES)
-        _require_known("activation", self.hidden_act, ("silu", "swish"))
+        _require_known("activation", self.hidden_act, ACTIVATIONS)
         for name in (
             "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads "
             "max_position_embeddings"
@@ -78,7 +91,6 @@ class LlamaConfig:
         _require_positive("head_dim", self.head_dim)
         _require_positive("num_key_value_heads", self.num_key_value_heads)
         _require_positive("rms_norm_eps", self.rms_norm_eps, whole=False)
-        _require_positive("rope_theta", self.rope_theta, whole=False)
         if heads % self.num_key_value_heads:
             raise ValueError(
                 f"num_key_value_heads {self.num_key_value_heads} does not divide {heads} heads"
@@ -114,7 +126,15 @@ class LlamaConfig:
         scaling = self.rope_scaling or {}
         if not isinstance(scaling, Mapping):
             raise ValueError(f"rope_scaling must be an object, not {scaling!r}")
-        kind = scaling.get("rope_type", scaling.get("type", "unnamed" if scaling else "default"))
+        self.rope_theta = scaling.get("rope_theta", self.rope_theta)
+        _require_positive("rope_theta", self.rope_theta, whole=False)
+        if scaling.get("partial_rotary_factor") not in (None, 1):
+            raise ValueError("a partial_rotary_factor other than 1 is not supported")
+        unnamed = (
+            "unnamed" if scaling.keys() - {"rope_theta", "partial_rotary_factor"} else "default"
+        )
+        kind = scaling.get("rope_type", scaling.get("type", unnamed))
+        scaling = {"original_max_position_embeddings": self.max_position_embeddings, **scaling}
         _require_known("RoPE kind", kind, _ROPE_SETTINGS)
         settings = {name: scaling.get(name) for name in _ROPE_SETTINGS[kind]}
         for name, value in settings.items():
@@ -155,15 +175,18 @@ class LlamaConfig:
         rope = given.get("rope_scaling") or given.get("rope_parameters") or {}
         if not isinstance(rope, Mapping):
             raise ValueError(f"the RoPE settings must be an object, not {rope!r}")
-        for place in (given, rope):
-            if place.get("partial_rotary_factor") not in (None, 1):
-                raise ValueError("a partial_rotary_factor other than 1 is not supported")
-        given["rope_theta"] = rope.get("rope_theta", given.get("rope_theta", cls.rope_theta))
-        elsewhere = ("rope_theta", "partial_rotary_factor")
-        given["rope_scaling"] = {key: value for key, value in rope.items() if key not in elsewhere}
+        given["rope_scaling"] = rope = dict(rope)
+        if given.get("partial_rotary_factor") not in (None, 1):
+            rope["partial_rotary_factor"] = given["partial_rotary_factor"]
+        if given.get(name := "original_max_position_embeddings") and "factor" in rope:
+            rope[name] = given[name]  # as in transformers, the outer one wins
+        if given.get("is_causal") is False:
+            raise ValueError("attention in both directions (is_causal false) is not supported")
+        if kind != "llama":  # only Llama has these switches
+            given["attention_bias"] = given["mlp_bias"] = False
         if kind == "llama" or (kind == "qwen2" and not given.get("use_sliding_window")):
             given["sliding_window"] = None
-        if kind != "qwen2" or given["sliding_window"] is None:
+        if given["sliding_window"] is None:
             given["layer_types"] = None
         names = {field.name for field in dataclasses.fields(cls)}
         config = cls(**{name: value for name, value in given.items() if name in names})
