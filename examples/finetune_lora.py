@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import argparse
 import sys
+from pathlib import Path
 
 import numpy as np
 
-from extra.hub import read_text
 from extra.models.llama import LlamaForCausalLM
 from extra.perplexity import split_windows, window_losses
+from extra.text_files import read_text
 from extra.tokenizer import Tokenizer
 from minigrad import Tensor, TinyJit, nn
 from minigrad.quant import QuantizedDType, add_lora, lora_state_dict, quantize_
@@ -32,10 +33,12 @@ def parse_arguments() -> argparse.Namespace:
     add("--seq-len", type=int, default=128)
     add("--held-out", type=int, default=8, help="windows")
     add("--lr", type=float, default=1e-3)
-    add("--save", metavar="FILE", help="where to write the adapters")
+    add("--save", type=Path, metavar="FILE", help="where to write the adapters")
     arguments = parser.parse_args()
     if min(arguments.steps, arguments.batch_size, arguments.held_out) < 1:
         parser.error("--steps, --batch-size and --held-out must be at least 1")
+    if arguments.save and (arguments.save.is_dir() or not arguments.save.parent.is_dir()):
+        parser.error(f"--save {arguments.save} must name a file in a folder that exists")
     return arguments
 
 
@@ -64,6 +67,8 @@ def main(arguments: argparse.Namespace) -> None:
     random = np.random.default_rng(0)
     for number in range(arguments.steps):
         loss = step(Tensor(random.choice(training, batch, replace=False), model.device)).item()
+        if not np.isfinite(loss):
+            raise ValueError(f"the loss is {loss} at step {number + 1}; try a lower --lr")
         print(f"step {number + 1}: loss {loss:.4f}", file=sys.stderr)
     if arguments.save:
         nn.state.safe_save(lora_state_dict(model), arguments.save)
@@ -73,5 +78,7 @@ def main(arguments: argparse.Namespace) -> None:
 if __name__ == "__main__":
     try:
         main(parse_arguments())
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, MemoryError, RuntimeError) as error:
         sys.exit(f"finetune_lora: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

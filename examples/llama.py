@@ -1,15 +1,13 @@
-"""Streams a chat model's answer, then continues two prompts of unequal length at once.
+"""Streams a chat model's answer, then continues two prompts of unequal length at once."""
 
-python examples/llama.py [MODEL]
-"""
-
+import argparse
 import sys
 
 from extra.models.llama import LlamaForCausalLM
 from extra.tokenizer import Tokenizer
 
 
-def main(source: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
+def main(source: str) -> None:
     model = LlamaForCausalLM.from_pretrained(source)
     tokenizer = Tokenizer.from_pretrained(source)
 
@@ -26,4 +24,11 @@ def main(source: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:2])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    try:
+        main(parser.parse_args().model)
+    except (ValueError, OSError, MemoryError, RuntimeError) as error:
+        sys.exit(f"llama: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

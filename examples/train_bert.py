@@ -23,8 +23,9 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from extra.hub import read_text, resolve
 from extra.models.bert import IGNORED, BertForPretraining
+from extra.text_files import read_text
+from extra.tokenizer import Tokenizer
 from minigrad import Device, Tensor, TinyJit, distributed, nn
 from minigrad.nn.training import Trainer, warmup_linear
 
@@ -47,36 +48,27 @@ class Batches:
     """Masked windows of a text. A batch depends only on its number, so resuming needs no state."""
 
     def __init__(
-        self, text: str, folder: Path, options: argparse.Namespace, rank: int = 0, ranks: int = 1
+        self,
+        text: str,
+        tokenizer: Tokenizer,
+        options: argparse.Namespace,
+        rank: int = 0,
+        ranks: int = 1,
     ) -> None:
-        from tokenizers import BertWordPieceTokenizer, Tokenizer
-
-        if (folder / "tokenizer.json").is_file():
-            tokenizer = Tokenizer.from_str(read_text(folder / "tokenizer.json"))
-        else:
-            words = read_text(folder / "vocab.txt").removesuffix("\n").split("\n")
-            cased = any(word[:1].isupper() for word in words)
-            vocabulary = {word: number for number, word in enumerate(words)}
-            tokenizer = BertWordPieceTokenizer(vocabulary, lowercase=not cased)
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
+        ends, mask = tokenizer.encode(""), tokenizer.names.get("mask_token", "[MASK]")
+        if len(ends) != 2 or mask not in tokenizer.special_ids:
+            raise ValueError("the tokenizer lacks a token like [CLS], [SEP] or [MASK]")
+        (self.first, self.last), self.mask = ends, tokenizer.special_ids[mask]
         lines, pieces = text.splitlines(), [np.empty(0, np.int32)]
-        for start in range(0, len(lines), 10_000):  # an encoding is far larger than its ids
-            chunk = tokenizer.encode_batch(lines[start : start + 10_000], add_special_tokens=False)
-            pieces.append(np.array([token for line in chunk for token in line.ids], np.int32))
+        for start in range(0, len(lines), 1000):  # an encoding is far larger than its ids
+            chunk = " ".join(lines[start : start + 1000])
+            pieces.append(np.array(tokenizer.encode(chunk, add_special_tokens=False), np.int32))
         self.tokens, self.span = np.concatenate(pieces), options.seq_len - 2
         if not len(self.tokens):
             raise ValueError("the text has no words to train on")
-        self.first, self.last, self.mask = map(tokenizer.token_to_id, ("[CLS]", "[SEP]", "[MASK]"))
-        self.vocabulary, self.windows = (
-            tokenizer.get_vocab_size(),
-            -(-len(self.tokens) // self.span),
-        )
-        self.size, self.seed = options.batch_size * ranks, options.seed
-        self.ranks, self.own = (
-            ranks,
-            slice(rank * options.batch_size, (rank + 1) * options.batch_size),
-        )
+        self.vocabulary, self.windows = tokenizer.vocab_size, -(-len(self.tokens) // self.span)
+        self.size, self.seed, self.ranks = options.batch_size * ranks, options.seed, ranks
+        self.own = slice(rank * options.batch_size, (rank + 1) * options.batch_size)
         self.epoch, self.order = -1, np.empty(0, int)
 
     def _window(self, number: int) -> np.ndarray:
@@ -174,13 +166,12 @@ def train(options: argparse.Namespace, stop: threading.Event) -> None:
         advice = "does not exist" if options.resume else "exists; add --resume, or change --out"
         raise ValueError(f"{checkpoint} {advice}")
     text = read_text(options.text) if options.text else TEXT
-    source = resolve(options.model)
-    batches = Batches(text, source if source.is_dir() else source.parent, options, rank, ranks)
     Tensor.manual_seed(options.seed)
     with warnings.catch_warnings(record=True) as untrained:
-        model = BertForPretraining.from_pretrained(source, dtype="float32")
-    if untrained and not options.resume and not rank:
-        print("note: the model lacks some heads, which start untrained", file=sys.stderr)
+        model = BertForPretraining.from_pretrained(options.model, dtype="float32")
+    batches = Batches(text, Tokenizer.from_pretrained(options.model), options, rank, ranks)
+    if batches.vocabulary > (words := model.config.vocab_size):
+        raise ValueError(f"the tokenizer has {batches.vocabulary} tokens, and the model {words}")
     if options.seq_len > (limit := model.config.max_position_embeddings):
         raise ValueError(f"--seq-len is {options.seq_len}, and the model's limit is {limit}")
     trainer = build_trainer(model, options, group)
@@ -190,6 +181,8 @@ def train(options: argparse.Namespace, stop: threading.Event) -> None:
     done = resume(trainer, checkpoint, course) if options.resume else 0
     if options.out:
         options.out.mkdir(parents=True, exist_ok=True)
+    if untrained and not options.resume and not rank:
+        print("note: the model lacks some heads, which start untrained", file=sys.stderr)
 
     @TinyJit
     def step(parts: list[list[Tensor]]) -> Tensor:
@@ -201,11 +194,9 @@ def train(options: argparse.Namespace, stop: threading.Event) -> None:
 
     def stopped() -> bool:
         """Ctrl-C reaches the ranks at different moments, and they must stop at the same step."""
-        return (
-            bool(group.all_reduce(Tensor([int(stop.is_set())], "CPU")).item())
-            if group
-            else stop.is_set()
-        )
+        if not group:
+            return stop.is_set()
+        return bool(group.all_reduce(Tensor([int(stop.is_set())], "CPU")).item())
 
     signal.signal(signal.SIGINT, lambda *_: stop.set())
     shown = {"desc": Device.DEFAULT, "unit": "step", "disable": rank > 0}
@@ -232,7 +223,7 @@ def main(arguments: list[str] | None = None) -> int:
     stop, handler = threading.Event(), signal.getsignal(signal.SIGINT)
     try:
         train(parse(arguments), stop)
-    except (OSError, ValueError, MemoryError) as error:
+    except (OSError, ValueError, MemoryError, RuntimeError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

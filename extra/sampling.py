@@ -16,6 +16,19 @@ _DIGIT_BITS = 4  # each round of the search for a threshold settles this many bi
 _COLDEST = 1e-6  # below this temperature, sampling is greedy in all but name
 
 
+def check_sampling(
+    temperature: float, top_k: int | None, top_p: float | None, seed: int | None
+) -> None:
+    if not isinstance(temperature, numbers.Real) or not 0 <= temperature < math.inf:
+        raise ValueError(f"temperature must be 0 or more, not {temperature!r}")
+    if top_k is not None and (not isinstance(top_k, numbers.Integral) or top_k < 0):
+        raise ValueError(f"top_k must be a whole number, 0 or more, not {top_k!r}")
+    if top_p is not None and (not isinstance(top_p, numbers.Real) or not 0 < top_p <= 1):
+        raise ValueError(f"top_p must be above 0 and at most 1, not {top_p!r}")
+    if seed is not None and not isinstance(seed, numbers.Integral):
+        raise ValueError(f"seed must be a whole number, not {seed!r}")
+
+
 class Sampler(NamedTuple):
     """The settings are tensors, so that new values need no new kernels. None turns one off."""
 
@@ -28,20 +41,13 @@ class Sampler(NamedTuple):
     def create(
         device: str, temperature: float, top_k: int | None, top_p: float | None, seed: int | None
     ) -> Sampler:
-        if not isinstance(temperature, numbers.Real) or not 0 <= temperature < math.inf:
-            raise ValueError(f"temperature must be 0 or more, not {temperature!r}")
-        if top_k is not None and (not isinstance(top_k, numbers.Integral) or top_k < 0):
-            raise ValueError(f"top_k must be a whole number, 0 or more, not {top_k!r}")
-        if top_p is not None and (not isinstance(top_p, numbers.Real) or not 0 < top_p <= 1):
-            raise ValueError(f"top_p must be above 0 and at most 1, not {top_p!r}")
-        if seed is not None and not isinstance(seed, numbers.Integral):
-            raise ValueError(f"seed must be a whole number, not {seed!r}")
+        check_sampling(temperature, top_k, top_p, seed)
         if temperature < _COLDEST or top_k == 1:
             return Sampler()
         if seed is None:
             seed = Tensor.randint(1, high=dtypes.int32.max, device=device).item()
         return Sampler(
-            Tensor(np.float32(temperature), device),
+            Tensor(np.float32(min(float(temperature), 1e30)), device),
             Tensor(np.int64(random.mix(int(seed), 1) >> 2), device),
             Tensor(np.float32(min(top_k, 1 << 24)), device) if top_k else None,
             Tensor(np.float32(max(top_p, 1e-30)), device) if top_p and top_p < 1 else None,

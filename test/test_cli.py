@@ -135,14 +135,26 @@ def test_perplexity(run, folder, reference):
         (["generate", "MODEL/text.txt", "a"], "not a valid safetensors file"),
         (["perplexity", "MODEL", "MODEL/absent.txt"], "absent.txt: No such file"),
         (["perplexity", "MODEL", "MODEL"], "Is a directory"),
-        (["perplexity", "MODEL", "MODEL/text.txt"], "the text is too short"),
+        (["generate", "MODEL", "the", "fox"], "needs quotes"),
+        (["generate", "MODEL/absent", "a", "--top-k", "-1"], "top_k must be"),
+        (["chat", "MODEL", "--top-p", "90"], "top_p must be"),
+        (["chat", "MODEL", "--max-new-tokens", "-1"], "0 or more"),
+        (["chat", "MODEL", "--max-new-tokens", "128"], "no room for a prompt"),
+        (["perplexity", "MODEL", "MODEL/text.txt"], "--seq-len is 512; the model's context is 128"),
+        (["perplexity", "MODEL", "MODEL/text.txt", "--seq-len", "99", "--skip", "9"], "too short"),
         (["perplexity", "MODEL", "MODEL/text.txt", "--seq-len", "1"], "at least 2 tokens"),
-        (["perplexity", "MODEL", "MODEL/text.txt", "--windows", "0"], "1 window is needed, not 0"),
+        (["perplexity", "MODEL", "MODEL/text.txt", "--seq-len=9", "--windows=0"], "needed, not 0"),
     ],
 )
 def test_a_mistake_gives_one_line(run, folder, words, cause):
     status, output, errors = run(*(word.replace("MODEL", str(folder)) for word in words))
     assert status and not output and cause in errors and errors.count("\n") == 1
+
+
+def test_streams_that_the_shell_closed(run, folder, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", None)
+    monkeypatch.setattr(sys, "stdout", None)
+    assert run("chat", folder) == (0, "", "")
 
 
 def python(*words, **settings):
@@ -162,6 +174,18 @@ def test_a_truncated_file_from_the_shell(tmp_path, folder):
 def test_the_example(folder):
     result = python("examples/llama.py", folder)
     assert result.returncode == 0 and "The capital of France is" in result.stdout, result.stderr
+
+
+@pytest.mark.parametrize(
+    "words, cause",
+    [
+        (["llama.py", "./absent"], "no file or folder"),
+        (["finetune_lora.py", "README.md", "--save", "absent/adapters"], "a folder that exists"),
+    ],
+)
+def test_a_mistake_in_an_example(words, cause):
+    result = python(f"examples/{words[0]}", *words[1:])
+    assert result.returncode and cause in result.stderr and "Traceback" not in result.stderr
 
 
 @pytest.mark.parametrize("attention", ["written", "fused"])

@@ -68,6 +68,18 @@ def test_an_interrupted_run_resumes_on_the_same_curve(model, capsys, tmp_path, m
     assert BertForPretraining.from_pretrained(tmp_path / "run").config.vocab_size == 53
 
 
+def test_special_tokens_under_other_names(model, capsys, tmp_path):
+    folder = shutil.copytree(model[1], tmp_path / "model")
+    names = {"cls_token": "<s>", "sep_token": "</s>", "mask_token": "<mask>"}
+    words = (folder / "vocab.txt").read_text("utf-8")
+    (folder / "vocab.txt").write_text(
+        words.replace("[CLS]\n[SEP]\n[MASK]", "<s>\n</s>\n<mask>"), "utf-8"
+    )
+    (folder / "tokenizer_config.json").write_text(json.dumps(names))
+    expected = run(capsys, *model, "--steps", 1)[:2]
+    assert expected[0] == 0 and run(capsys, *model, "--steps", 1, "--model", folder)[:2] == expected
+
+
 def test_mistakes_get_one_line(model, capsys, tmp_path):
     (tmp_path / "blank").write_text(" \n")
     for arguments, complaint in (

@@ -6,15 +6,15 @@ import io
 import sys
 from argparse import ArgumentParser, Namespace
 
-from extra.commands import options
+from extra.commands import options, reply
 from extra.generation import DEFAULT_NEW_TOKENS
-from extra.hub import encoding_of
+from extra.text_files import encoding_of
 from extra.tokenizer import Tokenizer
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_model_arguments(parser)
-    options.add_sampling_arguments(parser)
+    reply.add_sampling_arguments(parser)
     parser.add_argument("--system", metavar="TEXT", help="instructions that open the conversation")
 
 
@@ -36,11 +36,14 @@ def _read_input_as_a_file() -> None:
 
 
 def run(arguments: Namespace) -> None:
+    settings = reply.sampling_settings(arguments)
     model, tokenizer = options.load(arguments)
     if not (tokenizer.chat_template or tokenizer.customary_template):
         raise ValueError(f"{arguments.model} has no chat template; use `minigrad generate`")
     context = model.config.max_position_embeddings
     limit = context - (arguments.max_new_tokens or min(DEFAULT_NEW_TOKENS, context // 4))
+    if limit < 1:
+        raise ValueError(f"--max-new-tokens leaves no room for a prompt in a context of {context}")
     messages = [{"role": "system", "content": arguments.system}] if arguments.system else []
     if not sys.stdin.isatty():
         _read_input_as_a_file()
@@ -53,10 +56,10 @@ def run(arguments: Namespace) -> None:
             continue
         asked = [*messages, {"role": "user", "content": line.strip()}]
         try:
-            reply = options.print_reply(model, tokenizer, _fit(tokenizer, asked, limit), arguments)
+            answer = reply.print_reply(model, tokenizer, _fit(tokenizer, asked, limit), settings)
         except ValueError as error:
             if not sys.stdin.isatty():
                 raise
             print(f"minigrad: {error}", file=sys.stderr)  # one bad turn must not lose the others
         else:
-            messages = [*asked, {"role": "assistant", "content": reply}]
+            messages = [*asked, {"role": "assistant", "content": answer}]

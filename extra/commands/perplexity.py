@@ -5,8 +5,8 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 
 from extra.commands import options
-from extra.hub import read_text
 from extra.perplexity import perplexity, split_windows, window_losses, word_perplexity
+from extra.text_files import read_text
 from extra.token_ids import host_ids
 
 
@@ -23,6 +23,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     text = read_text(arguments.file)
     model, tokenizer = options.load(arguments)
+    if arguments.seq_len > (context := model.config.max_position_embeddings):
+        raise ValueError(f"--seq-len is {arguments.seq_len}; the model's context is {context}")
     ids = tokenizer.encode(text, add_special_tokens=False)
     windows = split_windows(ids, arguments.seq_len, arguments.windows, arguments.skip)
     windows = host_ids("the tokenized text", windows, model.config.vocab_size)
