@@ -46,9 +46,8 @@ def _wait(done: Callable[[], bool], patient: bool) -> None:
 
 
 def _say_last(message: str) -> None:
-    print(
-        f"minigrad: {message}\n", end="", file=sys.stderr, flush=True
-    )  # whole, among others' lines
+    sys.stderr.write(f"minigrad: {message}\n")  # in one piece, among other ranks' lines
+    sys.stderr.flush()
     sys.stdout.flush()
     time.sleep(_WATCH_SECONDS)  # the launcher drops what it has not yet passed on
 
