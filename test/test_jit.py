@@ -4,13 +4,14 @@ import collections
 import copy
 import dataclasses
 import gc
+import pickle
 import warnings
 import weakref
 
 import numpy as np
 import pytest
 
-from minigrad import Context, GlobalCounters, Tensor, TinyJit, Variable
+from minigrad import Context, GlobalCounters, Tensor, TinyJit, Variable, nn
 from minigrad.engine.jit import JitError
 
 
@@ -271,3 +272,52 @@ def test_counters_advance_on_replay():
         )
     assert len(set(counts)) == 1 and counts[0][0] == 1
     assert 2 * 32**3 <= counts[0][1] < 2.2 * 32**3 and counts[0][2] == 2 * x.nbytes()
+
+
+def test_changes_to_lists_and_dicts_reach_the_caller():
+    def step(state, x):
+        state["total"] = state["total"] + x
+        state["recent"][:] = state["recent"][1], x
+        state["seen"] = state.pop("new", False)
+        return state
+
+    step, runs = counted(step)
+    recent = [Tensor([-2]), Tensor([-1])]
+    state = {"total": Tensor([0]), "recent": recent, "new": True}
+    for i in range(6):
+        x = Tensor([i])
+        assert step(state, x) is state and state["recent"] is recent and recent[1] is x
+        assert (state["total"].item(), recent[0].item()) == (i * (i + 1) // 2, i - 1)
+    assert list(state) == ["total", "recent", "seen"] and len(runs) == 4
+
+
+class Box:
+    def __init__(self, item):
+        self.item = item
+
+    def __iter__(self):
+        return iter([self.item])
+
+
+@pytest.mark.parametrize(
+    "wrap, cause", [(Box, "inside an object"), (lambda x: iter([x]), "returns an iterator")]
+)
+def test_results_that_a_replay_could_not_make_afresh(wrap, cause):
+    step = TinyJit(lambda x: wrap(x * 2))
+    with pytest.warns(RuntimeWarning, match=cause):
+        kept = [step(Tensor([i])) for i in range(17)]
+    assert [x.item() for each in kept for x in each] == list(range(0, 34, 2))
+
+
+@TinyJit
+def doubled(x):
+    return x * 2
+
+
+def test_pickling_drops_the_captures():
+    layer, x = nn.Linear(2, 2), Tensor.ones(2)
+    layer.fast = TinyJit(fxn=layer.__call__)
+    expected = [layer.fast(x).tolist() for _ in range(3)][-1]
+    copied, same = pickle.loads(pickle.dumps((layer, doubled)))
+    assert copied.fast.fxn.__self__ is copied and copied.fast(x).tolist() == expected
+    assert same is doubled

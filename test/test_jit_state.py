@@ -308,3 +308,80 @@ def test_kernels_started_early_draw_the_numbers_of_a_plain_call(gpu, monkeypatch
     jitted = TinyJit(step)
     assert run(jitted) == run(step)
     assert jitted._entries[0].capture.lead.first_keyed == 0
+
+
+def test_swaps_are_seen_while_the_old_tensors_live():
+    def program(jit):
+        first, second, scale = nn.Linear(2, 2), nn.Linear(2, 2), Tensor([2.0])
+        model = types.SimpleNamespace(both=(first, second), active=[first])
+        kept = [scale, first.weight]
+        step = jit(lambda x: model.active[0](x) * scale)
+        for turn in range(16):
+            if turn == 4:
+                first.weight = Tensor.randn(2, 2)
+            if turn == 8:
+                model.active[0] = second
+            if turn == 12:
+                scale = Tensor([3.0])
+            yield step(Tensor.ones(2))
+        yield from kept
+
+    same_jitted(lambda jit: list(program(jit)))
+
+
+def test_a_capture_applies_again_once_a_swap_is_undone():
+    weights, runs = [Tensor([1]), Tensor([2])], []
+    model = types.SimpleNamespace()
+    step = TinyJit(lambda: runs.append(0) or model.weight * 1)
+    for model.weight in weights * 4:
+        assert step().item() == model.weight.item()
+    assert len(runs) == 3
+
+
+def test_a_function_that_moves_tensors_between_names():
+    def program(jit):
+        state, history = types.SimpleNamespace(old=Tensor([1]), new=Tensor([1])), []
+
+        @jit
+        def advance():
+            state.old, state.new = state.new, state.old.assign(state.old + state.new)
+
+        record = jit(lambda x: history.append(x * 1))
+        for _ in range(6):
+            advance(), record(state.new)
+        return history
+
+    assert same_jitted(program) == [2, 3, 5, 8, 13, 21]
+
+
+def test_replays_leave_tensors_where_the_function_does():
+    state, runs = types.SimpleNamespace(), []
+
+    @TinyJit
+    def step(x):
+        runs.append(0)
+        state.given, state.column, state.doubled = x, x[:, None], x * 2
+
+    for i in range(8):
+        values = [i] * (1 + i % 2)
+        step(Tensor(values))
+        assert state.given.tolist() == state.column.T[0].tolist() == values
+        assert state.doubled.tolist() == [2 * value for value in values]
+    assert len(runs) == 4
+
+
+def test_a_cache_that_is_dropped_and_made_again():
+    def program(jit):
+        model = types.SimpleNamespace()
+
+        @jit
+        def step(x):
+            if model.cache is None:
+                model.cache = Tensor.zeros(1).contiguous()
+            return model.cache.assign(model.cache + x) * 1
+
+        for length in (1, 4, 1, 3):
+            model.cache = None
+            yield from (step(Tensor([1.0])) for _ in range(length))
+
+    assert same_jitted(lambda jit: list(program(jit))) == [1, 1, 2, 3, 4, 1, 1, 2, 3]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,27 +22,59 @@ def _field_names(value: Any) -> list[str]:
     return [name for name in getattr(kind, "__dataclass_fields__", ()) if hasattr(value, name)]
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any, records: bool = False) -> Any:
+def _is_sequence(tree: Any) -> bool:
+    return type(tree) in (list, tuple) or (isinstance(tree, tuple) and hasattr(tree, "_fields"))
+
+
+def map_leaves(
+    function: Callable[[Any], Any], tree: Any, records: bool = False, whole: Container[int] = ()
+) -> Any:
     """The same lists, tuples and dicts, with `function` applied to everything else.
 
-    With `records`, dataclasses and namespaces are looked into too.
+    With `records`, dataclasses and namespaces are looked into too. Objects whose ids are in
+    `whole` are not.
     """
-    kind = type(tree)
-    if kind is list or kind is tuple:
-        return kind([map_leaves(function, item, records) for item in tree])
-    if isinstance(tree, tuple) and hasattr(tree, "_fields"):
-        return kind(*[map_leaves(function, item, records) for item in tree])
+    if id(tree) in whole:
+        return function(tree)
+    if _is_sequence(tree):
+        items = [map_leaves(function, item, records, whole) for item in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     if isinstance(tree, dict):
         result = tree.copy()
         for key, item in tree.items():
-            result[key] = map_leaves(function, item, records)
+            result[key] = map_leaves(function, item, records, whole)
         return result
     if records and (names := _field_names(tree)):
         changed = copy.copy(tree)
         for name in names:
-            object.__setattr__(changed, name, map_leaves(function, getattr(tree, name), records))
+            field = map_leaves(function, getattr(tree, name), records, whole)
+            object.__setattr__(changed, name, field)
         return changed
     return function(tree)
+
+
+def containers(tree: Any) -> list[Any]:
+    """The lists and dicts in `tree`, which a function that is given them may change."""
+    items = tree.values() if isinstance(tree, dict) else tree if _is_sequence(tree) else ()
+    inner = [each for item in items for each in containers(item)]
+    return [tree, *inner] if type(tree) is list or isinstance(tree, dict) else inner
+
+
+def contents(container: Any) -> list[Any]:
+    """A list's items, or a dict's keys and values in turn."""
+    if isinstance(container, dict):
+        return [each for pair in container.items() for each in pair]
+    return list(container)
+
+
+def refill(container: Any, items: list[Any]) -> None:
+    """The inverse of `contents`."""
+    container.clear()
+    if isinstance(container, dict):
+        for key, item in zip(items[::2], items[1::2], strict=True):
+            container[key] = item
+    else:
+        container.extend(items)
 
 
 class Identity:
@@ -95,7 +127,7 @@ def describe(tree: Any, leaves: list[Any]) -> Hashable:
     if isinstance(tree, Handle | Symbol):
         leaves.append(tree)
         return None
-    if type(tree) in (list, tuple) or (isinstance(tree, tuple) and hasattr(tree, "_fields")):
+    if _is_sequence(tree):
         return type(tree), *[describe(item, leaves) for item in tree]
     if isinstance(tree, dict):
         return dict, *[(key, describe(item, leaves)) for key, item in tree.items()]

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import copy
 import functools
+import operator
+import sys
+import types
 import warnings
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
-from minigrad.engine.arguments import Identity, describe, map_leaves
+from minigrad.engine.arguments import Identity, containers, contents, describe, map_leaves, refill
 from minigrad.engine.capture import Capture
 from minigrad.engine.cell import Cell, Handle, active, lock, recorded_by
 from minigrad.engine.lead import path_to
 from minigrad.engine.realize import raise_finding, realize
 from minigrad.engine.recording import JitError, Recording
 from minigrad.engine.replay import stepwise
+from minigrad.engine.routes import Leftovers, Routes, Survey
 from minigrad.engine.scalars import Symbol
 from minigrad.helpers import ALLOW_TF32, DEFAULT_FLOAT, FUSE, JIT, QUANT_KERNEL
 from minigrad.ir.node import Node, toposort
@@ -36,6 +40,7 @@ class _Call:
 
     def __init__(self, jit: TinyJit, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.jit, self.args, self.kwargs = jit, args, kwargs
+        self.root = (jit.function, args, kwargs)  # all that the function can reach starts here
         self.leaves: list[Any] = []
         self.structure = {}
         for name, value in (*enumerate(args), *kwargs.items()):
@@ -84,20 +89,46 @@ class _Call:
 
 
 class _Place:
-    """Stands for a tensor in a captured function's result."""
+    """Stands for a tensor, or for a list or dict that was passed, in a call's outcome."""
 
     def __init__(self, kind: str, place: int) -> None:
-        self.kind, self.place = kind, place  # an "argument" or an "output", and which
+        self.kind, self.place = kind, place  # an "argument", "container" or "output", and which
 
 
 _UNCHANGED = object()
 
 
+class _Outcome(NamedTuple):
+    """What a call gives its caller, in a form that suits any call with the same signature."""
+
+    result: Any
+    gradients: list[Any]  # what each argument's `.grad` becomes
+    edits: dict[int, list[Any]]  # the new contents of the lists and dicts that it changed
+
+    def fill(self, call: _Call, outputs: list[Cell]) -> Any:
+        found = {"argument": call.tensors, "output": list(map(Handle.public._over, outputs))}
+
+        def real(leaf: Any) -> Any:
+            if not isinstance(leaf, _Place):
+                return leaf
+            if leaf.kind not in found:
+                found["container"] = containers((call.args, call.kwargs))
+            return found[leaf.kind][leaf.place]
+
+        for tensor, gradient in zip(call.tensors, self.gradients, strict=True):
+            if gradient is not _UNCHANGED:
+                tensor._grad = real(gradient)
+        for place, items in self.edits.items():
+            refill(real(_Place("container", place)), map_leaves(real, items, records=True))
+        return map_leaves(real, self.result, records=True)
+
+
 class _Entry(NamedTuple):
     signature: Hashable
     capture: Capture
-    result: Any
-    gradients: list[Any]  # what each argument's `.grad` becomes
+    outcome: _Outcome
+    routes: Routes
+    leftovers: Leftovers | None
     labeller: Any  # a capture without the labels that are wanted now is made again
     given: list[tuple[int, Any]]  # the arguments whose `.grad` was read, and weakly what it was
 
@@ -106,18 +137,35 @@ class _Entry(NamedTuple):
             gradient = call.tensors[place]._grad
             if gradient is not (found and found()) or (found and gradient is None):
                 return False
-        return self.capture.applies(call.variables)
+        if self.leftovers and not self.leftovers.hold(call.root):
+            return False
+        return self.capture.applies(call.variables) and self.routes.hold(call.root)
+
+    def is_obsolete(self, signature: Hashable, call: _Call) -> bool:
+        if self.leftovers and self.signature == signature and not self.leftovers.hold(call.root):
+            return True
+        return self.capture.is_stale()
 
 
 class TinyJit:
-    """Runs `function` plainly the first time it sees a signature, captures it the second time,
+    """Runs `fxn` plainly the first time it sees a signature, captures it the second time,
     and from then on replays the capture. See docs/jit.md."""
 
-    def __init__(self, function: Callable[..., Any], prune: bool = False, optimize: bool = False):
-        self.function = function
-        functools.update_wrapper(self, function, updated=())
+    _followed = ("function",)  # by a Survey
+    __class_getitem__: Any = classmethod(types.GenericAlias)
+
+    def __init__(self, fxn: Callable[..., Any], prune: bool = False, optimize: bool = False):
+        if not callable(fxn):
+            raise TypeError(f"TinyJit: expected a function, got {fxn!r}")
+        self.function = fxn
+        functools.update_wrapper(self, fxn, updated=())
         self._instances: dict[int, TinyJit] = {}
         self.reset()
+
+    @property
+    def fxn(self) -> Callable[..., Any]:
+        """The plain function, under tinygrad's name for it."""
+        return self.function
 
     def reset(self) -> None:
         """Forgets every capture."""
@@ -129,6 +177,7 @@ class TinyJit:
         self._writes_views = False
         self._likely: Capture | None = None
         self._misses = 0
+        self._obstacle: str | None = None  # why the last call that was recorded cannot be replayed
         self.cnt = 0
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -136,6 +185,13 @@ class TinyJit:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> TinyJit:
         return TinyJit(copy.deepcopy(self.function, memo))
+
+    def __reduce__(self) -> Any:
+        """Without its captures. A decorated function goes by its name, which now means this."""
+        named: Any = sys.modules.get(self.__module__)
+        for part in getattr(self, "__qualname__", "").split("."):
+            named = getattr(named, part, None)
+        return vars(self)["__qualname__"] if named is self else (TinyJit, (self.function,))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not JIT or active.recording:
@@ -166,7 +222,9 @@ class TinyJit:
             cause = (
                 f"argument {changed[0]!r} keeps changing; pass a Variable, or Tensors of one shape"
                 if changed
-                else "it replaces tensors that it reads (use assign), or a Variable sets a length"
+                else self._obstacle
+                or "tensors that it reads keep being replaced (use assign), or it needs the number "
+                "in a Variable, as for a length"
             )
             name = getattr(self, "__name__", "a function")
             warnings.warn(f"TinyJit cannot replay {name}: {cause}", RuntimeWarning, stacklevel=3)
@@ -176,30 +234,22 @@ class TinyJit:
             self._likely = entry.capture
         else:
             self._entries = [entry, *(each for each in self._entries if each is not entry)]
-        outputs = entry.capture(call.cells(not self._writes_views), call.variables, started)
-        result = self._fill(entry.result, entry.gradients, call, outputs)
+        inputs = call.cells(not self._writes_views)
+        outputs = entry.capture(inputs, call.variables, started)
+        if entry.leftovers:
+            entry.leftovers.restore(call.root, inputs)
+        result = entry.outcome.fill(call, outputs)
         raise_finding()
         return result
-
-    @staticmethod
-    def _fill(result: Any, gradients: list[Any], call: _Call, outputs: list[Cell]) -> Any:
-        tensors = {"argument": call.tensors, "output": list(map(Handle.public._over, outputs))}
-
-        def real(leaf: Any) -> Any:
-            return tensors[leaf.kind][leaf.place] if isinstance(leaf, _Place) else leaf
-
-        for tensor, gradient in zip(call.tensors, gradients, strict=True):
-            if gradient is not _UNCHANGED:
-                tensor._grad = real(gradient)
-        return map_leaves(real, result, records=True)
 
     def _record(self, call: _Call, capturing: bool) -> Any:
         copy_views = capturing and not self._writes_views
         inputs = call.cells(copy_views)
-        recording = Recording(capturing, inputs)
+        recording, self._obstacle = Recording(capturing, inputs), None
+        before = Survey(call.root if capturing else None)
         try:
             with recorded_by(recording):
-                result, gradients, outputs = self._run(call, inputs, copy_views, recording)
+                outcome, outputs = self._run(call, inputs, copy_views, recording)
                 recording.flush()
             for cell in (*recording.born, *recording.written):
                 if cell.node.sources:
@@ -221,8 +271,8 @@ class TinyJit:
         self._seen.move_to_end(signature)
         if len(self._seen) > _MOST_SIGNATURES:
             self._seen.popitem(last=False)
-        if capturing:
-            current = [entry for entry in self._entries if not entry.capture.is_stale()]
+        if capturing and (guards := self._guards(call, inputs, recording, before, outcome)):
+            current = [entry for entry in self._entries if not entry.is_obsolete(signature, call)]
             self._entries = current[: _MOST_CAPTURES - 1]
             paths = [path_to(tensor, (call.args, call.kwargs)) for tensor in call.tensors]
             capture = self._likely = Capture(
@@ -232,13 +282,35 @@ class TinyJit:
             capture.replay.name = getattr(named, "__qualname__", type(named).__name__)
             read = recording.gradients_given
             given = [(i, read[id(t)][1]) for i, t in enumerate(call.tensors) if id(t) in read]
-            entry = _Entry(signature, capture, result, gradients, Node.labeller, given)
+            entry = _Entry(signature, capture, outcome, *guards, Node.labeller, given)
             self._entries.insert(0, entry)
-        return self._fill(result, gradients, call, outputs)
+        return outcome.fill(call, outputs)
+
+    def _guards(
+        self, call: _Call, inputs: list[Cell], recording: Recording, before: Survey, outcome: Any
+    ) -> tuple[Routes, Leftovers | None] | None:
+        """What a replay checks of Python's objects. None if the call did what no replay could."""
+
+        def made(tensor: Handle) -> bool:
+            return tensor._birth is recording.token
+
+        read = {id(reference()) for reference in recording.closure}
+        routes = Routes(before, before.where(lambda tensor: id(tensor) in read))
+        after = Survey(call.root)
+        left = after.where(made)
+        if not routes.hold(call.root):
+            self._obstacle = "it replaces tensors that it reads; use assign"
+        elif not after.paths(left) <= before.paths(before.tensors):
+            self._obstacle = "it keeps storing tensors in new places; return them instead"
+        elif {*map(id, Survey(outcome).where(made).values())} - {*map(id, left.values())}:
+            self._obstacle = "it returns tensors inside an object; use a tuple, dict or dataclass"
+        return (
+            None if self._obstacle else (routes, Leftovers(after, left, inputs) if left else None)
+        )
 
     def _run(
         self, call: _Call, inputs: list[Cell], copy_views: bool, recording: Recording
-    ) -> tuple[Any, list[Any], list[Cell]]:
+    ) -> tuple[_Outcome, list[Cell]]:
         """Calls the function on stand-ins, which tell its arguments from state it also holds."""
         stand_ins: dict[int, Any] = {}
         for tensor, cell in zip(call.tensors, inputs, strict=True):
@@ -251,15 +323,20 @@ class TinyJit:
         args, kwargs = map_leaves(lambda x: stand_ins.get(id(x), x), (call.args, call.kwargs))
         arguments = [stand_ins[id(tensor)] for tensor in call.tensors]
         places = {id(each): _Place("argument", place) for place, each in enumerate(arguments)}
+        given = containers((args, kwargs))  # copies, since they hold stand-ins
+        places |= {id(each): _Place("container", place) for place, each in enumerate(given)}
+        earlier = [contents(each) for each in given]
         outputs: dict[Cell, _Place] = {}
 
         def place_of(leaf: Any) -> Any:
             if isinstance(leaf, Symbol):
                 leaf.val  # noqa: B018 (a replay returns this very one, so its value must not change)
-            if not isinstance(leaf, Handle):
-                return leaf
             if id(leaf) in places:
                 return places[id(leaf)]
+            if isinstance(leaf, Iterator):
+                self._obstacle = "it returns an iterator; return a list"
+            if not isinstance(leaf, Handle):
+                return leaf
             node = leaf.node  # type: ignore[attr-defined]
             if leaf._birth is not recording.token:
                 return leaf
@@ -268,7 +345,12 @@ class TinyJit:
                 cell = Cell(node.mark(Op.DETACH))
             return outputs.setdefault(cell, _Place("output", len(outputs)))
 
-        result = map_leaves(place_of, self.function(*args, **kwargs), records=True)
+        result = map_leaves(place_of, self.function(*args, **kwargs), True, places)
+        edits = {
+            place: map_leaves(place_of, now, True, places)
+            for place, (then, now) in enumerate(zip(earlier, map(contents, given), strict=True))
+            if len(then) != len(now) or not all(map(operator.is_, then, now))
+        }
         gradients = [
             place_of(tensor._grad) if id(tensor) in recording.gradients_changed else _UNCHANGED
             for tensor in call.tensors
@@ -277,14 +359,17 @@ class TinyJit:
             tensor._grad = tensor._grad if gradient is _UNCHANGED else None
             if stand_in._cell not in recording.arguments:
                 raise JitError(f"TinyJit: cannot replace the argument {tensor!r}; use assign")
+        del args, kwargs, given
         # Replays update what the function left behind, so an output must not share its memory.
         held = {each._cell for reference in recording.handles if (each := reference()) is not None}
         cells = [Cell(cell.node.mark(Op.DETACH)) if cell in held else cell for cell in outputs]
-        return result, gradients, cells
+        return _Outcome(result, gradients, edits), cells
 
 
 class _Method:
     """A jitted method of one instance. Its captures live and die with that instance."""
+
+    _followed = ("instance", "jit")
 
     def __init__(self, jit: TinyJit, instance: Any) -> None:
         self.instance, self.jit = instance, jit

@@ -1,0 +1,173 @@
+"""The attributes, items, closures and globals through which a jitted function finds its tensors.
+
+A replay runs no Python, so it must check that those names still lead where they did.
+"""
+
+from __future__ import annotations
+
+import functools
+import types
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from operator import getitem
+from typing import Any, NamedTuple
+
+from minigrad.engine.cell import Cell, Handle
+
+_MOST_LOOKS = 100_000  # so that a data set within reach costs a capture little time
+_LONGEST = 10_000  # a longer list or dict is data, and holds no layers
+_SHORT = 16  # and so is a longer list than this that starts with a number or a word
+_OPAQUE = (int, float, str, bytes, type(None), type, types.ModuleType)
+_ATTRIBUTES = {
+    types.MethodType: ("__self__", "__func__"),
+    functools.partial: ("func", "args", "keywords"),
+}
+
+Getter = Callable[[Any, Any], Any]
+
+
+def _enclosed(function: Any, place: int) -> Any:
+    return function.__closure__[place].cell_contents
+
+
+def _global(function: Any, name: str) -> Any:
+    return function.__globals__[name]
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _names(inner)
+
+
+def _ways_on(item: Any) -> list[tuple[Getter, Any]]:
+    """None of these runs the user's code, as `isinstance` or a property could."""
+    kind = type(item)
+    if kind is types.FunctionType:
+        if str(item.__module__).startswith("minigrad."):
+            return []
+        ways: list[Any] = [(_enclosed, place) for place in range(len(item.__closure__ or ()))]
+        return ways + [(_global, name) for name in dict.fromkeys(_names(item.__code__))]
+    if names := _ATTRIBUTES.get(kind) or getattr(kind, "_followed", None):
+        return [(getattr, name) for name in names]
+    ways = [(object.__getattribute__, "__dict__")] if kind.__dictoffset__ else []
+    if issubclass(kind, dict):
+        keys = list(dict.keys(item))[: _LONGEST + 1]
+        named = [(dict.get, key) for key in keys if isinstance(key, str | int | tuple)]
+        return ways + named if len(keys) <= _LONGEST else ways
+    if base := next((each for each in (list, tuple, deque) if issubclass(kind, each)), None):
+        count, get = base.__len__(item), getitem if kind is base else base.__getitem__  # type: ignore
+        data = count > _LONGEST or count > _SHORT and type(get(item, 0)) in (int, float, str)
+        return ways if data else ways + [(get, place) for place in range(count)]
+    slotted = (vars(each) for each in kind.__mro__ if "__slots__" in vars(each))
+    members = (member for each in slotted for member in each.items())
+    slots = [name for name, member in members if type(member) is types.MemberDescriptorType]
+    return ways + [(object.__getattribute__, name) for name in slots]
+
+
+_ABSENT = (AttributeError, LookupError, TypeError, ValueError)
+
+
+class _Link(NamedTuple):
+    parent: int  # the link that leads to the object that this one leaves
+    get: Getter
+    key: Any
+    first: int  # the first link that leads to the same object
+    path: int  # a hash of the keys from the root
+
+
+class Survey:
+    """The links from `root`, nearest first, and the tensors that they reach. It holds no object."""
+
+    def __init__(self, root: Any) -> None:
+        self.links = [_Link(0, getitem, None, 0, 0)]
+        self.tensors: dict[int, weakref.ref[Handle]] = {}
+        objects, firsts, looks = [root], {id(root): 0}, 0
+        for parent, item in enumerate(objects):
+            if issubclass(type(item), Handle):
+                self.tensors[parent] = weakref.ref(item)
+            elif self.links[parent].first == parent and looks < _MOST_LOOKS:
+                for get, key in _ways_on(item):
+                    looks += 1
+                    try:
+                        child = get(item, key)
+                    except _ABSENT:
+                        continue
+                    if not issubclass(type(child), _OPAQUE):
+                        first = firsts.setdefault(id(child), len(objects))
+                        path = hash((self.links[parent].path, key))
+                        self.links.append(_Link(parent, get, key, first, path))
+                        objects.append(child)
+
+    def where(self, wanted: Callable[[Handle], bool]) -> dict[int, Handle]:
+        """The live tensors that are wanted, by link."""
+        found = ((place, reference()) for place, reference in self.tensors.items())
+        return {place: each for place, each in found if each is not None and wanted(each)}
+
+    def paths(self, places: Any) -> set[int]:
+        return {self.links[place].path for place in places}
+
+
+class Routes:
+    """The part of a survey that leads to some of its tensors."""
+
+    def __init__(self, survey: Survey, tensors: dict[int, Handle]) -> None:
+        links, others = survey.links, defaultdict(list)
+        for place, link in enumerate(links):
+            if link.first != place and place not in survey.tensors:
+                others[link.first].append(place)
+        needed, stack = {0}, list(tensors)
+        while stack:
+            if (place := stack.pop()) not in needed:
+                needed.add(place)
+                stack += [links[place].parent, *others[place]]
+        number = {place: i for i, place in enumerate(sorted(needed))}
+        self.steps = [(number[links[p].parent], *links[p][1:3]) for p in number if p]
+        self.joins = [(number[p], number[other]) for p in number for other in others[p]]
+        self.ends = [(number[place], weakref.ref(tensor)) for place, tensor in tensors.items()]
+
+    def follow(self, root: Any) -> list[Any] | None:
+        """What each step leads to now, unless one is missing or two that met no longer do."""
+        found = [root]
+        try:
+            for parent, get, key in self.steps:
+                found.append(get(found[parent], key))
+        except _ABSENT:
+            return None
+        return None if any(found[one] is not found[other] for one, other in self.joins) else found
+
+    def hold(self, root: Any) -> bool:
+        found = self.follow(root)
+        return found is not None and all([found[end] is tensor() for end, tensor in self.ends])
+
+
+class Leftovers(Routes):
+    """Tensors that a call made and left under a name. Its replays put them there again."""
+
+    def __init__(self, survey: Survey, tensors: dict[int, Handle], inputs: Sequence[Cell]) -> None:
+        super().__init__(survey, tensors)
+        arguments = {cell: place for place, cell in enumerate(inputs)}
+        self.left = [(t, t._generation, arguments.get(t._cell)) for t in tensors.values()]
+
+    def hold(self, root: Any) -> bool:
+        if (found := self.follow(root)) is None:
+            return False
+        for (end, _), (tensor, generation, argument) in zip(self.ends, self.left, strict=True):
+            writable = type(found[self.steps[end - 1][0]]) in (list, dict)
+            in_place = found[end] is tensor and argument is None
+            if not (in_place or writable and isinstance(found[end], Handle)):
+                return False
+            if tensor._generation != generation:
+                return False
+        return True
+
+    def restore(self, root: Any, inputs: Sequence[Cell]) -> None:
+        found: Any = self.follow(root)
+        for (end, _), (tensor, _, argument) in zip(self.ends, self.left, strict=True):
+            if argument is not None:
+                tensor = tensor._over(inputs[argument], tensor._view)
+            if found[end] is not tensor:
+                parent, _, key = self.steps[end - 1]
+                found[parent][key] = tensor
