@@ -219,8 +219,17 @@ def cache_folder() -> Path:
     return Path(getenv("XDG_CACHE_HOME", "") or os.path.expanduser("~/.cache"), "minigrad")
 
 
-def fetch(url: str, gunzip: bool = False) -> Path:
-    """A local path as it is, or the file at `url`, downloaded into the cache the first time."""
+def fetch(
+    url: str,
+    name: str | os.PathLike[str] | None = None,
+    subdir: str | None = None,
+    gunzip: bool = False,
+    allow_caching: bool = True,
+) -> Path:
+    """A local path as it is, or the file at `url`, downloaded the first time.
+
+    It is kept in the cache, under `subdir` and `name`, unless `name` is a path of its own.
+    """
     import gzip
     import hashlib
     import http.client
@@ -230,10 +239,13 @@ def fetch(url: str, gunzip: bool = False) -> Path:
     if "://" not in url and not gunzip:
         return Path(url)
     source = url if "://" in url else Path(url).resolve().as_uri()
-    folder = cache_folder() / "downloads"
-    target = folder / (hashlib.sha256(source.encode()).hexdigest() + (".gunzip" if gunzip else ""))
-    if source.startswith("file:") or not target.is_file():
-        folder.mkdir(parents=True, exist_ok=True)
+    if isinstance(name, os.PathLike) or (name and os.sep in name):
+        target = Path(name)
+    else:
+        stem = name or hashlib.sha256(source.encode()).hexdigest()
+        target = cache_folder() / "downloads" / (subdir or "") / (stem + ".gunzip" * gunzip)
+    if source.startswith("file:") or not allow_caching or not target.is_file():
+        target.parent.mkdir(parents=True, exist_ok=True)
         try:
             with urllib.request.urlopen(source, timeout=30) as reply, atomic_write(target) as file:
                 shutil.copyfileobj(gzip.GzipFile(fileobj=reply) if gunzip else reply, file)

@@ -160,3 +160,10 @@ def test_an_array_in_place_of_a_tensor_is_named():
     for layer in layers:
         with pytest.raises(TypeError, match=f"{type(layer).__name__}: .* not a numpy.ndarray"):
             layer(np.ones((2, 2)))
+
+
+def test_batch_norm_gives_its_statistics():
+    layer, x = nn.BatchNorm(2), Tensor([[1.0, 2.0], [3.0, 8.0]])
+    with Tensor.train():
+        assert [each.tolist() for each in layer.calc_stats(x)] == [[2, 5], [1, 9]]
+    assert [each.tolist() for each in layer.calc_stats(x)] == [[0, 0], [1, 1]]

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import json
 import os
+import tarfile
 
 import numpy as np
 import pytest
@@ -201,3 +202,17 @@ def test_a_failed_save_keeps_the_old_file(tmp_path):
     with pytest.raises(ZeroDivisionError):
         safe_save({"a": Tensor([2]), "b": LazyArray(np.dtype("u1"), (1,), lambda: 1 / 0)}, path)
     assert safe_load(path)["a"].tolist() == [1] and os.listdir(tmp_path) == ["f"]
+
+
+def test_readers_take_a_files_bytes(tmp_path):
+    weights = {"w": torch.arange(3.0)}
+    safetensors.torch.save_file(weights, tmp_path / "safe")
+    torch.save(weights, tmp_path / "pickled")
+    with tarfile.open(tmp_path / "both.tar", "w") as archive:
+        for name in ("safe", "pickled"):
+            archive.add(tmp_path / name, name)
+    files = nn.state.tar_extract(tmp_path / "both.tar")
+    assert safe_load(files["safe"])["w"].tolist() == [0, 1, 2]
+    assert nn.state.torch_load(files["pickled"])["w"].tolist() == [0, 1, 2]
+    with pytest.raises(CheckpointError, match="as a tar archive"):
+        nn.state.tar_extract(Tensor((tmp_path / "both.tar").read_bytes()[:1600]))

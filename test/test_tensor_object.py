@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from minigrad import Device, GlobalCounters, Tensor, dtypes
+from minigrad.helpers import fetch
 from minigrad.tensor import OperandError
 
 
@@ -84,6 +85,8 @@ def test_data_from_outside(tmp_path, monkeypatch):
     path = tmp_path / "some bytes.gz"
     path.write_bytes(gzip.compress(b"\1\2\3"))
     assert Tensor.from_url(path.as_uri(), gunzip=True).tolist() == [1, 2, 3]
+    assert fetch(path.as_uri(), "packed", "mine") == tmp_path / "downloads" / "mine" / "packed"
+    assert fetch(path.as_uri(), tmp_path / "plain", gunzip=True).read_bytes() == b"\1\2\3"
     path.write_bytes(path.read_bytes()[:-6])
     with pytest.raises(OSError, match="fetch: cannot get"):
         Tensor.from_url(path.as_uri(), gunzip=True)
@@ -123,6 +126,11 @@ MISTAKES = [
     (IndexError, "-4 is out of bounds for axis 1", lambda x: x[:, [0, -4]]),
     (IndexError, "use where or masked_select", lambda x: x[x > 0]),
     (TypeError, "no truth value", bool),
+    (TypeError, "stack: expected a Tensor, not a list; pass", lambda x: Tensor.stack([x, x])),
+    (TypeError, "realize: expected a Tensor, not a list", lambda x: Tensor.realize([x])),
+    (TypeError, "cross_entropy: expected a Tensor, not a list", lambda x: x.cross_entropy([0, 1])),
+    (TypeError, "masked_fill: expected a Tensor", lambda x: x.masked_fill(np.ones(3) > 0, 1)),
+    (TypeError, "max: an axis is a whole number", lambda x: x.max(x)),
     (TypeError, "join them with Tensor.stack", lambda x: Tensor([x[0, 0], x[0, 1]])),
     (TypeError, "unknown dtype 'real'", lambda x: x.cast("real")),
     (TypeError, "maximum: expected a Tensor or a number", lambda x: x.maximum("1")),

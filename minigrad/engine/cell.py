@@ -32,6 +32,13 @@ def recorded_by(recording: Any) -> Iterator[None]:
         active.recording = previous
 
 
+def _forget_sources(node: Node) -> None:
+    for source in node.sources:
+        assert source.users is not None
+        source.users.discard(weakref.ref(node))
+    node.op, node.sources, node.arg = Op.BUFFER, (), None
+
+
 class Cell:
     """What a tensor and its views share. An assign gives it a new node.
 
@@ -70,10 +77,7 @@ class Cell:
             self.home.buffer = None
         self.home, node.buffer = node, buffer
         if node.op is Op.DETACH or not (node.tracked and any(s.tracked for s in node.sources)):
-            for source in node.sources:
-                assert source.users is not None
-                source.users.discard(weakref.ref(node))
-            node.op, node.sources, node.arg = Op.BUFFER, (), None
+            _forget_sources(node)
 
     def renew(self) -> None:
         """Starts a new version in the same buffer, which a replay is about to overwrite."""
@@ -135,6 +139,45 @@ def lazy_readers(nodes: Iterable[Node], before: float = math.inf) -> list[Cell]:
             else:
                 stack.append(user)
     return sorted(found, key=lambda cell: cell.node.serial)
+
+
+def _may_be_differentiated(node: Node) -> bool:
+    """Whether a live tensor could send a gradient through `node`. If in doubt, it could."""
+    seen, stack = {node}, [node]
+    while stack:
+        each = stack.pop()
+        if each.owner is None:
+            if each.cell is not None:
+                return True
+        elif each.owner() is not None or (each.op is Op.IDENTITY and holder(each)):
+            return True
+        for reference in list(each.users or ()):
+            user = reference()
+            if user is not None and user.tracked and user.op is not Op.DETACH and user not in seen:
+                seen.add(user)
+                stack.append(user)
+    return False
+
+
+class _Detached:
+    """Values with a history that were detached. Once only their detached views are left, that
+    history must go: it holds the memory of every earlier step of a loop."""
+
+    def __init__(self) -> None:
+        self.nodes: weakref.WeakSet[Node] = weakref.WeakSet()
+        self.delay = 0
+
+    def sweep(self) -> None:
+        self.delay -= 1
+        if self.delay < 0 and self.nodes:
+            for node in sorted(self.nodes, key=lambda node: -node.serial):
+                if node.buffer is not None and not _may_be_differentiated(node):
+                    _forget_sources(node)
+                    self.nodes.discard(node)
+            self.delay = len(self.nodes) // 4  # so that those which stay cost a constant each time
+
+
+detached = _Detached()
 
 
 class Handle:

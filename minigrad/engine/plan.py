@@ -34,15 +34,20 @@ class RecentCache(Generic[T]):
         self.room = capacity
         self.entries: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
 
+    def find(self, key: Hashable) -> T | None:
+        if (entry := self.entries.pop(key, None)) is None:
+            return None
+        self.entries[key] = entry
+        return entry[0]
+
     def get(self, key: Hashable, make: Callable[[], T], weight: int = 1) -> T:
-        entry = self.entries.pop(key, None)
-        if entry is None:
-            entry = (make(), weight)
+        if (value := self.find(key)) is None:
+            value = make()
             self.room -= weight
             while self.room < 0 and self.entries:
                 self.room += self.entries.popitem(last=False)[1][1]
-        self.entries[key] = entry
-        return entry[0]
+            self.entries[key] = value, weight
+        return value
 
 
 @dataclass(eq=False)
@@ -141,9 +146,16 @@ def _build(outline: Outline, settings: tuple[Any, ...]) -> Plan:
     return Plan(steps, list(temporaries.values()), ordered, arenas, overwrites)
 
 
-def plan_for(outline: Outline) -> Plan:
+def _key(outline: Outline) -> tuple[Any, ...]:
     devices = dict.fromkeys(entry[5] for entry in outline.entries)
     # With labels on, kernels also say why they store their results.
-    settings = tuple(map(_settings, devices))
-    key = (outline, settings, Node.labeller is None, bool(observers))
-    return _plans.get(key, lambda: _build(outline, settings), len(outline.entries) + 100)
+    return outline, tuple(map(_settings, devices)), Node.labeller is None, bool(observers)
+
+
+def known_plan(outline: Outline) -> Plan | None:
+    return _plans.find(_key(outline))
+
+
+def plan_for(outline: Outline) -> Plan:
+    key = _key(outline)
+    return _plans.get(key, lambda: _build(outline, key[1]), len(outline.entries) + 100)

@@ -10,7 +10,16 @@ import weakref
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
-from minigrad.engine.cell import Cell, active, holder, lazy_readers, lock, recorded_by, stored_cells
+from minigrad.engine.cell import (
+    Cell,
+    active,
+    detached,
+    holder,
+    lazy_readers,
+    lock,
+    recorded_by,
+    stored_cells,
+)
 from minigrad.engine.execute import Step, run_steps, scalar_addresses
 from minigrad.ir.node import Node, needed_sources, toposort
 from minigrad.ir.ops import ELEMENTWISE, MARKERS, VIEWS, Op
@@ -63,11 +72,17 @@ class Schedule(list[Step]):
     runs: ClassVar[int] = 0  # of any schedule
 
     def __init__(self, wanted: list[Cell]) -> None:
-        from minigrad.engine.plan import plan_for  # the compiler is imported when first needed
+        # The compiler is imported when first needed.
+        from minigrad.engine.plan import known_plan, plan_for
+        from minigrad.engine.varying import with_variables
 
         self.cells, order = _gather(wanted)
-        structure, stored, variables = outline(order, [(c.node, c.home) for c in self.cells])
-        self.plan = plan_for(structure)
+        graph = outline(order, [(cell.node, cell.home) for cell in self.cells])
+        plan = known_plan(graph[0])
+        if not plan and not (active.recording and active.recording.capturing):
+            graph = with_variables(graph) or graph
+        structure, stored, variables = graph
+        self.plan = plan or plan_for(structure)
         super().__init__(self.plan.steps)
         self.inputs: list[Buffer] = [node.buffer for node in stored]
         self.scalars = [(node.device, node.arg) for node in variables]
@@ -170,6 +185,7 @@ def realize(cells: Iterable[Cell]) -> None:
         if wanted := _unrealized(cells):
             Schedule(wanted).run()
             promised().clear()
+            detached.sweep()
         raise_finding()
 
 

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from minigrad.dtype import dtypes
+from minigrad.dtype import DType, dtypes
 from minigrad.engine.cell import active
 from minigrad.ir.node import Node, constant
 from minigrad.ir.ops import Op, Scalar
@@ -120,13 +120,15 @@ class Symbol:
 class Variable(Symbol):
     """A named integer in [min_val, max_val]. `bind` gives it a value for one call."""
 
-    def __init__(self, name: str, min_val: int, max_val: int, value: int | None = None) -> None:
+    def __init__(self, name: str, min_val: int, max_val: int, dtype: DType = dtypes.int32) -> None:
+        """`dtype` is accepted as in tinygrad. The range decides how wide the integer is."""
+        if dtype not in dtypes.ints:
+            raise TypeError(f"Variable {name!r}: the dtype must be an integer type, not {dtype!r}")
         self.name, self.low, self.high = name, operator.index(min_val), operator.index(max_val)
         if self.low > self.high:
             raise ValueError(f"Variable {name!r}: the range [{min_val}, {max_val}] is empty")
-        if value is not None and not self.low <= value <= self.high:
-            raise ValueError(f"Variable {name!r}: {value} is outside [{min_val}, {max_val}]")
-        self._value, self.offset = value, 0
+        self._value: int | None = None
+        self.offset = 0
 
     @property
     def terms(self) -> tuple[tuple[Variable, int], ...]:  # type: ignore[override]
@@ -137,7 +139,13 @@ class Variable(Symbol):
         return f"Variable({self.name!r}, {self.low}, {self.high}){bound}"
 
     def bind(self, value: int) -> Variable:
-        return Variable(self.name, self.low, self.high, operator.index(value))
+        bound = Variable(self.name, self.low, self.high)
+        bound._value = number = operator.index(value)
+        if not self.low <= number <= self.high:
+            raise ValueError(
+                f"Variable {self.name!r}: {number} is outside [{self.low}, {self.high}]"
+            )
+        return bound
 
     def unbind(self) -> tuple[Variable, int]:
         return Variable(self.name, self.low, self.high), self.val

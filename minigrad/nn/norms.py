@@ -138,6 +138,14 @@ class BatchNorm:
             self.running_mean = Tensor.zeros(sz, dtype=wide, requires_grad=False)
             self.running_var = Tensor.ones(sz, dtype=wide, requires_grad=False)
 
+    def calc_stats(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and the variance of each channel by which `x` would be normalized."""
+        _per_channel("BatchNorm", x, self.num_features)
+        if self.track_running_stats and not Tensor.training:
+            return self.running_mean, self.running_var
+        variance, mean = x.var_mean((0, *range(2, x.ndim)), correction=0)
+        return mean, variance
+
     def _track(self, values: Node, axes: tuple[int, ...]) -> None:
         count = values.size // self.num_features
         if count < 2:

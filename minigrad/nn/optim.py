@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from minigrad.dtype import DType, dtypes, least_upper_dtype
 from minigrad.helpers import flatten
@@ -35,6 +36,17 @@ def _check(name: str, value: float, below: float = float("inf")) -> None:
         raise ValueError(f"optimizer: {name} must be in [0, {below}), got {value}")
 
 
+def _without_tied_views(tensors: list[Tensor]) -> list[Tensor]:
+    """A view such as `weight.T` follows its base, unless it alone was asked to be trained."""
+    bases = {tensor._cell: tensor for tensor in tensors if not tensor._view}
+
+    def is_tied(view: Tensor) -> bool:
+        base = bases.get(view._cell)
+        return base is not None and not (view.requires_grad and base.requires_grad is False)
+
+    return [tensor for tensor in tensors if not (tensor._view and is_tied(tensor))]
+
+
 def allocate(tensors: Iterable[Tensor]) -> None:
     """Stores those that are still only a formula, so the first step compiles as later ones do."""
     if fresh := [tensor for tensor in tensors if tensor._cell.home is None]:
@@ -58,15 +70,26 @@ class Optimizer:
                 kind = type(tensor).__name__
                 raise TypeError(f"optimizer: got a {kind}; pass nn.state.get_parameters(model)")
         _check("lr", lr)
+        tensors = _without_tied_views(tensors)
         for tensor in tensors:
             if tensor.requires_grad is None and tensor.dtype in dtypes.floats:
                 tensor.requires_grad = True
+            elif tensor.requires_grad and not tensor._is_leaf:
+                tensor._end_history()
         self.params = [tensor for tensor in tensors if tensor.requires_grad]
         self.buffers = [tensor for tensor in tensors if not tensor.requires_grad]
         if not self.params:
             raise ValueError(f"optimizer: none of the {len(tensors)} tensors can be trained")
         self.device = self.params[0].device
         self.lr = Tensor([lr], self.device, _wide(*self.params), requires_grad=False)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A number given to `lr` is written into its tensor, where a captured step reads it."""
+        rate = vars(self).get("lr") if name == "lr" else None
+        if isinstance(rate, Tensor) and not isinstance(value, Tensor):
+            _check("lr", value)
+            value = rate.assign([float(value)])
+        super().__setattr__(name, value)
 
     def zero_grad(self) -> None:
         for param in self.params:
@@ -107,6 +130,11 @@ class OptimizerGroup(Optimizer):
         self.optimizers = optimizers
         self.params = flatten(optimizer.params for optimizer in optimizers)
         self.buffers = flatten(optimizer.buffers for optimizer in optimizers)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "lr" and not isinstance(value, Tensor):
+            raise AttributeError("OptimizerGroup: each member has its own rate; set group[i].lr")
+        super().__setattr__(name, value)
 
     def __getitem__(self, index: int) -> Optimizer:
         return self.optimizers[index]

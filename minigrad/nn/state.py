@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import functools
+import io
+import tarfile
+import tempfile
 import types
-from collections.abc import Iterable, Mapping, MutableMapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from pathlib import Path
+from typing import Any, TypeVar
 
 from minigrad.dtype import dtypes
 from minigrad.engine.cell import stored_cells
 from minigrad.engine.jit import TinyJit
 from minigrad.helpers import DEBUG, Timing
+from minigrad.nn import safetensors_file, torch_file
 from minigrad.nn.gguf_file import gguf_load
-from minigrad.nn.safetensors_file import safe_load, safe_load_metadata, safe_save
-from minigrad.nn.torch_file import torch_load
+from minigrad.nn.lazy_array import CheckpointError
+from minigrad.nn.safetensors_file import FilePath, safe_save
 from minigrad.tensor import Tensor
 
 __all__ = [
@@ -23,8 +29,31 @@ __all__ = [
     "safe_load",
     "safe_load_metadata",
     "safe_save",
+    "tar_extract",
     "torch_load",
 ]
+
+T = TypeVar("T")
+
+
+def _also_from_bytes(read: Callable[[FilePath], T]) -> Callable[[FilePath | Tensor], T]:
+    """Lets a reader take a file's bytes, as `Tensor.from_url` gives them, in place of its path."""
+
+    @functools.wraps(read)
+    def reader(fn: FilePath | Tensor) -> T:
+        if not isinstance(fn, Tensor):
+            return read(fn)
+        with tempfile.NamedTemporaryFile() as file:  # the reader keeps it open while it needs it
+            file.write(fn.data())
+            file.flush()
+            return read(file.name)
+
+    return reader
+
+
+safe_load = _also_from_bytes(safetensors_file.safe_load)
+safe_load_metadata = _also_from_bytes(safetensors_file.safe_load_metadata)
+torch_load = _also_from_bytes(torch_file.torch_load)
 
 
 def _members(item: Any) -> Iterable[tuple[Any, Any]]:
@@ -60,6 +89,19 @@ def get_state_dict(obj: Any, prefix: str = "", tensor_type: type = Tensor) -> di
 def get_parameters(obj: Any) -> list[Tensor]:
     """Each tensor under `obj`, once for each path that leads to it."""
     return list(get_state_dict(obj).values())
+
+
+def tar_extract(source: FilePath | Tensor) -> dict[str, Tensor]:
+    """The bytes of each regular file in an uncompressed archive, given its path or its bytes."""
+    device = source.device if isinstance(source, Tensor) else None
+    data = bytes(source.data()) if isinstance(source, Tensor) else Path(source).read_bytes()
+    try:
+        with tarfile.open(fileobj=io.BytesIO(data), mode="r:") as archive:
+            files = [each for each in archive if each.isreg() and not each.issparse()]
+    except (tarfile.TarError, ValueError, OverflowError, RecursionError) as error:
+        raise CheckpointError(f"cannot read {source} as a tar archive: {error}") from None
+    whole = memoryview(data)
+    return {each.name: Tensor(whole[each.offset_data :][: each.size], device) for each in files}
 
 
 def _copy(source: Tensor, device: str) -> Tensor:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Self
 
-from minigrad.engine.cell import active
+from minigrad.engine.cell import active, detached, lock
 from minigrad.ir.gradient import differentiate
 from minigrad.ir.node import Node, needed_sources, toposort
 from minigrad.ir.ops import Op
 from minigrad.schedule.outline import check_present
+from minigrad.tensor.checks import check_tensors
 from minigrad.tensor.core import TensorCore
 
 
@@ -36,7 +37,16 @@ class Autograd(TensorCore):
         """A view through which no gradient flows."""
         result = self._viewed(self.node.mark(Op.DETACH))
         result._requires_grad = False
+        if (base := self._cell.node).tracked and base.sources:
+            with lock:
+                detached.nodes.add(base)
         return result
+
+    def _end_history(self) -> None:
+        """Makes this tensor a parameter in its own right, whatever it was computed from."""
+        if self._cell.node.tracked and self._cell.node.sources:
+            self._cell.assign(self._cell.node.mark(Op.DETACH))
+        self._is_leaf = True
 
     def contiguous(self) -> Self:
         """A copy that is put in memory, and that later kernels read from there."""
@@ -62,6 +72,7 @@ class Autograd(TensorCore):
         self, *targets: Self, gradient: Self | None = None, materialize_grads: bool = False
     ) -> list[Self]:
         """The gradient with respect to each target. The results can be differentiated in turn."""
+        check_tensors("gradient", *targets)
         nodes = [target.node for target in targets]
         found = differentiate(self.node, self._seed("gradient", gradient), nodes)
         for node in toposort(found.values(), needed_sources):

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, SupportsIndex
 
 from minigrad.dtype import DType, DTypeLike, to_dtype
+from minigrad.engine.cell import Handle
 from minigrad.ir.node import Node, Shape, broadcast_shape
 
 Axes = int | Sequence[int] | None
@@ -22,6 +23,14 @@ class OperandError(ValueError, RuntimeError, AssertionError):
 
 def describe(*operands: Any) -> str:
     return " and ".join(f"{each.dtype.name}{list(each.shape)}" for each in operands)
+
+
+def check_tensors(operation: str, *values: Any) -> None:
+    for value in values:
+        if not isinstance(value, Handle):
+            several = isinstance(value, list | tuple) and any(isinstance(x, Handle) for x in value)
+            hint = "; pass its tensors one by one, with *" if several else ""
+            raise TypeError(f"{operation}: expected a Tensor, not a {type(value).__name__}{hint}")
 
 
 def unpack(arguments: Sequence[Any]) -> tuple[Any, ...]:
@@ -58,6 +67,8 @@ def per_axis(operation: str, name: str, value: Sizes, count: int, least: int) ->
 def to_axis(operation: str, axis: int, rank: int) -> int:
     """`axis` counted from the front. A scalar counts as having one axis."""
     rank = rank or 1
+    if not hasattr(axis, "__index__"):
+        raise TypeError(f"{operation}: an axis is a whole number, not {axis!r}")
     if not -rank <= axis < rank:
         raise IndexError(f"{operation}: axis {axis} is out of range [{-rank}, {rank - 1}]")
     return operator.index(axis) % rank

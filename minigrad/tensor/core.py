@@ -19,11 +19,17 @@ from minigrad.ir.ops import Op
 from minigrad.runtime.buffer import Buffer
 from minigrad.runtime.devices import Device
 from minigrad.tensor import views
+from minigrad.tensor.checks import check_tensors
 from minigrad.tensor.host import to_array
 
 
 def _nobody() -> None:
     """Stands as the cell of a view's nodes, so that no cell takes them as its own."""
+
+
+def _cells(operation: str, *tensors: TensorCore) -> list[Cell]:
+    check_tensors(operation, *tensors)
+    return [tensor._touched_cell() for tensor in tensors]
 
 
 class TensorCore(Handle):
@@ -164,6 +170,7 @@ class TensorCore(Handle):
             node.tracked, node.owner = True, weakref.ref(self)
 
     def _same_device(self, operation: str, *others: TensorCore) -> None:
+        check_tensors(operation, *others)
         for other in others:
             if other.device != self.device:
                 raise RuntimeError(
@@ -202,11 +209,15 @@ class TensorCore(Handle):
 
     def replace(self, x: Self, allow_shape_mismatch: bool = False) -> Self:
         """Makes this tensor another name for `x`, whose dtype and device may differ."""
+        check_tensors("replace", x)
         if x.shape != self.shape and not allow_shape_mismatch:
             raise ValueError(f"replace: {x!r} has another shape than {self!r}")
         x._touched_cell()
-        if self._requires_grad and self._is_leaf and not x._is_leaf and x.node.tracked:
-            x = self._computed(x.node.mark(Op.DETACH))  # a parameter has no history
+        if not x._is_leaf and x.node.tracked:
+            if self._is_leaf and self._requires_grad is not None:
+                x = self._computed(x.node.mark(Op.DETACH))  # a parameter has no history
+            else:
+                self._requires_grad, self._is_leaf = True, False
         if x._cell is not self._cell or x._view is not self._view:
             self._generation += 2
         self._cell, self._view = x._cell, x._view
@@ -220,12 +231,12 @@ class TensorCore(Handle):
 
     def realize(self, *others: TensorCore, do_update_stats: bool = True) -> Self:
         """Computes these tensors together, and keeps them in memory."""
-        realize([self._touched_cell(), *(tensor._touched_cell() for tensor in others)])
+        realize(_cells("realize", self, *others))
         return self
 
     def schedule(self, *others: TensorCore) -> Schedule:
         """The steps that `realize` would run, for `run_schedule`."""
-        return create_schedule([self._touched_cell(), *(each._touched_cell() for each in others)])
+        return create_schedule(_cells("schedule", self, *others))
 
     def schedule_with_vars(self, *others: TensorCore) -> tuple[Schedule, dict[Any, int]]:
         return self.schedule(*others), {}

@@ -15,7 +15,14 @@ from minigrad.ir.node import Node, Shape, constant, iota, positions
 from minigrad.ir.ops import Op
 from minigrad.tensor import views
 from minigrad.tensor.arithmetic import Operand
-from minigrad.tensor.checks import OperandError, broadcast_to, common_shape, one_of, to_axis
+from minigrad.tensor.checks import (
+    OperandError,
+    broadcast_to,
+    check_tensors,
+    common_shape,
+    one_of,
+    to_axis,
+)
 from minigrad.tensor.core import TensorCore
 from minigrad.tensor.functions import Functions
 from minigrad.tensor.movement import Moving, all_positions, inserted, moving_run, select
@@ -196,6 +203,7 @@ class Indexing(Functions):
 
     def _along(self, operation: str, dim: int, index: Self) -> tuple[Node, int, list[Node]]:
         """This tensor with at least one axis, the axis, and an index for each of its axes."""
+        check_tensors(operation, index)
         axis = to_axis(operation, dim, self.ndim)
         sizes = enumerate(zip(index.shape, self.shape, strict=False))
         if index.ndim != self.ndim or any(n > own for i, (n, own) in sizes if i != axis):
@@ -271,6 +279,7 @@ class Indexing(Functions):
 
     def masked_select(self, mask: Self) -> Self:
         """The elements where `mask` is true. Their count is read on the host, so not in TinyJit."""
+        check_tensors("masked_select", mask)
         if mask.dtype is not dtypes.bool:
             raise OperandError(f"masked_select: the mask must hold bools, but is {mask!r}")
         keep = self._operand("masked_select", mask)

@@ -12,6 +12,7 @@ from minigrad.ir.ops import Op
 from minigrad.tensor.checks import (
     OperandError,
     Sizes,
+    check_tensors,
     integers,
     to_axes,
     to_axis,
@@ -88,6 +89,7 @@ class Joining(Indexing):
         return [node.cast(dtype) for node in nodes]
 
     def cat(self, *args: Self, dim: int = 0) -> Self:
+        check_tensors("cat", self)
         axis, _ = self._length("cat", dim)
         pieces = self._joined("cat", args, axis)
         joined = concatenate(pieces, axis)
@@ -96,6 +98,7 @@ class Joining(Indexing):
         return self._computed(joined)
 
     def stack(self, *args: Self, dim: int = 0) -> Self:
+        check_tensors("stack", self)
         axis = to_axis("stack", dim, self.ndim + 1)
         shape = inserted(self.shape, axis)
         pieces = [node.reshape(shape) for node in self._joined("stack", args, None)]

@@ -9,7 +9,7 @@ from minigrad.ir import composite
 from minigrad.ir.node import Node, positions, resized
 from minigrad.ir.ops import Op
 from minigrad.tensor import formulas
-from minigrad.tensor.checks import OperandError, one_of, to_shape
+from minigrad.tensor.checks import OperandError, check_tensors, one_of, to_shape
 from minigrad.tensor.functions import wide_float
 from minigrad.tensor.indexing import as_index
 from minigrad.tensor.layers import Layers
@@ -109,6 +109,7 @@ class Losses(Layers):
         self, operation: str, labels: Self, axis: int, ignore_index: int | None
     ) -> tuple[Node, Node]:
         """The labels with a class axis of size 1, and which of them count."""
+        check_tensors(operation, labels)
         shape = self.shape[:axis] + self.shape[axis + 1 :]
         if not self.ndim or labels.shape != shape or not labels.dtype.is_int:
             raise OperandError(
@@ -154,6 +155,7 @@ class Losses(Layers):
 
     def cross_entropy(self, Y: Self, reduction: str = "mean", label_smoothing: float = 0.0) -> Self:
         """Of logits along axis 1. `Y` holds class indices, or probabilities in the same shape."""
+        check_tensors("cross_entropy", Y)
         name, axis = "cross_entropy", int(self.ndim > 1)
         if Y.shape != self.shape or not self.ndim:
             return self._class_loss(name, Y, axis, None, label_smoothing, reduction)
@@ -179,6 +181,7 @@ class Losses(Layers):
         picked = composite.composite("pick", _pick(x, target, axis), [x, target], axis)
         weights = counted.cast(x.dtype)
         if weight is not None:
+            check_tensors("nll_loss", weight)
             if weight.shape != (self.shape[axis],):
                 raise OperandError(f"nll_loss: the weights {weight!r} do not fit {self!r}")
             weights = weights * self._operand("nll_loss", weight).gather([target]).cast(x.dtype)

@@ -16,6 +16,7 @@ from minigrad.tensor.checks import (
     OperandError,
     Sizes,
     broadcast_to,
+    check_tensors,
     integers,
     one_of,
     to_axis,
@@ -182,6 +183,7 @@ class Movement(Creation):
         return self._viewed(self.node.window(axis, size, step, 1))
 
     def meshgrid(self, *args: Self, indexing: str = "ij") -> tuple[Self, ...]:
+        check_tensors("meshgrid", self, *args)
         one_of("meshgrid", "indexing", indexing, ("ij", "xy"))
         tensors, axes = (self, *args), list(range(len(args) + 1))
         if indexing == "xy":

@@ -9,7 +9,7 @@ from minigrad.dtype import DType, DTypeLike, dtypes, least_upper_dtype
 from minigrad.ir import attention, packed
 from minigrad.ir.node import Node, accumulator, broadcast_shape
 from minigrad.tensor.arithmetic import Operand, in_place
-from minigrad.tensor.checks import OperandError, broadcasts_to, describe, dtype_or
+from minigrad.tensor.checks import OperandError, broadcasts_to, check_tensors, describe, dtype_or
 from minigrad.tensor.sampling import Sampling
 
 
@@ -68,6 +68,7 @@ class Products(Sampling):
         self, weight: Self, bias: Self | None = None, dtype: DTypeLike | None = None
     ) -> Self:
         """`self @ weight + bias`, with a weight of one axis as a scale. `dtype` casts all three."""
+        check_tensors("linear", weight)
         if dtype is not None:
             bias = None if bias is None else bias.cast(dtype)
             return self.cast(dtype).linear(weight.cast(dtype), bias)

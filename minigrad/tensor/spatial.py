@@ -14,6 +14,7 @@ from minigrad.ir.ops import Op
 from minigrad.tensor.checks import (
     OperandError,
     Sizes,
+    check_tensors,
     describe,
     integers,
     one_of,
@@ -163,6 +164,7 @@ class Spatial(Losses):
         dtype: DTypeLike | None = None,
     ) -> Self:
         """[batch, inputs, *lengths] with a weight of [outputs, inputs / groups, *kernel]."""
+        check_tensors("conv2d", weight)
         sweeps = _sweeps("conv2d", weight.shape[2:], stride, dilation, padding)
         filters = self._filters("conv2d", weight, groups, transposed=False)
         return self._convolved("conv2d", self.node, filters, bias, sweeps, dtype)
@@ -178,6 +180,7 @@ class Spatial(Losses):
         output_padding: Sizes = 0,
     ) -> Self:
         """The transpose of `conv2d`, with a weight of [inputs, outputs / groups, *kernel]."""
+        check_tensors("conv_transpose2d", weight)
         name, x = "conv_transpose2d", self.node
         sweeps = _sweeps(name, weight.shape[2:], stride, dilation, padding)
         filters = self._filters(name, weight, groups, transposed=True)
@@ -262,6 +265,7 @@ class Spatial(Losses):
         output_size: Sizes = None,
     ) -> Self:
         """Zeros, with each element put back where `max_pool2d`'s indices say that it was."""
+        check_tensors("max_unpool2d", indices)
         name, batch, counts = "max_unpool2d", self.shape[:2], self.shape[2:]
         if not counts or indices.shape != self.shape:
             raise OperandError(f"{name}: the indices {indices!r} do not fit {self!r}")

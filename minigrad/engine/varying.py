@@ -1,0 +1,98 @@
+"""Numbers and slice offsets that keep changing in an otherwise equal graph become variables.
+
+Without this, a loop over `data[i : i + 32]` or `x * rate` would compile on every turn.
+"""
+
+from __future__ import annotations
+
+import struct
+from dataclasses import dataclass, field
+from typing import Any
+
+from minigrad.dtype import DType, dtypes
+from minigrad.engine.plan import RecentCache
+from minigrad.ir.node import Node, needed_sources, positions, toposort
+from minigrad.ir.ops import VIEWS, Op, Scalar
+from minigrad.schedule.outline import Outline, outline
+
+Outlined = tuple[Outline, list[Node], list[Node]]  # with its stored nodes and its variables
+_EXACT_VERSIONS = 6  # a few versions of a graph are each worth the fastest kernels
+
+
+@dataclass
+class _Family:
+    """Graphs that differ only in their numbers."""
+
+    numbers: list[Any]  # those of the first, by entry
+    versions: int = 0
+    changing: set[int] = field(default_factory=set)
+
+
+_families: RecentCache[_Family] = RecentCache(400_000)  # nodes
+
+
+def _changing(structure: Outline) -> set[int]:
+    """The entries that should no longer be compiled in."""
+    fixed, numbers = [], []
+    cheap: list[bool] = []
+    for entry in structure.entries:
+        op, dtype, _, sources, arg = entry[:5]
+        # Only what needs no computing can be read from anywhere at no cost.
+        cheap.append(op in (Op.BUFFER, Op.IOTA) or op in VIEWS and cheap[sources[0]])
+        free = op is Op.CONSTANT and dtype is not dtypes.bool or op is Op.SLICE and cheap[-1]
+        numbers.append(arg if free else None)
+        fixed.append((*entry[:4], *entry[5:]) if free else entry)
+    key = hash((tuple(fixed), structure.outputs)), len(fixed)
+    family = _families.get(key, lambda: _Family(numbers), len(fixed) + 100)
+    family.versions += 1
+    pairs = enumerate(zip(numbers, family.numbers, strict=True))
+    family.changing.update(place for place, (now, first) in pairs if now != first)
+    return family.changing if family.versions > _EXACT_VERSIONS else set()
+
+
+def _variable(value: int, low: int, high: int, dtype: DType, device: str) -> Node:
+    return Node(Op.VARIABLE, dtype, (), (), Scalar(low, high, value, object()), device)
+
+
+def _number(node: Node) -> Node:
+    wide = node.dtype.itemsize == 8
+    carrier, value = dtypes.int64 if wide else dtypes.int32, node.arg
+    if node.dtype.is_float:
+        value = int.from_bytes(struct.pack("<d" if wide else "<f", value), "little")
+    result = _variable(int(carrier.hold(value)), carrier.min, carrier.max, carrier, node.device)
+    if node.dtype.is_float:
+        result = result.bitcast(dtypes.float64 if wide else dtypes.float32)
+    return result.cast(node.dtype).expand(node.shape)
+
+
+def _slice(node: Node) -> Node:
+    if not node.size or any(step != 1 for _, step in node.arg):
+        return node
+    source, index = node.sources[0], []
+    for axis, ((start, _), whole) in enumerate(zip(node.arg, source.shape, strict=True)):
+        dtype = dtypes.int32 if whole <= dtypes.int32.max else dtypes.int64
+        place, room = positions(node.shape, axis, node.device), whole - node.shape[axis]
+        offset = _variable(start, 0, room, dtype, node.device) if room else None
+        index.append(place.cast(dtype) + offset if offset else place)
+    return source.gather(index)
+
+
+def with_variables(graph: Outlined) -> Outlined | None:
+    """Is told of each graph with no plan. Gives one that serves its like too, once that pays."""
+    structure, stored, variables = graph
+    if not (changing := _changing(structure)):
+        return None
+    nodes: list[Node] = []
+    for place, (op, dtype, shape, sources, arg, device, label) in enumerate(structure.entries):
+        if op in (Op.BUFFER, Op.VARIABLE):
+            nodes.append(stored[arg] if op is Op.BUFFER else variables[arg[0]])
+            continue
+        arg = float.fromhex(arg) if op is Op.CONSTANT and dtype.is_float else arg
+        node = Node(op, dtype, shape, tuple([nodes[each] for each in sources]), arg, device)
+        if place in changing:
+            node = _number(node) if op is Op.CONSTANT else _slice(node)
+        node.label = label
+        nodes.append(node)
+    outputs = [(nodes[at], None if home is None else nodes[home]) for at, home in structure.outputs]
+    roots = [node for pair in outputs for node in pair if node is not None]
+    return outline(toposort(roots, needed_sources), outputs)
