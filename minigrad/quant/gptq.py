@@ -16,7 +16,8 @@ from minigrad.dtype import dtypes
 from minigrad.helpers import Context, dedup
 from minigrad.nn import Linear
 from minigrad.quant.api import quantize_
-from minigrad.quant.gptq_solver import Factor, Solver, block_size_for, factorize
+from minigrad.quant.gptq_factor import Factor, Factoring
+from minigrad.quant.gptq_solver import Solver, block_size_for
 from minigrad.quant.layers import (
     Config,
     Layer,
@@ -109,7 +110,7 @@ class _Sweep:
         work = [functools.partial(model, *args, **kwargs) for args, kwargs in calls]
         self.runs = [Run(call, self.quantized) for call in work]
         self.twins = [Run(call, self.floats) for call in work] if config.fit_float else []
-        self.solver = functools.cache(Solver)
+        self.factoring, self.solver = functools.cache(Factoring), functools.cache(Solver)
         self.last_inputs: list[Any] = []
         self.last_statistics: tuple[Factor, Tensor | None] | None = None
 
@@ -136,8 +137,8 @@ class _Sweep:
         return results
 
     def quantize(self, layer: Linear, weight: Tensor) -> Tensor:
-        config = self.config
-        block = block_size_for(weight.shape[1], config.group_size, config.block_size)
+        config, (rows, size) = self.config, weight.shape
+        factoring = self.factoring(size, block_size_for(size, config.group_size, config.block_size))
         # Each input, with the float model's in its place if that came the same way.
         pairs = []
         for place, run in enumerate(self.runs):
@@ -148,10 +149,10 @@ class _Sweep:
         inputs = [x.node for pair in pairs for x in pair]
         if inputs != self.last_inputs or self.last_statistics is None:  # as for Q, K and V
             hessian, drift = _statistics(pairs, weight)
-            factor = factorize(hessian, block, config.damping, config.act_order)
+            factor = factoring(hessian, config.damping, config.act_order)
             self.last_inputs, self.last_statistics = inputs, (factor, drift)
         form = Format(config.bits, config.zero, weight.dtype)
-        solver = self.solver(weight.shape, form, config.group_size, block, config.clip)
+        solver = self.solver(rows, factoring, form, config.group_size, config.clip)
         return solver.solve(weight.detach(), *self.last_statistics, config.act_order)
 
 
