@@ -132,7 +132,8 @@ def report_decoding(model: LlamaForCausalLM, case: Case, peer: float | None) -> 
     share = f", {flow / peak:.0%} of bandwidth" if (peak := peak_bandwidth()) else ""
     print(f"{case}: {case.batch / ours['seconds']:.1f} tok/s, {flow / 1e9:.0f} GB/s{share}")
     if peer:
-        print(f"  torch.compile {case.batch / peer:.1f} tok/s: {peer / ours['seconds']:.2f} times")
+        rate = f"{case.batch / peer:.1f} tok/s" + " in int4" * llama_cases.peer_is_quantized()
+        print(f"  torch.compile {rate}: {peer / ours['seconds']:.2f} times")
     print(f"  streamed      {case.batch / ours['streamed']:.1f} tok/s")
     print(f"  first token   {ours['first'] * 1e3:.1f} ms; {ours['cold']:.2f} s in the first call")
     excess = ours["memory"] / (weights + per_position * (case.prompt + case.steps)) - 1

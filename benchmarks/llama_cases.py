@@ -82,5 +82,10 @@ def prefill_lengths() -> list[int]:
     return [length for length in _numbers("PREFILL", "0" if _chosen() else "2048", 0) if length]
 
 
+def peer_is_quantized() -> bool:
+    """PyTorch has a kernel for this one format. Beside any other, the peer keeps its floats."""
+    return getenv("QUANT", "").lower() == "int4"
+
+
 def repeats() -> int:
     return workloads.count("CNT", 3)

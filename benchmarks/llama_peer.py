@@ -1,7 +1,8 @@
 """The Llama benchmark's peers: torch.compile decoding in one CUDA graph, and transformers.
 
 benchmarks/llama.py runs this for PEER=torch; it reads the same settings, and prints a line of JSON
-for each measurement. Compiling is slow, so to fill Inductor's cache first, run one for each case:
+for each measurement. With QUANT=int4 it decodes with PyTorch's 4-bit kernel.
+Compiling is slow, so to fill Inductor's cache first, run one for each case:
 
     BS=16 SEQ_LEN=125 python benchmarks/llama_peer.py --warm --attention fused
 """
@@ -12,6 +13,7 @@ import argparse
 import contextlib
 import dataclasses
 import json
+import math
 import time
 from collections.abc import Callable
 
@@ -27,6 +29,31 @@ from minigrad.helpers import round_up
 
 # Inductor's own code for attention wins on short caches, and PyTorch's kernels on long ones.
 ATTENTIONS = ("written", "fused")
+
+
+class Int4Linear(nn.Module):
+    """PyTorch's 4-bit product, on weights rounded as `QUANT=int4` rounds ours."""
+
+    def __init__(self, weight: torch.Tensor) -> None:
+        super().__init__()
+        self.group = math.gcd(weight.shape[1], 128)
+        groups = weight.float().unflatten(1, (-1, self.group))
+        low, high = groups.aminmax(dim=2, keepdim=True)
+        scale = ((high - low) / 15).clamp(min=1e-6)
+        codes = ((groups - low) / scale).round().flatten(1).int()
+        if weight.is_cuda:
+            pairs = (codes[:, ::2] << 4 | codes[:, 1::2]).byte()
+            self.codes = torch._convert_weight_to_int4pack(pairs, self.group // 16)
+            self.multiply = torch.ops.aten._weight_int4pack_mm
+        else:
+            self.codes = torch._convert_weight_to_int4pack_for_cpu(codes, 1)
+            self.multiply = torch.ops.aten._weight_int4pack_mm_for_cpu
+        # The kernel computes (code - 8) * scale + middle.
+        grids = torch.cat([scale, low + 8 * scale], 2)
+        self.grids = grids.transpose(0, 1).contiguous().to(weight.dtype)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.multiply(x, self.codes, self.group, self.grids)
 
 
 class Block(nn.Module):
@@ -90,6 +117,12 @@ class Decoder(nn.Module):
         )
         self.gain = nn.Parameter(torch.ones(config.hidden_size, dtype=dtype))
         self.head = nn.Linear(config.hidden_size, config.vocab_size, bias=False, dtype=dtype)
+
+    def quantize_(self) -> None:
+        """The head stays float, as ours does."""
+        for block in self.blocks:
+            for name, layer in list(block.named_children()):
+                setattr(block, name, Int4Linear(layer.weight))
 
     def choose(self, hidden: torch.Tensor) -> torch.Tensor:
         return self.head(normalize(hidden, self.gain, self.config.rms_norm_eps)).argmax(-1)
@@ -202,6 +235,8 @@ def main() -> bool:
     config = dataclasses.replace(config, num_hidden_layers=1) if options.warm else config
     with torch.device(options.device):
         model = Decoder(config, dtype).requires_grad_(False)
+    if llama_cases.peer_is_quantized():
+        model.quantize_()
     for case in llama_cases.cases():
         for attention in options.attention:
             figures = measure_decoding(model, case, attention, options.warm)

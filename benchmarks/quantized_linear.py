@@ -9,7 +9,6 @@ cache), CNT (timed runs, 10), DEFAULT_FLOAT (HALF on a GPU), PEER (torch: its ow
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -24,6 +23,9 @@ from minigrad.nn.packed_array import parts_of
 from minigrad.quant import RoundingConfig, compute_error
 from minigrad.quant.api import to_config
 from minigrad.quant.layers import Config
+
+# On a GPU one pass over the weights is shorter than a call takes the host, so a graph has several.
+PASSES, CALLS = (8, 4) if Device.DEFAULT.startswith("CUDA") else (1, 4)
 
 
 class ActOrder(RoundingConfig):
@@ -61,29 +63,28 @@ def config() -> Config:
         raise SettingError(f"QUANT: {error}") from None
 
 
-def seconds(weights: list[Tensor], x: Tensor) -> float:
+def seconds(weights: list[Tensor], first: Tensor) -> float:
     """For one product. Each waits for the one before, as a model's layers do."""
 
-    @TinyJit
-    def chain(x: Tensor) -> Tensor:
-        for weight in weights:
-            x = (x @ weight.T).realize()
-        return x
+    def chain() -> None:
+        for _ in range(PASSES):
+            x = first
+            for weight in weights:
+                x = (x @ weight.T).realize()
 
-    chain(x), chain(x), chain(x)
-    return best(lambda: chain(x), Device[x.device].synchronize) / len(weights)
+    step = TinyJit(chain)
+    step(), step()
+    return best(step, Device[first.device].synchronize) / len(weights)
 
 
-def best(run: Callable[[], object], wait: Callable[[], None], calls: int = 8) -> float:
-    times = []
-    for _ in range(workloads.count("CNT", 10)):
-        wait()
-        start = time.perf_counter()
-        for _ in range(calls):
+def best(run: Callable[[], object], wait: Callable[[], None]) -> float:
+    """For one pass."""
+
+    def calls(_: object) -> None:
+        for _ in range(CALLS):
             run()
-        wait()
-        times.append((time.perf_counter() - start) / calls)
-    return min(times)
+
+    return workloads.best_time(lambda _: None, calls, wait) / (CALLS * PASSES)
 
 
 def peer_seconds(rows: int, size: int, copies: int, dtype: str) -> float:
@@ -95,9 +96,10 @@ def peer_seconds(rows: int, size: int, copies: int, dtype: str) -> float:
     first = torch.randn(rows, size, **kind)
 
     def chain() -> None:
-        x = first
-        for weight in weights:
-            x = x @ weight.T
+        for _ in range(PASSES):
+            x = first
+            for weight in weights:
+                x = x @ weight.T
 
     chain()
     if not on_gpu:
