@@ -96,8 +96,7 @@ def check_graphs():
     backend = Device["CUDA"]
     early = dataclasses.replace(PLAIN, dependent_launch=True)
     empty = dataclasses.replace(PLAIN, grid=(0, 1, 1))
-    steps = [(early, []), (early, [0]), (empty, [1]), (PLAIN, [2]), (early, [0, 3, 3])]
-    graph = backend.graph([Launch(each, [1, 2], after) for each, after in steps])
+    graph = backend.graph([Launch(each, [1, 2]) for each in (early, early, empty, PLAIN)])
     graph.rebind(3, [3, 4])
     graph.replay()
     del graph
@@ -106,7 +105,7 @@ def check_graphs():
     assert calls() == [
         node,
         *([node, "programmatic 1 2"] if hopper else ["edge 1 2", node]),
-        *["edge 2 3", node, "edge 1 4", "edge 3 4", node, "upload"],
+        *["edge 2 3", node, "upload"],
         *["3 becomes kernel 3x1x1 64 65536 3 4", "replay", "destroy"],
     ]
     backend.graph([]).replay()
@@ -151,7 +150,7 @@ def check_pycuda():
     backend = Device["CUDA"]
     assert type(backend.driver).__name__ == "PyCUDADriver"
     program = triton(DESCRIPTOR, grid=5)
-    graph = backend.graph([Launch(PLAIN, [1, 2]), Launch(program, [256, 512], [0])])
+    graph = backend.graph([Launch(PLAIN, [1, 2]), Launch(program, [256, 512])])
     graph.rebind(0, [3, 4])
     with ThreadPoolExecutor() as pool:
         pool.submit(graph.replay).result()

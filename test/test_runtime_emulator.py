@@ -7,7 +7,6 @@ import pytest
 from support.emulator import Emulator
 from support.handwritten import cuda, run, triton
 
-from minigrad.runtime.backend import Launch
 from minigrad.runtime.buffer import Buffer
 from minigrad.runtime.errors import CompileError, DeviceError
 
@@ -68,13 +67,6 @@ def test_fresh_memory_is_nan_and_released_memory_is_refused(emulator):
     del buffer
     with pytest.raises(DeviceError, match="no live buffer"):
         emulator.launch(COPY, [address, address])
-
-
-def test_a_missing_edge_changes_a_graphs_result(emulator):
-    buffers = [Buffer.from_host(emulator, ONES) for _ in range(3)]
-    x, y, z = (buffer.address for buffer in buffers)
-    emulator.graph([Launch(COPY, [y, x]), Launch(COPY, [z, y])]).replay()
-    assert buffers[2].read(np.float32, ()) == 2
 
 
 def test_float32_dots_lose_bits_unless_they_ask_not_to(emulator):

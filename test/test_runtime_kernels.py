@@ -154,7 +154,7 @@ def test_dependent_launches_in_a_graph_see_their_predecessors(backend):
     start = np.arange(64, dtype=np.float32)
     buffers = [Buffer.from_host(backend, start) for _ in range(4)]
     x, y, other, result = (each.address for each in buffers)
-    steps = [Launch(program, (x, y) if i % 2 else (y, x), [i - 1] if i else []) for i in range(20)]
+    steps = [Launch(program, (x, y) if i % 2 else (y, x)) for i in range(20)]
     graph = backend.graph(steps)
     graph.replay()
     graph.rebind(0, (y, other))

@@ -44,8 +44,8 @@ def test_a_graph_replays_and_rebinds(adder):
     backend, add = adder
     x, y, z, other = (Buffer.from_host(backend, VALUES) for _ in range(4))
     nothing = dataclasses.replace(add, grid=(0, 1, 1))
-    steps = [(add, y, x, []), (nothing, x, x, [0]), (add, z, y, [1])]
-    graph = backend.graph([Launch(p, [a.address, b.address], after) for p, a, b, after in steps])
+    steps = [(add, y, x), (nothing, x, x), (add, z, y)]
+    graph = backend.graph([Launch(p, [a.address, b.address]) for p, a, b in steps])
     graph.replay()
     graph.rebind(2, [other.address, y.address])
     backend.write(x.address, 10 * VALUES)

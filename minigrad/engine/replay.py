@@ -63,14 +63,13 @@ class Replay:
                 self.segments.append(run)
                 continue
             launches: list[Launch | Call] = []
-            # A chain, which allows early launches: a graph that branches was no faster.
-            for position, step in enumerate(run):
-                pointers, after = self._pointers(step), [position - 1] if position else []
+            for step in run:
+                pointers = self._pointers(step)
                 if step.program:
-                    launches.append(Launch(step.program, pointers, after))
+                    launches.append(Launch(step.program, pointers))
                 elif call := step.external:
                     work = functools.partial(call.launch, Device[device], pointers[0], pointers[1:])
-                    launches.append(Call(work, after))
+                    launches.append(Call(work))
             graph = Device[device].graph(launches)
             self.segments.append(graph)
             for position, step in enumerate(run):

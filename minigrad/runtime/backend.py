@@ -15,18 +15,16 @@ from minigrad.runtime.loader import check_arguments
 class Launch(NamedTuple):
     program: Program
     addresses: Sequence[int]
-    after: Sequence[int] = ()  # in a graph, the earlier launches that must finish first
 
 
 class Call(NamedTuple):
     """Work that a function queues on the device, at fixed addresses, for a graph to record."""
 
     queue: Callable[[], None]
-    after: Sequence[int] = ()
 
 
 class Graph(ABC):
-    """Launches recorded once and replayed with one call."""
+    """Launches recorded once and replayed in order with one call."""
 
     @abstractmethod
     def rebind(self, position: int, addresses: Sequence[int]) -> None:
@@ -93,5 +91,5 @@ class LaunchList(Graph):
         self._launches[position] = self._launches[position]._replace(addresses=addresses)
 
     def replay(self) -> None:
-        for program, addresses, _ in self._launches:
+        for program, addresses in self._launches:
             self._backend.launch(program, addresses)

@@ -224,33 +224,33 @@ def _describe(program: Program) -> str:
 
 
 class CUDAGraph(Graph):
+    """A chain, which allows early launches. A graph that branched was measured to be no faster."""
+
     def __init__(self, backend: CUDABackend, launches: Sequence[Launch | Call]) -> None:
         self._backend, self._driver = backend, backend.driver
         self._programs = {i: x.program for i, x in enumerate(launches) if isinstance(x, Launch)}
         self._nodes: dict[int, Handle] = {}  # by position; a launch with an empty grid has none
-        # Launches in a graph may overlap, so each has a scratch of its own.
+        # A launch may overlap the one before, so each has a scratch of its own.
         self._scratch: dict[int, tuple[int, int]] = {}
         self._graph = self._executable = None
         self._graph = self._driver.create_graph()
-        stand_ins: list[set[int]] = []  # the nodes to wait for in place of each launch
         for position, launch in enumerate(launches):
-            after = set().union(*(stand_ins[earlier] for earlier in launch.after))
-            nodes = [self._nodes[each] for each in sorted(after)]
+            previous = next(reversed(self._nodes), None)
+            after = [] if previous is None else [self._nodes[previous]]
             if isinstance(launch, Call):
-                self._nodes[position] = self._driver.add_call(self._graph, launch.queue, nodes)
+                self._nodes[position] = self._driver.add_call(self._graph, launch.queue, after)
             elif 0 not in launch.program.grid:
-                self._add(position, launch, nodes, all(each in self._programs for each in after))
-            stand_ins.append({position} if position in self._nodes else after)
+                self._add(position, launch, after, after_kernel=previous in self._programs)
         if self._nodes:
             self._executable = self._driver.instantiate(self._graph)
 
-    def _add(self, position: int, launch: Launch, after: list[Handle], kernels: bool) -> None:
-        """Only `kernels` can let their successor start early."""
+    def _add(self, position: int, launch: Launch, after: list[Handle], after_kernel: bool) -> None:
+        """Only a kernel can let its successor start early."""
         program, backend = launch.program, self._backend
         if nbytes := backend.scratch_bytes(program):
             self._scratch[position] = backend.allocate(nbytes), nbytes
-        early = program.dependent_launch and backend.target.capability >= 90 and len(after) == 1
-        early, call = early and kernels, self._bind(position, launch.addresses)
+        early = after_kernel and program.dependent_launch and backend.target.capability >= 90
+        call = self._bind(position, launch.addresses)
         try:
             node = self._driver.add_node(self._graph, call, [] if early else after)
             if early:

@@ -1,13 +1,12 @@
 """A GPU without a GPU: a backend that runs CUDA C and Triton programs on the host.
 
-It is stricter than a GPU. Fresh memory holds NaN bytes, a kernel may touch only the buffers that it
-was given, and a graph runs in the least natural order that its edges allow.
+It is stricter than a GPU. Fresh memory holds NaN bytes, and a kernel may touch only the buffers
+that it was given.
 """
 
 import bisect
 import collections
 import ctypes
-import heapq
 import threading
 
 import numpy as np
@@ -15,7 +14,7 @@ import numpy as np
 from minigrad.codegen.program import Target
 from minigrad.device import Device
 from minigrad.helpers import getenv
-from minigrad.runtime.backend import Call, Graph
+from minigrad.runtime.backend import Call, LaunchList
 from minigrad.runtime.cuda import MOST_POINTERS, check_resources
 from minigrad.runtime.cuda_compiler import compile_cubins
 from minigrad.runtime.errors import DeviceError
@@ -144,35 +143,10 @@ class Emulator(HostBackend):
         return _Graph(self, launches)
 
 
-class _Graph(Graph):
-    def __init__(self, backend, launches):
-        self.backend = backend
-        self.launches = [x if isinstance(x, Call) else (x[0], tuple(x[1])) for x in launches]
-        waiting = [set(launch.after) for launch in launches]
-        followers = collections.defaultdict(list)
-        for position, earlier in enumerate(waiting):
-            assert all(0 <= each < position for each in earlier), f"launch {position}: {earlier}"
-            for each in earlier:
-                followers[each].append(position)
-        # The latest launch that may run goes first, so that a missing edge changes the result.
-        ready = sorted(-position for position, earlier in enumerate(waiting) if not earlier)
-        self.order = []
-        while ready:
-            self.order.append(done := -heapq.heappop(ready))
-            for position in followers[done]:
-                waiting[position].remove(done)
-                if not waiting[position]:
-                    heapq.heappush(ready, -position)
-
-    def rebind(self, position, addresses):
-        program, _ = self.launches[position]
-        check_arguments(program, addresses)
-        self.launches[position] = program, tuple(addresses)
-
+class _Graph(LaunchList):
     def replay(self):
-        for position in self.order:
-            launch = self.launches[position]
-            launch.queue() if isinstance(launch, Call) else self.backend.launch(*launch)
+        for launch in self._launches:
+            launch.queue() if isinstance(launch, Call) else self._backend.launch(*launch)
 
 
 def install(target=H100, default=False):
