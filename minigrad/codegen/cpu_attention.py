@@ -18,7 +18,6 @@ from minigrad.ir import scalar
 from minigrad.ir.attention import EMPTY_SUM
 from minigrad.ir.index import Expr, flatten, literal, placeholder, stride_of, unflatten, variable
 from minigrad.ir.node import Node
-from minigrad.ir.ops import Op
 from minigrad.schedule.kernel import Kernel
 
 _KEYS = "for (i64 key = first; key < stop; key++)"
@@ -26,10 +25,7 @@ _KEYS = "for (i64 key = first; key < stop; key++)"
 
 def _open_keys(out: CPUPrinter, allowed: Expr, key: Expr, keys: int) -> None:
     out.line(f"i64 first = 0, stop = {keys};")
-    for condition in scalar.conjuncts(allowed):
-        if condition.op is not Op.LT or not all(map(scalar.is_index, condition.sources)):
-            continue
-        excess = condition.sources[0] - condition.sources[1]
+    for excess in scalar.linear_limits(allowed):
         slope = stride_of(excess, key) or 0
         if slope < 0:
             bound = out((excess - key * slope) // -slope + 1)

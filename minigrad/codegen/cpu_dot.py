@@ -22,10 +22,10 @@ from minigrad.ir.index import Expr, placeholder, stride_of, variable
 from minigrad.ir.node import accumulator, toposort
 from minigrad.ir.ops import Op
 from minigrad.ir.scalar import convert
-from minigrad.schedule.forms import CHUNK_ROWS
 from minigrad.schedule.kernel import Kernel
 
 _TALLEST, _DEEPEST = 1024, 384
+_BAND = 32  # a tile's height is a multiple of this, and so of every strip's
 # Below, adding up the lanes costs more than packing. Above, the left operand leaves the cache.
 _STREAMED_DEPTHS = range(128, 1 << 15)
 _LEFT, _RIGHT = 0, 1
@@ -73,15 +73,15 @@ def choose_tiling(shape: tuple[int, ...], depth: int, itemsize: int, target: Tar
     vectors = min((1, 2, 3), key=lambda n: round_up(columns, n * lanes) * (1 + 0.25 / n**2))
     panel = vectors * lanes
     widest = 384 if target.vector_bytes == 64 else 192  # such processors have a larger cache
-    tall, wide = _even_part(rows, _TALLEST, CHUNK_ROWS), _even_part(columns, widest, panel)
+    tall, wide = _even_part(rows, _TALLEST, _BAND), _even_part(columns, widest, panel)
 
     def is_balanced() -> bool:
         items = batches * ceil_div(rows, tall) * ceil_div(columns, wide)
         return items >= 0.9 * round_up(items, target.processors)
 
     while not is_balanced() and max(tall, wide) > 64:
-        if tall >= wide and tall > CHUNK_ROWS:
-            tall = _even_part(rows, tall - CHUNK_ROWS, CHUNK_ROWS)
+        if tall >= wide and tall > _BAND:
+            tall = _even_part(rows, tall - _BAND, _BAND)
         else:
             wide = _even_part(columns, wide - panel, panel)
     slab = _even_part(depth, _DEEPEST * 4 // itemsize, 16)

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from minigrad.codegen.cuda_loads import fetch, prefetch
 from minigrad.codegen.cuda_printer import CUDAPrinter
-from minigrad.codegen.cuda_vector import fetch, prefetch
 from minigrad.codegen.program import Program, Target
 from minigrad.codegen.unpacking import cheaper_weight
 from minigrad.codegen.work import Work
@@ -27,19 +27,17 @@ class Layout(NamedTuple):
     rows: int  # of the other operand, that a block takes: a multiple of 8
     columns: int  # rows of the quantized one: a multiple of 16
     warps: int
-    unroll: int
-    prefetch: bool = True
 
 
-def choose_layout(shape: tuple[int, ...], depth: int, target: Target) -> Layout:
+def choose_layout(shape: tuple[int, ...], depth: int) -> Layout:
     rows = min(ceil_div(shape[1], 8) * 8, 32)
-    return Layout(rows, 32, min(16 if rows <= 16 else 8, ceil_div(depth, 4 * RUN)), 1)
+    return Layout(rows, 32, min(16 if rows <= 16 else 8, ceil_div(depth, 4 * RUN)))
 
 
 def render_thin_dot(kernel: Kernel, name: str, target: Target, copies: int) -> Program:
     (dot,) = kernel.stages_of(Op.MATMUL)
     (batches, rows, columns), depth = dot.shape, dot.sources[0].shape[2]
-    tall, wide, warps, unroll, early = choose_layout(dot.shape, depth, target)
+    tall, wide, warps = choose_layout(dot.shape, depth)
     down, across, runs = ceil_div(rows, tall), ceil_div(columns, wide), depth // RUN
     out, lowering = CUDAPrinter(kernel), kernel.lowering()
     batch, run = variable("batch", batches), variable("run", runs)
@@ -75,14 +73,12 @@ def render_thin_dot(kernel: Kernel, name: str, target: Target, copies: int) -> P
 
     inputs = runs_of(0, "row", "top", tall)
     weights = [list(map(cheaper_weight, each)) for each in runs_of(1, "column", "left", wide)]
-    if early:
-        with out.block(
-            f"for (int run = threadIdx.x / 32 * 4 + t; run < {runs}; run += {4 * warps})", "run"
-        ):
-            prefetch(out, flatten(weights), "run")
+    own_runs = f"for (int run = threadIdx.x / 32 * 4 + t; run < {runs}; run += {4 * warps})"
+    with out.block(own_runs, "run"):
+        prefetch(out, flatten(weights), "run")
     out.line("wait_for_previous();", f"f32 sums[{wide // 16}][{tall // 8}][4] = {{}};")
     loop = f"for (int first = 4 * warp; first < {runs}; first += {4 * warps})"
-    with out.block(f"#pragma unroll {unroll}\n{loop}"):
+    with out.block(f"#pragma unroll 1\n{loop}"):
         out.line(f"bool inside = {f'first + t < {runs}' if runs % 4 else 'true'};")
         out.define("run", f"int run = inside ? first + t : {runs - 1};")
         fetch(out, flatten(weights + inputs))

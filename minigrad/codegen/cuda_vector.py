@@ -1,8 +1,8 @@
 """The matrix-vector skeleton on a GPU.
 
 A block's threads divide the vector between them and keep it in registers. The block then takes a
-few pairs of rows in turn. All of a turn's loads are issued before any is used, and those of the
-first turn are requested even before the previous kernel has finished.
+few pairs of rows in turn. All of a turn's loads are issued before any is used. Packed rows are
+requested a turn ahead, the first of them even before the previous kernel has finished.
 
 Everything is written out element by element, so that work on the vector alone leaves the loop over
 rows, and the shifts that unpack a quantized matrix are constants.
@@ -10,26 +10,23 @@ rows, and the shifts that unpack a quantized matrix are constants.
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from minigrad.codegen.c_printer import c_type
+from minigrad.codegen.cuda_loads import fetch, prefetch
 from minigrad.codegen.cuda_printer import CUDAPrinter
 from minigrad.codegen.program import Program, Target
 from minigrad.codegen.unpacking import cheaper_terms
 from minigrad.codegen.work import Result, Scattered, expressions, parameter_names
 from minigrad.helpers import ceil_div, flatten, next_power_of_two, round_up
-from minigrad.ir.index import TRUE, ZERO, Expr, alignment, placeholder, terms_of, variable
-from minigrad.ir.node import toposort
+from minigrad.ir.index import TRUE, ZERO, Expr, placeholder, variable
 from minigrad.ir.ops import Op
 from minigrad.schedule.kernel import Kernel
 from minigrad.schedule.vectors import paired_rows
 
 Terms = list[list[Expr]]  # what one thread adds up for one row, at each step
 _WARP = 32
-# For packed rows: pairs in a turn, threads for each multiprocessor, and `Layout.prefetch`.
-_PACKED_PAIRS, _PACKED_THREADS, _PACKED_PREFETCH = 2, 1056, 2
+_PACKED_PAIRS, _PACKED_THREADS = 2, 1056  # in a turn, and for each multiprocessor
 
 
 class Layout(NamedTuple):
@@ -37,7 +34,7 @@ class Layout(NamedTuple):
     steps: int
     threads: int
     turns: int
-    prefetch: int = 0  # 1 asks the cache early for the first turn's rows, and 2 for every turn's
+    prefetch: bool = False  # whether the cache is asked for each turn's rows a turn ahead
     pairs: int = 1  # of rows, in each turn
 
 
@@ -53,55 +50,9 @@ def choose_layout(kernel: Kernel, groups: int, columns: int, target: Target) -> 
         pairs = min(max(_PACKED_PAIRS // (matrices * steps), 1), groups)
         pairs = min(1 << pairs.bit_length() - 1, groups & -groups)
         blocks = max(_PACKED_THREADS // threads, 1) * target.processors
-        return Layout(
-            width, steps, threads, ceil_div(groups // pairs, blocks), _PACKED_PREFETCH, pairs
-        )
+        return Layout(width, steps, threads, ceil_div(groups // pairs, blocks), True, pairs)
     turns = 2 if groups >= 8 * target.processors else 1
     return Layout(width, steps, threads, turns)
-
-
-def _packs(values: Sequence[Expr]) -> list[list[Expr]]:
-    """The loads under `values`, in runs that one aligned access can fetch."""
-    runs: dict[object, dict[int, Expr]] = defaultdict(dict)
-    for load in (expr for expr in toposort(values) if expr.op is Op.LOAD):
-        offset = terms_of(load.sources[0])[1]
-        runs[load.arg, load.sources[0] - offset, load.sources[1]][offset] = load
-    packs = []
-    for run in runs.values():
-        while run:
-            first = min(run)
-            size, aligned = 16 // run[first].dtype.itemsize, alignment(run[first].sources[0])
-            while aligned % size or any(first + i not in run for i in range(size)):
-                size //= 2
-            packs.append([run.pop(first + i) for i in range(size)])
-    return packs
-
-
-def fetch(out: CUDAPrinter, values: Sequence[Expr]) -> None:
-    """Issues every load whose address is known."""
-    for pack in _packs(values):
-        first, (index, mask) = pack[0], pack[0].sources
-        if not first.names <= out.scopes[-1].names or out.known(first):
-            continue
-        if len(pack) == 1 or mask is not TRUE:
-            out(first)
-            continue
-        kind, name = f"Pack<{c_type(first.dtype)}, {len(pack)}>", out.fresh("pack")
-        address, scope = (
-            f"{out.parameters[first.arg]} + {out(index)}",
-            out.scope_for(first.names),
-        )
-        scope.lines.append(f"{kind} {name} = *(const {kind} *)({address});")
-        scope.values.update({load: f"{name}.at[{i}]" for i, load in enumerate(pack)})
-
-
-def prefetch(out: CUDAPrinter, values: Sequence[Expr], name: str) -> None:
-    """Asks the L2 cache for the loads that move with the variable `name`."""
-    for first, *_ in _packs(values):
-        index, mask = first.sources
-        loads = any(expr.op is Op.LOAD for expr in toposort([index]))
-        if name in index.names and mask is TRUE and not loads:
-            out.line(f"prefetch({out.parameters[first.arg]} + {out(index)});")
 
 
 class _Vector:
@@ -211,7 +162,7 @@ class _Vector:
             self.gather([total], "0", "0")
         loop = f"at = blockIdx.x; at < {self.bundles}; turn++, at += {self.blocks}"
         with out.block(f"#pragma unroll 1\nfor (int turn = 0, {loop})"):
-            if layout.prefetch > 1 and layout.turns > 1:
+            if layout.prefetch and layout.turns > 1:
                 ask_for(f"at + {self.blocks}")
             out.define("bundle", "int bundle = at;")
             out.line(f"int group = bundle + x % {layout.pairs} * {self.bundles};")

@@ -139,10 +139,7 @@ class _Attention:
         top = variable("top", self.blocks * size)
         start, end = "0", str(self.looped)
         limit: int | str = self.looped
-        for condition in scalar.conjuncts(self.allowed):
-            if condition.op is not Op.LT or not all(map(scalar.is_index, condition.sources)):
-                continue
-            excess = condition.sources[0] - condition.sources[1]
+        for excess in scalar.linear_limits(self.allowed):
             slope, tilt = stride_of(excess, self.column), stride_of(excess, self.row)
             if not slope or tilt is None:
                 continue

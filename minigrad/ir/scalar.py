@@ -234,3 +234,9 @@ def conjuncts(condition: Expr) -> list[Expr]:
         elif each is not TRUE:
             found.append(each)
     return found
+
+
+def linear_limits(condition: Expr) -> list[Expr]:
+    """Index expressions that must all be negative wherever `condition` holds."""
+    tests = (each for each in conjuncts(condition) if each.op is Op.LT)
+    return [t.sources[0] - t.sources[1] for t in tests if all(map(is_index, t.sources))]

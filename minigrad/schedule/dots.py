@@ -10,11 +10,7 @@ from collections.abc import Sequence
 from minigrad.dtype import dtypes
 from minigrad.ir.index import stride_of, variable
 from minigrad.ir.lower import Lowering
-from minigrad.ir.node import (
-    Node,
-    accumulator,
-    inverse,
-)
+from minigrad.ir.node import Node, accumulator, inverse
 from minigrad.ir.ops import VIEWS, Op
 from minigrad.schedule.packed import FUSED, VECTOR, fused_splits, unpacking_of
 from minigrad.schedule.target import Target

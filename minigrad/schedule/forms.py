@@ -10,25 +10,15 @@ ATTENTION  on a GPU, and for a few queries on a CPU; otherwise plain ops
 from __future__ import annotations
 
 import math
-import operator
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
-from minigrad.dtype import dtypes
 from minigrad.helpers import ceil_div, round_up
-from minigrad.ir import attention
-from minigrad.ir.node import (
-    Node,
-    concatenate,
-    identity_of,
-    inverse,
-    positions,
-    resized,
-    toposort,
-)
+from minigrad.ir.node import Node, concatenate, identity_of, positions, resized, toposort
 from minigrad.ir.ops import Op
 from minigrad.ir.simplify import lift_dot, rewrite, without_reshapes
-from minigrad.schedule.dots import LONG_ROW, fold, slices, to_matmul
+from minigrad.schedule.attention import attention_form, laid_out
+from minigrad.schedule.dots import LONG_ROW, to_matmul
 from minigrad.schedule.packed import place_unpacking
 from minigrad.schedule.target import Target
 
@@ -36,8 +26,6 @@ from minigrad.schedule.target import Target
 CHUNK_ROWS = 32
 _LONGEST_CHUNK = 256
 _SCAN_RUN = 64
-_WIDEST_HEAD = 256
-_MOST_CPU_QUERIES = 8  # with more, packing the keys for a dot pays
 
 
 def to_forms(roots: Sequence[Node], target_of: Callable[[str], Target]) -> list[Node]:
@@ -47,7 +35,7 @@ def to_forms(roots: Sequence[Node], target_of: Callable[[str], Target]) -> list[
         if node.op is Op.DOT:
             return place_unpacking(node, target_of(node.device), unpacked)
         if node.op is Op.ATTENTION:
-            return _attention(node, target_of(node.device))
+            return attention_form(node, target_of(node.device))
         if node.op is Op.REDUCE and (source := node.sources[0]).op is Op.PERMUTE:
             # Memory order, not the view's, decides between summing rows and summing columns.
             axes = [source.arg[axis] for axis in node.arg[1]]
@@ -69,7 +57,7 @@ def to_forms(roots: Sequence[Node], target_of: Callable[[str], Target]) -> list[
             order = _wanted_order(original, consumers) if original.op is Op.DOT else None
             return to_matmul(node, order or range(len(node.shape)), target_of(node.device))
         if node.op is Op.ATTENTION and node.arg.order is None:
-            return _laid_out(node, _wanted_order(original, consumers))
+            return laid_out(node, _wanted_order(original, consumers))
         if node.op is Op.REDUCE:
             return _reduce(node, target_of(node.device))
         return _scan(node, target_of(node.device)) if node.op is Op.SCAN else None
@@ -93,79 +81,6 @@ def _wanted_order(node: Node, consumers: dict[Node, list[Node]]) -> list[int]:
         else:
             return units + axes
         node = user
-
-
-def _laid_out(node: Node, order: list[int]) -> Node:
-    if order[-1] != len(order) - 1:  # kernels write whole rows
-        order = sorted(order)
-    shape = tuple(node.shape[axis] for axis in order)
-    arg = node.arg._replace(order=tuple(order))
-    return Node(Op.ATTENTION, node.dtype, shape, node.sources, arg).permute(inverse(order))
-
-
-def _attention(node: Node, target: Target) -> Node | None:
-    query, key, value = node.sources[:3]
-    widest = max(query.shape[-1], value.shape[-1]) * query.dtype.itemsize // 2
-    if target.kind == "cpu" and query.dtype is not dtypes.float64 and node.arg.part == "output":
-        whole_vectors = math.gcd(query.shape[-1], value.shape[-1]) % (target.vector_bytes // 4) == 0
-        if whole_vectors and query.shape[-2] <= _MOST_CPU_QUERIES and widest <= 4 * _WIDEST_HEAD:
-            return None
-    if target.kind != "cuda" or query.dtype is dtypes.float64 or widest > _WIDEST_HEAD:
-        return attention.plain(node)
-    if node.arg.part != "output" or node.arg.order or query.shape[-2] > 16:
-        return None
-    return _grouped_heads(node) or _split_keys(node, target)
-
-
-def _grouped_heads(node: Node) -> Node | None:
-    """Heads that share keys, with one query each, become one head that reads the keys once."""
-    query, *repeated = node.sources[:3]
-    shared = []
-    for each in repeated:
-        inner = without_reshapes(each)
-        if inner.op is not Op.EXPAND or len(inner.shape) < 3 or inner.shape[-2:] != each.shape[-2:]:
-            return None
-        if inner.sources[0].shape[-3] == inner.shape[-3] or query.shape[-2] != 1:
-            return None
-        one = inner.sources[0].expand(resized(inner.shape, -3, 1))
-        shared.append(one.reshape(inner.shape[:-3] + inner.shape[-2:]))
-    if shared[0].shape[:-2] != shared[1].shape[:-2]:
-        return None
-    rows = without_reshapes(repeated[0]).shape[:-2]
-    query, *holes = (each.reshape((*rows, each.shape[-1])) for each in (query, *node.sources[3:]))
-    shape = (*rows, node.shape[-1])
-    return Node(Op.ATTENTION, node.dtype, shape, (query, *shared, *holes), node.arg).reshape(
-        node.shape
-    )
-
-
-def _split_keys(node: Node, target: Target) -> Node | None:
-    """Few queries make few blocks, so each block takes a part of the keys."""
-    query, key, value = node.sources[:3]
-    (*batch, queries, _), keys = query.shape, key.shape[-2]
-    wanted = min(2 * target.processors // math.prod(batch), keys // 256, 16)
-    splits = next((n for n in range(wanted, 1, -1) if keys % n == 0), 1)
-    if splits == 1:
-        return None
-    rank, run = len(batch), keys // splits
-    sources = (
-        query.reshape((*batch, 1, *query.shape[-2:])).expand((*batch, splits, *query.shape[-2:])),
-        *(each.reshape((*batch, splits, run, each.shape[-1])) for each in (key, value)),
-        *(each.reshape((*batch, queries, splits, run)).swap(-3, -2) for each in node.sources[3:]),
-    )
-    arg = node.arg._replace(empty="zero", order=tuple(range(rank + 3)))
-    shape = (*batch, splits, queries)
-    parts = Node(Op.ATTENTION, dtypes.float32, (*shape, value.shape[-1]), sources, arg)
-    largest, log2_sums = (slices(each, rank) for each in attention.statistics(sources, arg))
-    overall = fold(Op.MAX, largest)
-    weights = [
-        ((each - overall) * math.log2(math.e) + log2_sum).apply(Op.EXP2)
-        for each, log2_sum in zip(largest, log2_sums, strict=True)
-    ]
-    total = fold(Op.ADD, weights)
-    result = fold(Op.ADD, list(map(operator.mul, weights, slices(parts, rank)))) / total
-    result = result if node.arg.empty == "zero" else (total < 0.5).where(math.nan, result)
-    return result.cast(node.dtype).reshape(node.shape)
 
 
 def _few_rows(node: Node) -> Node | None:

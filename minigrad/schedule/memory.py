@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from minigrad.helpers import round_up
 
-# Below this size nothing is gained by reuse, and sharing space would order independent kernels.
+# Below this size nothing is gained by reuse, and the holes would only lengthen every search.
 _NEVER_REUSED = 1 << 12
 
 

@@ -1,0 +1,92 @@
+"""Gives an ATTENTION the form that a device's skeleton takes, or else turns it into plain ops."""
+
+from __future__ import annotations
+
+import math
+import operator
+
+from minigrad.dtype import dtypes
+from minigrad.ir import attention
+from minigrad.ir.node import Node, inverse, resized
+from minigrad.ir.ops import Op
+from minigrad.ir.simplify import without_reshapes
+from minigrad.schedule.dots import fold, slices
+from minigrad.schedule.target import Target
+
+_WIDEST_HEAD = 256
+_MOST_CPU_QUERIES = 8  # with more, packing the keys for a dot pays
+
+
+def laid_out(node: Node, order: list[int]) -> Node:
+    """The same result, stored with its axes in that order."""
+    if order[-1] != len(order) - 1:  # kernels write whole rows
+        order = sorted(order)
+    shape = tuple(node.shape[axis] for axis in order)
+    arg = node.arg._replace(order=tuple(order))
+    return Node(Op.ATTENTION, node.dtype, shape, node.sources, arg).permute(inverse(order))
+
+
+def attention_form(node: Node, target: Target) -> Node | None:
+    """None if it suits the device as it is."""
+    query, key, value = node.sources[:3]
+    widest = max(query.shape[-1], value.shape[-1]) * query.dtype.itemsize // 2
+    if target.kind == "cpu" and query.dtype is not dtypes.float64 and node.arg.part == "output":
+        whole_vectors = math.gcd(query.shape[-1], value.shape[-1]) % (target.vector_bytes // 4) == 0
+        if whole_vectors and query.shape[-2] <= _MOST_CPU_QUERIES and widest <= 4 * _WIDEST_HEAD:
+            return None
+    if target.kind != "cuda" or query.dtype is dtypes.float64 or widest > _WIDEST_HEAD:
+        return attention.plain(node)
+    if node.arg.part != "output" or node.arg.order or query.shape[-2] > 16:
+        return None
+    return _grouped_heads(node) or _split_keys(node, target)
+
+
+def _grouped_heads(node: Node) -> Node | None:
+    """Heads that share keys, with one query each, become one head that reads the keys once."""
+    query, *repeated = node.sources[:3]
+    shared = []
+    for each in repeated:
+        inner = without_reshapes(each)
+        if inner.op is not Op.EXPAND or len(inner.shape) < 3 or inner.shape[-2:] != each.shape[-2:]:
+            return None
+        if inner.sources[0].shape[-3] == inner.shape[-3] or query.shape[-2] != 1:
+            return None
+        one = inner.sources[0].expand(resized(inner.shape, -3, 1))
+        shared.append(one.reshape(inner.shape[:-3] + inner.shape[-2:]))
+    if shared[0].shape[:-2] != shared[1].shape[:-2]:
+        return None
+    rows = without_reshapes(repeated[0]).shape[:-2]
+    query, *holes = (each.reshape((*rows, each.shape[-1])) for each in (query, *node.sources[3:]))
+    shape = (*rows, node.shape[-1])
+    return Node(Op.ATTENTION, node.dtype, shape, (query, *shared, *holes), node.arg).reshape(
+        node.shape
+    )
+
+
+def _split_keys(node: Node, target: Target) -> Node | None:
+    """Few queries make few blocks, so each block takes a part of the keys."""
+    query, key, value = node.sources[:3]
+    (*batch, queries, _), keys = query.shape, key.shape[-2]
+    wanted = min(2 * target.processors // math.prod(batch), keys // 256, 16)
+    splits = next((n for n in range(wanted, 1, -1) if keys % n == 0), 1)
+    if splits == 1:
+        return None
+    rank, run = len(batch), keys // splits
+    sources = (
+        query.reshape((*batch, 1, *query.shape[-2:])).expand((*batch, splits, *query.shape[-2:])),
+        *(each.reshape((*batch, splits, run, each.shape[-1])) for each in (key, value)),
+        *(each.reshape((*batch, queries, splits, run)).swap(-3, -2) for each in node.sources[3:]),
+    )
+    arg = node.arg._replace(empty="zero", order=tuple(range(rank + 3)))
+    shape = (*batch, splits, queries)
+    parts = Node(Op.ATTENTION, dtypes.float32, (*shape, value.shape[-1]), sources, arg)
+    largest, log2_sums = (slices(each, rank) for each in attention.statistics(sources, arg))
+    overall = fold(Op.MAX, largest)
+    weights = [
+        ((each - overall) * math.log2(math.e) + log2_sum).apply(Op.EXP2)
+        for each, log2_sum in zip(largest, log2_sums, strict=True)
+    ]
+    total = fold(Op.ADD, weights)
+    result = fold(Op.ADD, list(map(operator.mul, weights, slices(parts, rank)))) / total
+    result = result if node.arg.empty == "zero" else (total < 0.5).where(math.nan, result)
+    return result.cast(node.dtype).reshape(node.shape)
