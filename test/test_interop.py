@@ -130,6 +130,10 @@ def test_gpu_memory_and_streams_are_shared_with_pytorch():
         lent.fill_(7)
         assert Tensor.from_dlpack(lent[-4:]).tolist() == [7] * 4
 
+    torch.cuda._sleep(100_000_000)
+    lent.fill_(9)  # on the default stream, which needs no sharing again
+    assert ours[-1].item() == 9
+
     theirs, expected = torch.tensor(numbers()).cuda(), torch.tensor(numbers())
     for borrow in (Tensor.from_dlpack, Tensor.from_cuda_array):
         borrowed = borrow(theirs[1::2, 1::3])

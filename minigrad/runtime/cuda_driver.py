@@ -100,11 +100,9 @@ class Driver:
             raise NoDeviceError(f"CUDA:{ordinal} does not exist: the driver sees {count} GPU(s)")
         self._device = self._query(api.cuDeviceGet, ordinal)
         self.context = self._query(api.cuDevicePrimaryCtxRetain, self._device)
-        self._stream, self._diverted = self._create_stream(), threading.local()
-
-    def _create_stream(self) -> Handle:
-        flags = self.api.CUstream_flags.CU_STREAM_NON_BLOCKING.value
-        return self._call(self.api.cuStreamCreate, flags)
+        # A blocking stream takes turns with the default one, where other libraries work on memory
+        # that we share. Their copies from the host may return before the bytes have arrived.
+        self._stream, self._diverted = self._call(api.cuStreamCreate, 0), threading.local()
 
     @property
     def stream(self) -> Handle:
@@ -237,7 +235,9 @@ class Driver:
 
     @functools.cached_property
     def _capture_stream(self) -> Handle:
-        return self._create_stream()
+        # If this one blocked, using the default stream during a capture would be an error.
+        flags = self.api.CUstream_flags.CU_STREAM_NON_BLOCKING.value
+        return self._call(self.api.cuStreamCreate, flags)
 
     def add_call(self, graph: Handle, queue: Callable[[], None], after: Sequence[Handle]) -> Handle:
         """A node that does what `queue` puts on the stream. None of that runs now."""

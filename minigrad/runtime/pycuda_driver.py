@@ -31,7 +31,7 @@ class PyCUDADriver:
         self.version: int = driver.get_driver_version() // 1000
         self._device = driver.Device(ordinal)
         self.context = self._device.retain_primary_context()
-        self.stream = self._call(driver.Stream, 1)  # it does not wait for the default stream
+        self.stream = self._call(driver.Stream, 0)  # it takes turns with the default stream
         self._allocations: dict[int, Any] = {}  # PyCUDA frees memory along with these objects
 
     def _call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

@@ -55,7 +55,7 @@ int cuDevicePrimaryCtxRetain(long *context, int device) { *context = CONTEXT; re
 int cuCtxPushCurrent(long context) { depth++; REQUIRE(context == CONTEXT); return 0; }
 int cuCtxPopCurrent(long *context) { depth--; return 0; }
 int cuStreamCreate(long *stream, unsigned flags) {
-    REQUIRE(flags == 1);
+    REQUIRE(flags == (streams > 0));  // only the working stream is ordered with the default one
     *stream = STREAM + streams++;
     return 0;
 }
