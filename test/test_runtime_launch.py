@@ -187,3 +187,14 @@ def test_a_missing_compiler_says_what_to_install(monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler -O1")
     with pytest.raises(CompileError, match="no-such-compiler.*apt install gcc"):
         CCompiler().key(ADD)
+
+
+def test_the_cache_drops_what_has_not_been_used(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINIGRAD_CACHE", str(tmp_path))
+    cache, value = DiskCache("things", most_bytes=100_000), bytes(2000)
+    cache.put("wanted", value)
+    for number in range(300):
+        cache.put(str(number), value)
+        assert cache.get("wanted") == value
+    assert cache.get("0") is None and cache.get("299") == value
+    assert 90_000 < sum(each.stat().st_size for each in tmp_path.glob("things/*")) < 150_000

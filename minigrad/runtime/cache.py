@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import os
 from pathlib import Path
 
 from minigrad.helpers import atomic_write, cache_folder
 
 _HEADER = b"minigrad cache 1\n"
+_MOST_BYTES = 1 << 30  # in each section
 
 
 class DiskCache:
@@ -18,8 +20,8 @@ class DiskCache:
     entry that is damaged or unreadable is a miss, and one that cannot be written is dropped.
     """
 
-    def __init__(self, section: str) -> None:
-        self.section = section
+    def __init__(self, section: str, most_bytes: int = _MOST_BYTES) -> None:
+        self.section, self.most_bytes = section, most_bytes
 
     def get(self, key: str) -> bytes | None:
         path = self._path(key)
@@ -28,7 +30,11 @@ class DiskCache:
         except OSError:
             return None
         value = entry[len(_HEADER) + hashlib.sha256().digest_size :]
-        return value if entry.startswith(_seal(path, value)) else None
+        if not entry.startswith(_seal(path, value)):
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(path)  # so that it is among the last to be pruned
+        return value
 
     def put(self, key: str, value: bytes) -> None:
         path = self._path(key)
@@ -37,6 +43,21 @@ class DiskCache:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with atomic_write(path) as file:
                 file.write(_seal(path, value) + value)
+            # Names are random, so whoever writes, this is about once in an eighth of the limit.
+            if int(path.name[:8], 16) / 16**8 < 8 * len(value) / self.most_bytes:
+                self._prune(path.parent)
+
+    def _prune(self, folder: Path) -> None:
+        """Keeps the entries used most recently, up to the limit."""
+        entries = []
+        for path in folder.iterdir():
+            with contextlib.suppress(OSError):  # another process may be pruning too
+                status = path.stat()
+                entries.append((status.st_mtime_ns, status.st_size, path))
+        kept = 0
+        for _, size, path in sorted(entries, reverse=True):
+            if (kept := kept + size) > self.most_bytes:
+                path.unlink(missing_ok=True)
 
     def _path(self, key: str) -> Path:
         digest = hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()
