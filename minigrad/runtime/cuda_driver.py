@@ -29,6 +29,10 @@ class KernelCall(NamedTuple):
     parameter_count: int
 
 
+class _OutOfMemory(DeviceError):
+    pass
+
+
 def _library() -> ctypes.CDLL:
     try:
         return ctypes.CDLL("libcuda.so.1")
@@ -83,13 +87,11 @@ class Driver:
         except ImportError as error:
             raise DeviceError(f"CUDA needs cuda-bindings ({error}); {INSTALL_ADVICE}") from None
         self.api = api = driver
-        started = api.cuInit(0)
-        if started[0] in (
-            api.CUresult.CUDA_ERROR_NO_DEVICE,
-            api.CUresult.CUDA_ERROR_STUB_LIBRARY,
-        ):
+        (status,) = api.cuInit(0)
+        if status in (api.CUresult.CUDA_ERROR_NO_DEVICE, api.CUresult.CUDA_ERROR_STUB_LIBRARY):
             raise NoDeviceError("CUDA: the NVIDIA driver sees no GPU")
-        self._check(api.cuInit, started)
+        if int(status):
+            raise self._error(api.cuInit, status)
         self.version: int = self._query(api.cuDriverGetVersion) // 1000
         if self.version < int(__version__.split(".")[0]):
             raise DeviceError(
@@ -118,24 +120,31 @@ class Driver:
         finally:
             self.api.cuCtxPopCurrent()
 
-    def _check(self, function: Callable[..., Any], result: tuple[Any, ...]) -> Any:
-        if status := int(result[0]):
-            meaning = (self.api.cuGetErrorString(result[0])[1] or b"unknown").decode()
-            raise DeviceError(f"{function.__name__}: {meaning} ({result[0].name}, {status})")
-        return result[-1] if len(result) <= 2 else result[1:]
+    def _error(self, function: Callable[..., Any], status: Any) -> DeviceError:
+        meaning = (self.api.cuGetErrorString(status)[1] or b"unknown").decode()
+        full = status == self.api.CUresult.CUDA_ERROR_OUT_OF_MEMORY
+        kind = _OutOfMemory if full else DeviceError
+        return kind(f"{function.__name__}: {meaning} ({status.name}, {int(status)})")
 
     def _query(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return self._check(function, function(*arguments))
-
-    def _in_context(self, function: Callable[..., Any], *arguments: Any) -> tuple[Any, ...]:
-        self._query(self.api.cuCtxPushCurrent, self.context)
-        try:
-            return function(*arguments)
-        finally:
-            self.api.cuCtxPopCurrent()
+        """For a function that needs no context."""
+        result = function(*arguments)
+        if int(result[0]):
+            raise self._error(function, result[0])
+        return result[-1]
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return self._check(function, self._in_context(function, *arguments))
+        """It calls no other method: a replay comes here several times while the GPU waits."""
+        api = self.api
+        if int(status := api.cuCtxPushCurrent(self.context)[0]):
+            raise self._error(api.cuCtxPushCurrent, status)
+        try:
+            result = function(*arguments)
+        finally:
+            api.cuCtxPopCurrent()
+        if int(result[0]):
+            raise self._error(function, result[0])
+        return result[-1] if len(result) <= 2 else result[1:]
 
     def attribute(self, name: str) -> int:
         key = getattr(self.api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -163,10 +172,10 @@ class Driver:
         return self._call(self.api.cuMemGetInfo)
 
     def allocate(self, nbytes: int) -> int:
-        result = self._in_context(self.api.cuMemAlloc, nbytes)
-        if result[0] == self.api.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-            raise MemoryError
-        return int(self._check(self.api.cuMemAlloc, result))
+        try:
+            return int(self._call(self.api.cuMemAlloc, nbytes))
+        except _OutOfMemory:
+            raise MemoryError from None
 
     def free(self, address: int) -> None:
         self._call(self.api.cuMemFree, address)
