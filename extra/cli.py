@@ -52,6 +52,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # they show even when cached
     try:
         arguments = _parser().parse_args(argv)
+        if getattr(arguments, "tensor_parallel", False):
+            # Before anything can fail: the others would wait for ever for a rank that never joins.
+            importlib.import_module("minigrad.distributed").init()
         arguments.run(arguments)
         sys.stdout.flush()
     except KeyboardInterrupt:
@@ -63,7 +66,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except _EXPECTED as error:
         if os.environ.get("DEBUG", "").lstrip("0").isdigit():  # helpers may not have imported
             raise
-        print(f"minigrad: {_describe(error)}", file=sys.stderr)
+        sys.stderr.write(f"minigrad: {_describe(error)}\n")  # whole, among other ranks' lines
         return 1
     return 0
 

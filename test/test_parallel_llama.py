@@ -92,6 +92,7 @@ def test_two_ranks_give_the_logits_and_tokens_of_one(folders):
 
 def test_four_ranks_with_every_kind_of_checkpoint(folders, quantized):
     cases = "meta", "packed", "gptq", "blocks.gguf", "plain=rtn4:g16"
+    cases += "tied=int8", "plain=int4"
     on_ranks(4, rank_matches, folders, *cases, DEV="NUMPY")
 
 

@@ -11,7 +11,7 @@ from extra.hub import Source, resolve
 from extra.models.activations import ACTIVATIONS
 from extra.models.llama_checkpoint import load_weights, open_checkpoint, save_checkpoint
 from extra.models.llama_config import LlamaConfig
-from extra.models.llama_parallel import shard_model
+from extra.models.llama_parallel import for_shards, shard_model
 from extra.token_ids import device_ids
 from minigrad import Context, Device, Tensor, dtypes, nn
 from minigrad.distributed import Group
@@ -267,7 +267,7 @@ class LlamaForCausalLM(Generative):
             weight.to_(places[name])
         load_weights(model, shard_model(model, arrays, Shard(group), quant) if group else arrays)
         if quant is not None:
-            quantize_(model, quant)
+            quantize_(model, for_shards(quant, group) if group else quant)
         return model
 
     def save_pretrained(self, folder: Source, *, format: str = "minigrad") -> None:

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from extra.models.llama_checkpoint import weighted_modules
-from minigrad import Tensor
+from minigrad import Tensor, dtypes
+from minigrad.distributed import Group
 from minigrad.distributed.sharding import Shard, check_groups
 from minigrad.helpers import ceil_div
 from minigrad.nn.lazy_array import LazyArray
-from minigrad.nn.packed_array import PackedArray
-from minigrad.quant import GPTQConfig
+from minigrad.nn.packed_array import PackedArray, from_codes
+from minigrad.quant import GPTQConfig, RoundingConfig
 from minigrad.quant.api import to_config
-from minigrad.quant.layers import chosen_layers
+from minigrad.quant.layers import Config, Layer, chosen_layers
+from minigrad.quant.rounding import Format, Groups
 
 if TYPE_CHECKING:
     from extra.models.llama import LlamaForCausalLM
@@ -38,6 +41,36 @@ def _check(model: LlamaForCausalLM, ranks: int, quant: Any) -> None:
                 check_groups(size, layer.weight.shape[1], ranks)
             except ValueError as error:
                 raise ValueError(f"cannot shard {name}: {error}") from None
+
+
+@dataclass
+class _AcrossRanks(Config):
+    """Rounding, where a group that is a whole row gets its range from every rank's part of it."""
+
+    config: RoundingConfig
+    group: Group
+
+    def select(self, layers: dict[str, Layer]) -> dict[str, Layer]:
+        return self.config.select(layers)
+
+    def quantize(self, weight: Tensor, name: str = "") -> Tensor:
+        config, inputs = self.config, weight.shape[1] * self.group.size
+        if not name.endswith(_BY_INPUTS) or (config.group_size or inputs) < inputs:
+            return config.quantize(weight, name)
+        form, matrix = Format(config.bits, config.zero, weight.dtype), weight.detach().float()
+        ends = self.group.all_gather(Tensor.stack(matrix.min(1), matrix.max(1)).to("CPU"))
+        grid = form.fit(ends.to(weight.device).T, 1)
+        dtype = Groups(weight.shape, None).dtype(config.bits, config.zero, weight.dtype)
+        codes = form.codes(matrix, grid).cast(dtypes.uint8).contiguous()
+        return from_codes(dtype, codes, form.tables(grid))
+
+
+def for_shards(quant: Any, group: Group) -> Config:
+    """The config with which each rank quantizes its shard."""
+    config = to_config(quant)
+    if isinstance(config, RoundingConfig) and config.axis and not config.clip:
+        return _AcrossRanks(config, group)
+    return config
 
 
 def _axis(path: str, array: LazyArray, ranks: int) -> int:
