@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from extra.hub import read_json
+from extra.text_files import read_json
 from minigrad.nn.lazy_array import CheckpointError, LazyArray
 from minigrad.nn.safetensors_file import read_safetensors
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from extra.text_files import read_json
-from extra.text_files import read_text as read_text
 
 Source = str | os.PathLike[str]
 Check = Callable[[dict[str, Any]], object]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from extra.hub import read_json
+from extra.text_files import read_json
 from minigrad import Tensor
 from minigrad.nn.lazy_array import CheckpointError, LazyArray
 from minigrad.nn.packed_array import VERSION, PackedArray

@@ -11,9 +11,9 @@ from support.llama import assert_close
 from test_quant_methods import mixed_hqq
 
 from extra import cli
-from extra.hub import read_text
 from extra.models.llama import LlamaForCausalLM
 from extra.perplexity import perplexity, split_windows, window_losses, word_perplexity
+from extra.text_files import read_text
 from extra.tokenizer import Tokenizer
 from minigrad import Context, Tensor, dtypes
 from minigrad.quant import GPTQConfig, HqqConfig, Int4WeightOnlyGPTQQuantizer, MultiTensor
@@ -52,11 +52,7 @@ def test_methods_without_calibration(spec):
 
 @pytest.mark.parametrize(
     "act_order, clip, theirs",
-    [
-        pytest.param(False, False, 34.23, marks=pytest.mark.xfail(reason="it reaches only 35.23")),
-        (True, False, 32.54),
-        (True, True, 31.77),
-    ],
+    [(False, False, 34.23), (True, False, 32.54), (True, True, 31.77)],
 )
 def test_gptq_as_published(act_order, clip, theirs):
     calibration = list(windows(folder := model_folder(SMOL), "valid", 32)[:, None])

@@ -13,10 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from extra.commands import options
-from extra.hub import read_text, resolve
+from extra.hub import resolve
 from extra.models.llama import LlamaForCausalLM
 from extra.models.llama_checkpoint import open_checkpoint, save_checkpoint
+from extra.models.llama_config import LlamaConfig
 from extra.perplexity import split_windows
+from extra.text_files import read_text
 from extra.token_ids import host_ids
 from extra.tokenizer import Tokenizer
 from minigrad import Tensor
@@ -112,7 +114,7 @@ def run(arguments: Namespace) -> None:
     config, out = _config(arguments), Path(arguments.out).expanduser().resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise FileExistsError(f"{arguments.out} already exists and is not an empty folder")
-    source = resolve(arguments.model)
+    source = resolve(arguments.model, check=LlamaConfig.from_dict)
     model = LlamaForCausalLM.from_pretrained(source, dtype=arguments.dtype)
     try:
         tokenizer = Tokenizer.from_pretrained(source)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from extra.checkpoint import find_gguf, read_weights
-from extra.hub import Source, read_json, resolve
+from extra.hub import Source, resolve
 from extra.models.llama_config import LlamaConfig
 from extra.models.llama_gguf import read_llama_gguf
 from extra.models.llama_meta import read_meta
@@ -25,6 +25,7 @@ from extra.quantized_checkpoint import (
     join_layers,
     read_settings,
 )
+from extra.text_files import read_json
 from minigrad import Device, Tensor, nn
 from minigrad.dtype import DType, dtypes
 from minigrad.helpers import atomic_write, dedup

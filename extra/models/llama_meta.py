@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from extra.checkpoint import read_weights
-from extra.hub import read_json
 from extra.models.llama_config import LlamaConfig
+from extra.text_files import read_json
 from minigrad.helpers import round_up
 from minigrad.nn.lazy_array import CheckpointError, LazyArray
 from minigrad.nn.packed_array import covering
