@@ -101,3 +101,25 @@ def test_a_scaled_and_tied_parameter_with_a_changing_rate(jit):
         step()
         expected *= 1 - 2 * rate
     np.testing.assert_allclose(weight.numpy(), expected, rtol=1e-6)
+
+
+def test_a_moving_slice_of_a_computed_value_and_its_gradient(plans):
+    weight = Tensor(np.arange(12, dtype="f"), requires_grad=True)
+    for i in range(10):
+        (slope,) = weight.square()[i : i + 2].square().sum().gradient(weight)
+        assert slope.tolist() == [4 * j**3 * (i <= j < i + 2) for j in range(12)]
+    assert len(plans) == 2
+
+
+def test_statistics_that_no_optimizer_holds_do_not_pile_up():
+    norm, weight, levels = nn.BatchNorm(1), Tensor([1.0]), []
+    optimizer = nn.optim.SGD([weight])
+    with Tensor.train():
+        for _ in range(6):
+            optimizer.zero_grad()
+            (norm(Tensor([[1.0], [3.0]])) * weight).sum().backward()
+            optimizer.step()
+            gc.collect()
+            levels.append(GlobalCounters.mem_used)
+    assert levels[-1] <= levels[2]
+    assert norm.running_mean.item() == pytest.approx(2 * (1 - 0.9**6))

@@ -170,7 +170,7 @@ def test_ctrl_c_at_any_moment_leaves_the_process_usable():
 
     with Context(DEV="NUMPY"):
         for calls in range(3):
-            for moment in range(1, 100_000, 3):
+            for moment in range(1, 100_000):
                 count = Tensor([0])
                 step = TinyJit(lambda count=count: count.assign(count + 1) * 2)
                 for _ in range(calls):

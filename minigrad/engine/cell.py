@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, ClassVar, Self
 
 from minigrad.ir.node import Node, Shape
@@ -23,13 +22,17 @@ active = _Active()
 lock = threading.RLock()
 
 
-@contextlib.contextmanager
-def recorded_by(recording: Any) -> Iterator[None]:
-    previous, active.recording = active.recording, recording
-    try:
-        yield
-    finally:
-        active.recording = previous
+class recorded_by:
+    """Not a generator: one that Ctrl-C abandons would bring back an old recording much later."""
+
+    def __init__(self, recording: Any) -> None:
+        self.recording = recording
+
+    def __enter__(self) -> None:
+        self.previous, active.recording = active.recording, self.recording
+
+    def __exit__(self, *exception: object) -> None:
+        active.recording = self.previous
 
 
 def _forget_sources(node: Node) -> None:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from minigrad.engine.arguments import Identity, containers, contents, describe, map_leaves, refill
 from minigrad.engine.capture import Capture
-from minigrad.engine.cell import Cell, Handle, active, lock, recorded_by
+from minigrad.engine.cell import Cell, Handle, active, lock
 from minigrad.engine.lead import path_to
 from minigrad.engine.realize import raise_finding, realize
 from minigrad.engine.recording import JitError, Recording
@@ -248,13 +248,15 @@ class TinyJit:
         recording, self._obstacle = Recording(capturing, inputs), None
         before = Survey(call.root if capturing else None)
         try:
-            with recorded_by(recording):
-                outcome, outputs = self._run(call, inputs, copy_views, recording)
-                recording.flush()
+            active.recording = recording
+            outcome, outputs = self._run(call, inputs, copy_views, recording)
+            recording.flush()
+            active.recording = None
             for cell in (*recording.born, *recording.written):
                 if cell.node.sources:
                     cell.renew()  # no gradient flows through a replay, so none does through this
         finally:
+            active.recording = None  # before any call, where Ctrl-C could strike
             for tensor in call.tensors:
                 tensor.node  # type: ignore[attr-defined]  # noqa: B018 (takes its node's gradient back)
         self._closure.update({*recording.state, *recording.born}.difference(outputs))

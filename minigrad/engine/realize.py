@@ -151,7 +151,7 @@ _owed: list[Schedule] = []
 def run_owed() -> None:
     while _owed:
         schedule = _owed[0]
-        with recorded_by(schedule.recording), uninterrupted():
+        with uninterrupted(), recorded_by(schedule.recording):
             schedule.run()
             schedule.ahead, schedule.recording = True, None
             del _owed[0]
@@ -174,6 +174,17 @@ def promised() -> list[Cell]:
     return active.recording.promised if active.recording else _promised
 
 
+_side_effects: weakref.WeakSet[Cell] = weakref.WeakSet()
+
+
+def store_soon(cells: Iterable[Cell]) -> None:
+    """Has the next schedule store these too. Nothing may ever ask for them, and until then their
+    pending assigns would pile up, holding the inputs of every step."""
+    if not active.recording:  # which runs what is pending when the call ends
+        with lock:
+            _side_effects.update(cells)
+
+
 def _unrealized(cells: Iterable[Cell]) -> list[Cell]:
     stored = (part for cell in (*promised(), *cells) for part in stored_cells(cell))
     return list(dict.fromkeys(cell for cell in stored if not cell.realized))
@@ -183,6 +194,9 @@ def realize(cells: Iterable[Cell]) -> None:
     with lock:
         run_owed()
         if wanted := _unrealized(cells):
+            if _side_effects and not active.recording:
+                wanted = _unrealized(wanted + sorted(_side_effects, key=lambda c: c.node.serial))
+                _side_effects.clear()
             Schedule(wanted).run()
             promised().clear()
             detached.sweep()

@@ -10,7 +10,7 @@ import types
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from operator import getitem
+from operator import call, getitem, is_
 from typing import Any, NamedTuple
 
 from minigrad.engine.cell import Cell, Handle
@@ -124,23 +124,27 @@ class Routes:
                 needed.add(place)
                 stack += [links[place].parent, *others[place]]
         number = {place: i for i, place in enumerate(sorted(needed))}
-        self.steps = [(number[links[p].parent], *links[p][1:3]) for p in number if p]
+        steps = [links[place] for place in number if place]
+        self.parents = [number[step.parent] for step in steps]
+        self.getters, self.keys = [step.get for step in steps], [step.key for step in steps]
         self.joins = [(number[p], number[other]) for p in number for other in others[p]]
-        self.ends = [(number[place], weakref.ref(tensor)) for place, tensor in tensors.items()]
+        self.ends = [number[place] for place in tensors]
+        self.tensors = [weakref.ref(tensor) for tensor in tensors.values()]
 
     def follow(self, root: Any) -> list[Any] | None:
         """What each step leads to now, unless one is missing or two that met no longer do."""
         found = [root]
         try:
-            for parent, get, key in self.steps:
-                found.append(get(found[parent], key))
+            # Every replay does this, so the loop is left to `map`, which sees `found` grow.
+            found.extend(map(call, self.getters, map(found.__getitem__, self.parents), self.keys))
         except _ABSENT:
             return None
         return None if any(found[one] is not found[other] for one, other in self.joins) else found
 
     def hold(self, root: Any) -> bool:
-        found = self.follow(root)
-        return found is not None and all([found[end] is tensor() for end, tensor in self.ends])
+        if (found := self.follow(root)) is None:
+            return False
+        return all(map(is_, map(found.__getitem__, self.ends), map(call, self.tensors)))
 
 
 class Leftovers(Routes):
@@ -154,8 +158,8 @@ class Leftovers(Routes):
     def hold(self, root: Any) -> bool:
         if (found := self.follow(root)) is None:
             return False
-        for (end, _), (tensor, generation, argument) in zip(self.ends, self.left, strict=True):
-            writable = type(found[self.steps[end - 1][0]]) in (list, dict)
+        for end, (tensor, generation, argument) in zip(self.ends, self.left, strict=True):
+            writable = type(found[self.parents[end - 1]]) in (list, dict)
             in_place = found[end] is tensor and argument is None
             if not (in_place or writable and isinstance(found[end], Handle)):
                 return False
@@ -165,9 +169,8 @@ class Leftovers(Routes):
 
     def restore(self, root: Any, inputs: Sequence[Cell]) -> None:
         found: Any = self.follow(root)
-        for (end, _), (tensor, _, argument) in zip(self.ends, self.left, strict=True):
+        for end, (tensor, _, argument) in zip(self.ends, self.left, strict=True):
             if argument is not None:
                 tensor = tensor._over(inputs[argument], tensor._view)
             if found[end] is not tensor:
-                parent, _, key = self.steps[end - 1]
-                found[parent][key] = tensor
+                found[self.parents[end - 1]][self.keys[end - 1]] = tensor

@@ -5,6 +5,7 @@ Without this, a loop over `data[i : i + 32]` or `x * rate` would compile on ever
 
 from __future__ import annotations
 
+import math
 import struct
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +18,7 @@ from minigrad.schedule.outline import Outline, outline
 
 Outlined = tuple[Outline, list[Node], list[Node]]  # with its stored nodes and its variables
 _EXACT_VERSIONS = 6  # a few versions of a graph are each worth the fastest kernels
+_SMALL = 1 << 22  # so many elements are computed in less time than a kernel takes to compile
 
 
 @dataclass
@@ -36,10 +38,11 @@ def _changing(structure: Outline) -> set[int]:
     fixed, numbers = [], []
     cheap: list[bool] = []
     for entry in structure.entries:
-        op, dtype, _, sources, arg = entry[:5]
-        # Only what needs no computing can be read from anywhere at no cost.
-        cheap.append(op in (Op.BUFFER, Op.IOTA) or op in VIEWS and cheap[sources[0]])
-        free = op is Op.CONSTANT and dtype is not dtypes.bool or op is Op.SLICE and cheap[-1]
+        op, dtype, shape, sources, arg = entry[:5]
+        # To be read at any offset, a value may have to be computed whole.
+        whole = op in (Op.BUFFER, Op.IOTA, Op.CONTIGUOUS) or math.prod(shape) <= _SMALL
+        cheap.append(cheap[sources[0]] if op in VIEWS else whole)
+        free = cheap[-1] if op in (Op.SLICE, Op.PAD) else op is Op.CONSTANT and dtype.kind != "b"
         numbers.append(arg if free else None)
         fixed.append((*entry[:4], *entry[5:]) if free else entry)
     key = hash((tuple(fixed), structure.outputs)), len(fixed)
@@ -65,15 +68,21 @@ def _number(node: Node) -> Node:
     return result.cast(node.dtype).expand(node.shape)
 
 
-def _slice(node: Node) -> Node:
-    if not node.size or any(step != 1 for _, step in node.arg):
-        return node
+def _shifted(node: Node) -> Node:
+    """A slice or a pad as a gather, which reads zeros outside its table."""
     source, index = node.sources[0], []
-    for axis, ((start, _), whole) in enumerate(zip(node.arg, source.shape, strict=True)):
-        dtype = dtypes.int32 if whole <= dtypes.int32.max else dtypes.int64
-        place, room = positions(node.shape, axis, node.device), whole - node.shape[axis]
-        offset = _variable(start, 0, room, dtype, node.device) if room else None
-        index.append(place.cast(dtype) + offset if offset else place)
+    runs = node.arg if node.op is Op.SLICE else [(-before, 1) for before in node.arg]
+    if not node.size or not source.size or any(step != 1 for _, step in runs):
+        return node
+    for axis, ((start, _), whole, size) in enumerate(
+        zip(runs, source.shape, node.shape, strict=True)
+    ):
+        place = positions(node.shape, axis, node.device)
+        if whole != size:
+            dtype = dtypes.int32 if max(whole, size) <= dtypes.int32.max else dtypes.int64
+            low, high = sorted((0, whole - size))
+            place = place.cast(dtype) + _variable(start, low, high, dtype, node.device)
+        index.append(place)
     return source.gather(index)
 
 
@@ -90,7 +99,7 @@ def with_variables(graph: Outlined) -> Outlined | None:
         arg = float.fromhex(arg) if op is Op.CONSTANT and dtype.is_float else arg
         node = Node(op, dtype, shape, tuple([nodes[each] for each in sources]), arg, device)
         if place in changing:
-            node = _number(node) if op is Op.CONSTANT else _slice(node)
+            node = _number(node) if op is Op.CONSTANT else _shifted(node)
         node.label = label
         nodes.append(node)
     outputs = [(nodes[at], None if home is None else nodes[home]) for at, home in structure.outputs]

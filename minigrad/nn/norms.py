@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from minigrad.dtype import dtypes, least_upper_dtype, least_upper_float
+from minigrad.engine.realize import store_soon
 from minigrad.ir.composite import normalize
 from minigrad.ir.node import Node, Shape
 from minigrad.ir.ops import Op
@@ -160,6 +161,8 @@ class BatchNorm:
             new = old + (batch.reshape(old.shape) - old) * self.momentum
             running._write(new.cast(running.dtype).mark(Op.DETACH))
         self.num_batches_tracked.assign(self.num_batches_tracked + 1)
+        kept = (self.running_mean, self.running_var, self.num_batches_tracked)
+        store_soon(tensor._cell for tensor in kept)
 
     def __call__(self, x: Tensor) -> Tensor:
         shape, values = _per_channel("BatchNorm", x, self.num_features), _floats(x)
