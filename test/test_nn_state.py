@@ -216,3 +216,19 @@ def test_readers_take_a_files_bytes(tmp_path):
     assert nn.state.torch_load(files["pickled"])["w"].tolist() == [0, 1, 2]
     with pytest.raises(CheckpointError, match="as a tar archive"):
         nn.state.tar_extract(Tensor((tmp_path / "both.tar").read_bytes()[:1600]))
+
+
+def test_a_damaged_archive_is_read_or_refused():
+    member, generator, refused = tarfile.TarInfo("a"), np.random.default_rng(0), 0
+    for size in (5, -512, 2**60):
+        member.size = size
+        for member.type in (b"0", b"1", b"5", b"L", b"S", b"x", b"g"):
+            header = member.tobuf(tarfile.GNU_FORMAT)
+            data = tarfile.TarInfo("b").tobuf() + header + generator.bytes(512) + bytes(1024)
+            try:
+                files = nn.state.tar_extract(Tensor(data))
+            except CheckpointError:
+                refused += 1
+            else:
+                assert all(each.numel() <= 5 for each in files.values())
+    assert refused >= 2

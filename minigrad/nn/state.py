@@ -95,13 +95,21 @@ def tar_extract(source: FilePath | Tensor) -> dict[str, Tensor]:
     """The bytes of each regular file in an uncompressed archive, given its path or its bytes."""
     device = source.device if isinstance(source, Tensor) else None
     data = bytes(source.data()) if isinstance(source, Tensor) else Path(source).read_bytes()
+    files, reached = {}, -1
     try:
         with tarfile.open(fileobj=io.BytesIO(data), mode="r:") as archive:
-            files = [each for each in archive if each.isreg() and not each.issparse()]
-    except (tarfile.TarError, ValueError, OverflowError, RecursionError) as error:
+            for member in archive:
+                start, end = member.offset_data, member.offset_data + member.size
+                plain = member.isreg() and not member.issparse()
+                # A negative size would send tarfile round in a circle.
+                if not reached < start <= end or plain and end > len(data):
+                    raise ValueError(f"{member.name!r} cannot have {member.size} bytes")
+                reached = start
+                if plain:
+                    files[member.name] = Tensor(memoryview(data)[start:end], device)
+    except (tarfile.TarError, ValueError, IndexError, OverflowError, RecursionError) as error:
         raise CheckpointError(f"cannot read {source} as a tar archive: {error}") from None
-    whole = memoryview(data)
-    return {each.name: Tensor(whole[each.offset_data :][: each.size], device) for each in files}
+    return files
 
 
 def _copy(source: Tensor, device: str) -> Tensor:
