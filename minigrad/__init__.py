@@ -8,7 +8,7 @@ from minigrad.dtype import dtypes
 from minigrad.engine import debug as _debug  # noqa: F401 (it follows its settings)
 from minigrad.engine.jit import TinyJit
 from minigrad.engine.scalars import Variable
-from minigrad.helpers import PROFILE, Context, GlobalCounters, getenv
+from minigrad.helpers import PROFILE, Context, GlobalCounters, fetch, getenv
 from minigrad.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ __all__ = [
     "TinyJit",
     "Variable",
     "dtypes",
+    "fetch",
     "getenv",
     "nn",
 ]

@@ -186,7 +186,9 @@ def store_soon(cells: Iterable[Cell]) -> None:
 
 
 def _unrealized(cells: Iterable[Cell]) -> list[Cell]:
-    stored = (part for cell in (*promised(), *cells) for part in stored_cells(cell))
+    if not (pending := [cell for cell in (*promised(), *cells) if cell.node is not cell.home]):
+        return pending  # as it is several times in each replay
+    stored = (part for cell in pending for part in stored_cells(cell))
     return list(dict.fromkeys(cell for cell in stored if not cell.realized))
 
 

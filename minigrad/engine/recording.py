@@ -41,6 +41,8 @@ class Recording:
         self.gradients_given: dict[int, tuple[weakref.ref[Handle], Any]] = {}  # in arguments
         self.gradients_changed: set[int] = set()  # of state and arguments alike
 
+        self.obstacle: str | None = None  # what the call did that no replay could
+
         self.promised: list[Cell] = []
         self.steps: list[Step] = []
         self.slot_count = 0
