@@ -26,11 +26,31 @@ def _as_number(operation: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     )
 
 
+def _comparison(test: Callable[[Any, Any], bool]) -> Callable[..., Any]:
+    """A capture then serves all the values that give the same answer."""
+
+    def compare(self: Symbol, other: Any) -> Any:
+        if not isinstance(other, int | Symbol):
+            return _as_number(test)(self, other)
+        if isinstance(difference := self - other, int):
+            return test(difference, 0)
+        answer = test(value := difference.evaluate({}), 0)
+        sign = (value > 0) - (value < 0)
+        alike = [each for each in (-1, 0, 1) if abs(each - sign) < 2 and test(each, 0) == answer]
+        low, high = alike[0], alike[-1]
+        difference.within(
+            difference.vmin if low < 0 else low, difference.vmax if high > 0 else high
+        )
+        return answer
+
+    return compare
+
+
 class Symbol:
     """A constant plus multiples of Variables.
 
     As the start of a slice or inside a Tensor it stays symbolic. Wherever Python needs the number
-    itself (a length, a comparison) it gives it, and TinyJit then captures once for each value.
+    itself, as for a shape, it gives it, and TinyJit then captures once for each value.
     """
 
     def __init__(self, terms: tuple[tuple[Variable, int], ...], offset: int) -> None:
@@ -112,9 +132,9 @@ class Symbol:
     __floordiv__, __mod__ = _as_number(operator.floordiv), _as_number(operator.mod)
     __rfloordiv__, __rmod__ = _as_number(lambda a, b: b // a), _as_number(lambda a, b: b % a)
     __truediv__, __rtruediv__ = _as_number(operator.truediv), _as_number(lambda a, b: b / a)
-    __eq__, __ne__ = _as_number(operator.eq), _as_number(operator.ne)
-    __lt__, __le__ = _as_number(operator.lt), _as_number(operator.le)
-    __gt__, __ge__ = _as_number(operator.gt), _as_number(operator.ge)
+    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
+    __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
+    __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
 
 
 class Variable(Symbol):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from minigrad.dtype import dtypes
-from minigrad.ir.node import Node, accumulator, broadcast_shape, constant
+from minigrad.ir.node import Node, accumulator, broadcast_shape, constant, toposort
 from minigrad.ir.ops import Attention, Op
 
 # A row's log-sum-exp, in two parts: added up, a mask of -1e30 on every key would swallow the sum.
@@ -86,7 +86,7 @@ def plain(node: Node) -> Node:
 
 
 def _plain(node: Node) -> Node:
-    arg, (query, key, value, _, bias, keep) = node.arg, node.sources[:6]
+    arg, (query, key, value, allowed, bias, keep) = node.arg, node.sources[:6]
     if arg.part == "output" or arg.part in STATISTICS:
         scores = _scores(node.sources, arg)
         largest = scores.reduce(Op.MAX, [-1]).apply(Op.MAX, float(np.finfo(bias.dtype.numpy).min))
@@ -96,6 +96,9 @@ def _plain(node: Node) -> Node:
         if arg.part in STATISTICS:
             return largest if arg.part == "largest" else floored.apply(Op.LOG) * math.log2(math.e)
         weights = weights * (arg.keep_scale / (floored if arg.empty == "zero" else total))
+        if any(each.op is Op.VARIABLE for each in toposort([allowed])):
+            # What lies past a position given at run time may be stale, and 0 times NaN is NaN.
+            value = allowed.reduce(Op.MAX, [-2]).swap().where(value, 0)
         return keep.where(weights, 0).cast(value.dtype).matmul(value, node.dtype)
     weights, scores = _plain_backward(node.sources, arg)
     if arg.part == "value":

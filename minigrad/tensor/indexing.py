@@ -10,10 +10,11 @@ from typing import Any, Self
 import numpy as np
 
 from minigrad.dtype import dtypes
+from minigrad.engine.cell import active
 from minigrad.engine.scalars import Symbol
 from minigrad.ir.node import Node, Shape, constant, iota, positions
 from minigrad.ir.ops import Op
-from minigrad.tensor import views
+from minigrad.tensor import prefix, views
 from minigrad.tensor.arithmetic import Operand
 from minigrad.tensor.checks import (
     OperandError,
@@ -170,6 +171,10 @@ class Indexing(Functions):
 
     def __getitem__(self, indices: Any) -> Self:
         """Integers, slices, None and `...` give a view; tensors and lists give a copy."""
+        kept = prefix.indexed(self, self._entries(indices)) if active.recording else None
+        return self._select(indices) if kept is None else kept
+
+    def _select(self, indices: Any) -> Self:
         node, chosen = self._parse(indices)
         return self._computed(node.gather(_spread(node, chosen))) if chosen else self._viewed(node)
 

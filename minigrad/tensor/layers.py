@@ -11,13 +11,8 @@ from minigrad.engine.scalars import random_stream
 from minigrad.ir import attention, composite, random
 from minigrad.ir.node import Node, Shape, broadcast_shape, positions
 from minigrad.ir.ops import Op
-from minigrad.tensor.checks import (
-    Axes,
-    OperandError,
-    broadcasts_to,
-    describe,
-    to_axes,
-)
+from minigrad.tensor.checks import Axes, OperandError, broadcasts_to, describe, to_axes
+from minigrad.tensor.prefix import with_prefixes
 from minigrad.tensor.products import Products
 
 
@@ -99,6 +94,22 @@ class Layers(Products):
         A boolean mask is true where attention is allowed; a row that allows nothing gives zeros.
         With `enable_gqa`, each head of keys and values serves a group of query heads.
         """
+        arguments = (key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+        result = with_prefixes("scaled_dot_product_attention", self, *arguments)
+        return self._attend(*arguments) if result is None else result
+
+    def _attend(
+        self,
+        key: Self,
+        value: Self,
+        attn_mask: Self | None,
+        dropout_p: float,
+        is_causal: bool,
+        scale: float | None,
+        enable_gqa: bool,
+        visible: Node | None = None,
+    ) -> Self:
+        """`visible` says which keys exist at all."""
         name = "scaled_dot_product_attention"
         given = [self.node, self._operand(name, key), self._operand(name, value)]
         dtype = least_upper_float(least_upper_dtype(*(node.dtype for node in given)))
@@ -134,6 +145,8 @@ class Layers(Products):
                 raise OperandError(f"{name}: the mask {attn_mask!r} does not fit {list(scores)}")
             allowed, bias = (mask, None) if mask.dtype is dtypes.bool else (None, mask)
             scores = wide
+        if visible:
+            allowed = allowed & visible if allowed else visible
         keep, keep_scale = self._kept(name, scores, dropout_p)
         scale = max(query.shape[-1], 1) ** -0.5 if scale is None else float(scale)
         return self._computed(

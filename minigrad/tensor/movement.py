@@ -12,6 +12,7 @@ from minigrad.engine.scalars import Symbol
 from minigrad.helpers import ceil_div
 from minigrad.ir.node import Node, Shape, positions
 from minigrad.ir.ops import Op
+from minigrad.tensor import prefix
 from minigrad.tensor.checks import (
     OperandError,
     Sizes,
@@ -135,13 +136,17 @@ class Movement(Creation):
         if len(arg) != self.ndim:
             raise OperandError(f"shrink: {arg} does not have one entry for each axis of {self!r}")
         parts: list[range | Moving] = []
-        for bounds, size in zip(arg, self.shape, strict=True):
+        varying: Any = None  # the axis whose length is a Variable, and that length
+        for axis, (bounds, size) in enumerate(zip(arg, self.shape, strict=True), -self.ndim):
             start, stop = (0, size) if bounds is None else bounds
+            if not varying and (capacity := prefix.longest(self, start, stop, size)):
+                varying, stop = (axis, stop - start), start + capacity
             part = moving_run(start, stop, size) or range(*integers("shrink", (start, stop)))
             if isinstance(part, range) and not 0 <= part.start <= part.stop <= size:
                 raise OperandError(f"shrink: {arg} reaches outside {self!r}")
             parts.append(part)
-        return self._viewed(select(self.node, parts))
+        result = self._viewed(select(self.node, parts))
+        return prefix.as_tensor(prefix.Padded(result, *varying)) if varying else result
 
     def _length(self, operation: str, dim: int) -> tuple[int, int]:
         """An axis that must exist, and its size."""

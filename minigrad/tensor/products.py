@@ -10,6 +10,7 @@ from minigrad.ir import attention, packed
 from minigrad.ir.node import Node, accumulator, broadcast_shape
 from minigrad.tensor.arithmetic import Operand, in_place
 from minigrad.tensor.checks import OperandError, broadcasts_to, check_tensors, describe, dtype_or
+from minigrad.tensor.prefix import with_prefixes
 from minigrad.tensor.sampling import Sampling
 
 
@@ -50,9 +51,11 @@ class Products(Sampling):
 
     def dot(self, w: Operand, dtype: DTypeLike | None = None) -> Self:
         """The matrix product; leading axes broadcast. `dtype` is that of the result."""
-        return self._product(self.node, self._operand("matmul", w), dtype)
+        return self.matmul(w, dtype=dtype)
 
     def matmul(self, x: Operand, reverse: bool = False, dtype: DTypeLike | None = None) -> Self:
+        if (result := with_prefixes("matmul", self, x, reverse, dtype)) is not None:
+            return result
         other = self._operand("matmul", x)
         return self._product(*((other, self.node) if reverse else (self.node, other)), dtype)
 
