@@ -142,9 +142,9 @@ class LlamaMLP:
         self.activation = config.hidden_act
 
     def __call__(self, x: Tensor) -> Tensor:
-        x = self.shard.enter(x)
-        gate = ACTIVATIONS[self.activation](self.gate_proj(x))
-        return self.shard.leave(self.down_proj, gate * self.up_proj(x))
+        x, activate = self.shard.enter(x), ACTIVATIONS[self.activation]
+        # The gate has no name: GPTQ stops here for every input, and a named tensor would be stored.
+        return self.shard.leave(self.down_proj, activate(self.gate_proj(x)) * self.up_proj(x))
 
 
 class LlamaDecoderLayer:
