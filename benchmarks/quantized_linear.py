@@ -4,7 +4,8 @@
 
 Settings: QUANT (int4; as in the Llama benchmark), SIZE (4096), ROWS (1,16,128,2048), KERNELS
 (default; also vector, fused, dequantize), COPIES (16 weights taken in turn, so that each misses the
-cache), CNT (timed runs, 10), DEFAULT_FLOAT (HALF on a GPU), PEER (torch: its own float product).
+cache), PASSES (over them in one call; 8 on a GPU), CNT (timed runs, 10), DEFAULT_FLOAT (HALF on a
+GPU), PEER (torch: its own float product).
 """
 
 from __future__ import annotations
@@ -24,8 +25,12 @@ from minigrad.quant import RoundingConfig, compute_error
 from minigrad.quant.api import to_config
 from minigrad.quant.layers import Config
 
-# On a GPU one pass over the weights is shorter than a call takes the host, so a graph has several.
-PASSES, CALLS = (8, 4) if Device.DEFAULT.startswith("CUDA") else (1, 4)
+_CALLS = 8
+
+
+def passes() -> int:
+    """On a GPU one pass over the weights can be shorter than a call takes the host."""
+    return workloads.count("PASSES", 8 if Device.DEFAULT.startswith("CUDA") else 1)
 
 
 class ActOrder(RoundingConfig):
@@ -67,7 +72,7 @@ def seconds(weights: list[Tensor], first: Tensor) -> float:
     """For one product. Each waits for the one before, as a model's layers do."""
 
     def chain() -> None:
-        for _ in range(PASSES):
+        for _ in range(passes()):
             x = first
             for weight in weights:
                 x = (x @ weight.T).realize()
@@ -81,10 +86,10 @@ def best(run: Callable[[], object], wait: Callable[[], None]) -> float:
     """For one pass."""
 
     def calls(_: object) -> None:
-        for _ in range(CALLS):
+        for _ in range(_CALLS):
             run()
 
-    return workloads.best_time(lambda _: None, calls, wait) / (CALLS * PASSES)
+    return workloads.best_time(lambda _: None, calls, wait) / (_CALLS * passes())
 
 
 def peer_seconds(rows: int, size: int, copies: int, dtype: str) -> float:
@@ -96,7 +101,7 @@ def peer_seconds(rows: int, size: int, copies: int, dtype: str) -> float:
     first = torch.randn(rows, size, **kind)
 
     def chain() -> None:
-        for _ in range(PASSES):
+        for _ in range(passes()):
             x = first
             for weight in weights:
                 x = x @ weight.T
