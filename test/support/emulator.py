@@ -26,7 +26,7 @@ from . import emulator_cuda
 H100 = Target("cuda", 132, 90, 232448)
 A100 = Target("cuda", 108, 80, 166912)
 
-_QUARANTINE_BYTES = 256 << 20
+_QUARANTINE_BYTES, _QUARANTINE_BUFFERS = 256 << 20, 512
 _lock = threading.RLock()  # the fibers and Triton's interpreter are one for the process
 
 
@@ -74,7 +74,10 @@ class Emulator(HostBackend):
         del self._starts[bisect.bisect_left(self._starts, address)], self._ends[address]
         self._quarantine.append(self._segments.pop(address))
         self._quarantined_bytes += self._quarantine[-1].nbytes
-        while self._quarantined_bytes > _QUARANTINE_BYTES:
+        while (
+            self._quarantined_bytes > _QUARANTINE_BYTES
+            or len(self._quarantine) > _QUARANTINE_BUFFERS
+        ):
             self._quarantined_bytes -= self._quarantine.popleft().nbytes
 
     def _end_of_buffer(self, user, address, nbytes=0):
