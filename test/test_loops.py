@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from minigrad import GlobalCounters, Tensor, TinyJit, dtypes, nn
-from minigrad.engine import plan, varying
+from minigrad.engine import cell, plan, varying
+from minigrad.engine.realize import run_schedule
 
 
 @pytest.fixture
@@ -122,4 +123,39 @@ def test_statistics_that_no_optimizer_holds_do_not_pile_up():
             gc.collect()
             levels.append(GlobalCounters.mem_used)
     assert levels[-1] <= levels[2]
+    assert norm.running_mean.item() == pytest.approx(2 * (1 - 0.9**6))
+
+
+@pytest.mark.parametrize("view", [lambda y: y, lambda y: y.T])
+def test_a_history_survives_under_a_second_name(view):
+    weight = Tensor([[2.0]], requires_grad=True)
+    y = view(weight * weight)
+    kept, frozen = Tensor([[0.0]]).replace(y), y.detach()
+    del y
+    (frozen + 1).realize()
+    (kept + weight).sum().backward()
+    assert weight.grad.item() == 5
+
+
+def test_detaching_along_a_live_history_costs_a_constant_each_step(monkeypatch):
+    visits, holder = [], cell.holder
+    monkeypatch.setattr(cell, "holder", lambda node: visits.append(0) or holder(node))
+    weight, state, steps = Tensor([0.5], requires_grad=True), Tensor([2.0]), 300
+    for _ in range(steps):
+        state = (state * weight + 1).realize()
+        assert state.detach().item() == 2
+    assert len(visits) < 30 * steps
+    assert state.sum().gradient(weight)[0].item() == pytest.approx(4)
+
+
+def test_statistics_stored_by_a_schedule_are_still_captured():
+    norm, scale, x = nn.BatchNorm(1), Tensor([1.0]), Tensor([[1.0], [3.0]])
+    step = TinyJit(lambda x: norm(x).sum() * scale)
+    with Tensor.train():
+        step(x), norm(x)
+        run_schedule(norm.running_mean.schedule(norm.running_var, norm.num_batches_tracked))
+        scale.assign(scale + 1)
+        for _ in range(4):
+            step(x)
+    assert norm.num_batches_tracked.item() == 6
     assert norm.running_mean.item() == pytest.approx(2 * (1 - 0.9**6))

@@ -144,15 +144,19 @@ def lazy_readers(nodes: Iterable[Node], before: float = math.inf) -> list[Cell]:
     return sorted(found, key=lambda cell: cell.node.serial)
 
 
-def _may_be_differentiated(node: Node) -> bool:
-    """Whether a live tensor could send a gradient through `node`. If in doubt, it could."""
+# Cells that `replace` gave to a second tensor. A node knows only one of the tensors that own it.
+renamed: weakref.WeakSet[Cell] = weakref.WeakSet()
+
+
+def _may_be_differentiated(node: Node, known: set[Node]) -> bool:
+    """Whether a live tensor could send a gradient through `node`, as one can through those that
+    are `known`. If in doubt, it could."""
     seen, stack = {node}, [node]
     while stack:
         each = stack.pop()
-        if each.owner is None:
-            if each.cell is not None:
-                return True
-        elif each.owner() is not None or (each.op is Op.IDENTITY and holder(each)):
+        owned = each.cell is not None if each.owner is None else each.owner() is not None
+        cell = holder(each)
+        if owned or each in known or cell and (each.op is Op.IDENTITY or cell in renamed):
             return True
         for reference in list(each.users or ()):
             user = reference()
@@ -173,8 +177,13 @@ class _Detached:
     def sweep(self) -> None:
         self.delay -= 1
         if self.delay < 0 and self.nodes:
+            wanted: set[Node] = set()
             for node in sorted(self.nodes, key=lambda node: -node.serial):
-                if node.buffer is not None and not _may_be_differentiated(node):
+                if node.buffer is None:
+                    continue
+                if _may_be_differentiated(node, wanted):
+                    wanted.add(node)
+                else:
                     _forget_sources(node)
                     self.nodes.discard(node)
             self.delay = len(self.nodes) // 4  # so that those which stay cost a constant each time

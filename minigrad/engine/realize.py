@@ -219,6 +219,8 @@ def create_schedule(cells: Iterable[Cell]) -> Schedule:
     with lock:
         schedule = Schedule(_unrealized(cells))
         schedule.bind()
+        # Or a later assign to one, inside TinyJit, could be run by a schedule that is not recorded.
+        _side_effects.difference_update(schedule.cells)
         schedule.commit()
         promised().clear()
         _owed.append(schedule)

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from minigrad.dtype import ConstType, DType, DTypeLike, dtypes, from_numpy, to_dtype
-from minigrad.engine.cell import Cell, Handle, PackedCell, active, lock
+from minigrad.engine.cell import Cell, Handle, PackedCell, active, lock, renamed
 from minigrad.engine.realize import Schedule, create_schedule, realize
 from minigrad.engine.scalars import Symbol
 from minigrad.ir import interpreter
@@ -218,6 +218,7 @@ class TensorCore(Handle):
                 x = self._computed(x.node.mark(Op.DETACH))  # a parameter has no history
             else:
                 self._requires_grad, self._is_leaf = True, False
+                renamed.add(x._cell)
         if x._cell is not self._cell or x._view is not self._view:
             self._generation += 2
         self._cell, self._view = x._cell, x._view
