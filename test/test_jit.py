@@ -321,3 +321,27 @@ def test_pickling_drops_the_captures():
     copied, same = pickle.loads(pickle.dumps((layer, doubled)))
     assert copied.fast.fxn.__self__ is copied and copied.fast(x).tolist() == expected
     assert same is doubled
+
+
+def test_a_changed_dict_keeps_its_other_entries():
+    def step(state):
+        state["total"] = state["total"] * state["settings"].factor + state["position"]
+
+    step, runs = counted(step)
+    settings = dataclasses.make_dataclass("Settings", ["factor"])(2)
+    state, expected = {"settings": settings, "total": Tensor([0])}, 0
+    for i in range(6):
+        state["position"] = position = Variable("position", 0, 9).bind(i)
+        step(state)
+        expected = 2 * expected + i
+        assert state["settings"] is settings and state["position"] is position
+        assert state["total"].item() == expected
+    assert len(runs) == 2
+
+
+def test_a_list_that_is_passed_twice_cannot_be_changed():
+    items = [Tensor([1])]
+    assert TinyJit(lambda one, other: one[0] + other[0])(items, items).item() == 2
+    with pytest.raises(JitError, match="passed twice"):
+        TinyJit(lambda one, other: one.append(other[0]))(items, items)
+    assert len(items) == 1

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from minigrad import Context, GlobalCounters, Tensor, TinyJit, nn
-from minigrad.engine import lead
+from minigrad.engine import lead, routes
 from minigrad.engine.jit import JitError
 
 pytestmark = pytest.mark.filterwarnings("ignore:TinyJit cannot replay")
@@ -385,3 +385,39 @@ def test_a_cache_that_is_dropped_and_made_again():
             yield from (step(Tensor([1.0])) for _ in range(length))
 
     assert same_jitted(lambda jit: list(program(jit))) == [1, 1, 2, 3, 4, 1, 1, 2, 3]
+
+
+def test_names_that_the_function_does_not_use_may_change(monkeypatch):
+    model, runs = types.SimpleNamespace(scale=Tensor([2]), shift=Tensor([1])), []
+    model.requests = [types.SimpleNamespace(owner=model) for _ in range(6)]
+    step = TinyJit(lambda x: runs.append(0) or x * model.scale + model.shift)
+    for i in range(6):
+        monkeypatch.setitem(globals(), "scale", (model.scale, model.shift)[i % 2])
+        model.requests.pop()
+        assert step(Tensor([i])).item() == 2 * i + 1
+    assert len(runs) == 2
+
+
+def test_a_proxy_with_nothing_behind_it_is_within_reach():
+    class Proxy:
+        @property
+        def __dict__(self):
+            raise RuntimeError("there is no request")
+
+    proxy = Proxy()
+    step = TinyJit(lambda x: proxy and x + 1)
+    assert [step(Tensor([i])).item() for i in range(3)] == [1, 2, 3]
+
+
+@pytest.mark.filterwarnings("ignore:TinyJit cannot replay")
+@pytest.mark.parametrize("earlier", [[], [0.0] * 20, [None] * 20_000], ids=len)
+def test_a_history_of_any_length_is_kept_and_seldom_captured(earlier, monkeypatch):
+    history, attempts = list(earlier), []
+    monkeypatch.setattr(
+        "minigrad.engine.jit.Routes", lambda *args: attempts.append(0) or routes.Routes(*args)
+    )
+    step = TinyJit(lambda x: history.append(x * 2))
+    for i in range(40):
+        step(Tensor([i]))
+    assert [x.item() for x in history[len(earlier) :]] == list(range(0, 80, 2))
+    assert len(attempts) == 4

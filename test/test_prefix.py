@@ -203,3 +203,8 @@ def test_a_comparison_ties_a_capture_only_to_its_answer(test):
         expected = (10 if getattr(value, f"__{test}__")(4) else 20) + value
         assert branch(Variable("n", 0, 9).bind(value)).item() == expected
     assert len(calls) == (4 if test in ("eq", "ne") else 3)
+
+
+def test_code_outside_any_module_reads_a_shape():
+    step = TinyJit(eval("lambda x, n: x[:n] * x[:n].shape[0]", {}))
+    assert step(Tensor([1, 2, 3]), Variable("n", 1, 3).bind(2)).tolist() == [2, 4]

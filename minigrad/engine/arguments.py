@@ -53,18 +53,17 @@ def map_leaves(
     return function(tree)
 
 
-def containers(tree: Any) -> list[Any]:
-    """The lists and dicts in `tree`, which a function that is given them may change."""
+def parts(tree: Any) -> list[Any]:
+    """`tree` and everything in its lists, tuples and dicts."""
     items = tree.values() if isinstance(tree, dict) else tree if _is_sequence(tree) else ()
-    inner = [each for item in items for each in containers(item)]
-    return [tree, *inner] if type(tree) is list or isinstance(tree, dict) else inner
+    return [tree, *(each for item in items for each in parts(item))]
 
 
 def contents(container: Any) -> list[Any]:
-    """A list's items, or a dict's keys and values in turn."""
+    """What a function may change: a list's items, or a dict's keys and values in turn."""
     if isinstance(container, dict):
         return [each for pair in container.items() for each in pair]
-    return list(container)
+    return list(container) if type(container) is list else []
 
 
 def refill(container: Any, items: list[Any]) -> None:

@@ -20,7 +20,7 @@ from minigrad.engine.outcome import Outcome, run_on_stand_ins
 from minigrad.engine.realize import raise_finding
 from minigrad.engine.recording import JitError, Recording
 from minigrad.engine.replay import stepwise
-from minigrad.engine.routes import Leftovers, Routes, Survey
+from minigrad.engine.routes import ATTRIBUTES, Leftovers, Routes, Survey
 from minigrad.helpers import JIT
 from minigrad.ir.node import Node
 from minigrad.runtime.buffer import Buffer
@@ -30,6 +30,7 @@ __all__ = ["JitError", "TinyJit"]
 _MOST_CAPTURES = 32
 _MOST_SIGNATURES = 1024
 _MISSES_BEFORE_WARNING = 16  # in a row
+_RETRY_EVERY = 32  # calls, once three captures in a row have failed
 
 
 class _Entry(NamedTuple):
@@ -83,7 +84,6 @@ class TinyJit:
     """Runs `fxn` plainly the first time it sees a signature, captures it the second time,
     and from then on replays the capture. See docs/jit.md."""
 
-    _followed = ("function",)  # by a Survey
     __class_getitem__: Any = classmethod(types.GenericAlias)
 
     def __init__(self, fxn: Callable[..., Any], prune: bool = False, optimize: bool = False):
@@ -102,14 +102,14 @@ class TinyJit:
     def reset(self) -> None:
         """Forgets every capture."""
         self._entries: list[_Entry] = []
-        self._seen: OrderedDict[Hashable, None] = OrderedDict()
+        self._seen: OrderedDict[Hashable, int] = OrderedDict()  # calls since the last capture
         self._closure: weakref.WeakSet[Cell] = weakref.WeakSet()
         self._arenas: dict[str, Buffer] = {}
         # Views are passed as copies, so that every slice shares a capture, until one is written.
         self._writes_views = False
         self._likely: Capture | None = None
         self._misses = 0
-        self._obstacle: str | None = None  # why the last call that was recorded cannot be replayed
+        self._obstacle: str | None = None  # why the last capture failed
         self.cnt = 0
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -143,7 +143,9 @@ class TinyJit:
                             entry, call, started if entry.capture is likely else None
                         )
             self._note_miss(signature)
-            return self._record(call, capturing=signature in self._seen)
+            # A capture can cost far more than a call, so one that keeps failing is tried seldom.
+            calls = self._seen.get(signature, 0)
+            return self._record(call, capturing=0 < calls < 4 or calls % _RETRY_EVERY == 3)
 
     def _note_miss(self, signature: tuple[Any, ...]) -> None:
         self._misses += self._misses >= 0
@@ -202,7 +204,7 @@ class TinyJit:
                 self._writes_views = True
         # Again, now that more is known of what the function holds.
         signature = call.signature(self._closure, self._writes_views)
-        self._seen[signature] = None
+        self._seen[signature] = self._seen.get(signature, 0) + 1
         self._seen.move_to_end(signature)
         if len(self._seen) > _MOST_SIGNATURES:
             self._seen.popitem(last=False)
@@ -219,14 +221,14 @@ class TinyJit:
             given = [(i, read[id(t)][1]) for i, t in enumerate(call.tensors) if id(t) in read]
             entry = _Entry(signature, capture, outcome, *guards, Node.labeller, given)
             self._entries.insert(0, entry)
-        self._obstacle = recording.obstacle
+            self._seen[signature] = 1
+        if capturing:
+            self._obstacle = recording.obstacle
         return outcome.fill(call, outputs)
 
 
 class _Method:
     """A jitted method of one instance. Its captures live and die with that instance."""
-
-    _followed = ("instance", "jit")
 
     def __init__(self, jit: TinyJit, instance: Any) -> None:
         self.instance, self.jit = instance, jit
@@ -241,3 +243,6 @@ class _Method:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("jit"), name)
+
+
+ATTRIBUTES.update({TinyJit: ("function",), _Method: ("instance", "jit")})

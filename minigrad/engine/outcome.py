@@ -6,7 +6,7 @@ import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from minigrad.engine.arguments import containers, contents, map_leaves, refill
+from minigrad.engine.arguments import contents, map_leaves, parts, refill
 from minigrad.engine.call import Call
 from minigrad.engine.cell import Cell, Handle
 from minigrad.engine.recording import JitError, Recording
@@ -15,10 +15,10 @@ from minigrad.ir.ops import Op
 
 
 class _Place:
-    """Stands for a tensor, or for a list or dict that was passed, in a call's outcome."""
+    """Stands for a tensor, or for anything else that was passed, in a call's outcome."""
 
     def __init__(self, kind: str, place: int) -> None:
-        self.kind, self.place = kind, place  # an "argument", "container" or "output", and which
+        self.kind, self.place = kind, place  # an "argument", "part" or "output", and which
 
 
 _UNCHANGED = object()
@@ -38,14 +38,18 @@ class Outcome(NamedTuple):
             if not isinstance(leaf, _Place):
                 return leaf
             if leaf.kind not in found:
-                found["container"] = containers((call.args, call.kwargs))
+                found["part"] = parts((call.args, call.kwargs))
             return found[leaf.kind][leaf.place]
 
         for tensor, gradient in zip(call.tensors, self.gradients, strict=True):
             if gradient is not _UNCHANGED:
                 tensor._grad = real(gradient)
         for place, items in self.edits.items():
-            refill(real(_Place("container", place)), map_leaves(real, items, records=True))
+            container = real(_Place("part", place))
+            if list(map(id, found["part"])).count(id(container)) > 1:  # the function saw two copies
+                kind = type(container).__name__
+                raise JitError(f"TinyJit: cannot change a {kind} that is passed twice in one call")
+            refill(container, map_leaves(real, items, records=True))
         return map_leaves(real, self.result, records=True)
 
 
@@ -63,17 +67,17 @@ def run_on_stand_ins(
             recording.histories.add(stand_in.node.serial)
     args, kwargs = map_leaves(lambda x: stand_ins.get(id(x), x), (call.args, call.kwargs))
     arguments = [stand_ins[id(tensor)] for tensor in call.tensors]
-    places = {id(each): _Place("argument", place) for place, each in enumerate(arguments)}
-    given = containers((args, kwargs))  # copies, since they hold stand-ins
-    places |= {id(each): _Place("container", place) for place, each in enumerate(given)}
+    given = parts((args, kwargs))  # its lists and dicts are copies, since they hold stand-ins
+    places = {id(each): _Place("part", at) for at, each in enumerate(given) if each is not None}
+    places |= {id(each): _Place("argument", place) for place, each in enumerate(arguments)}
     earlier = [contents(each) for each in given]
     outputs: dict[Cell, _Place] = {}
 
     def place_of(leaf: Any) -> Any:
-        if isinstance(leaf, Symbol):
-            leaf.val  # noqa: B018 (a replay returns this very one, so its value must not change)
         if id(leaf) in places:
             return places[id(leaf)]
+        if isinstance(leaf, Symbol):
+            leaf.val  # noqa: B018 (a replay returns this very one, so its value must not change)
         if isinstance(leaf, Iterator):
             recording.obstacle = "it returns an iterator; return a list"
         if not isinstance(leaf, Handle):

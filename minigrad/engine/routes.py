@@ -5,21 +5,24 @@ A replay runs no Python, so it must check that those names still lead where they
 
 from __future__ import annotations
 
+import dis
 import functools
 import types
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from operator import call, getitem, is_
 from typing import Any, NamedTuple
 
 from minigrad.engine.cell import Cell, Handle
 
 _MOST_LOOKS = 100_000  # so that a data set within reach costs a capture little time
-_LONGEST = 10_000  # a longer list or dict is data, and holds no layers
-_SHORT = 16  # and so is a longer list than this that starts with a number or a word
+# A longer list or dict is data. Only its last entry is looked at, to see if a call adds a tensor.
+_LONGEST = 1000
+_SHORT = 16  # a longer list than this is data too, if it starts with a number or a word
 _OPAQUE = (int, float, str, bytes, type(None), type, types.ModuleType)
-_ATTRIBUTES = {
+# Objects of which only these attributes are followed.
+ATTRIBUTES: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
     functools.partial: ("func", "args", "keywords"),
 }
@@ -35,11 +38,11 @@ def _global(function: Any, name: str) -> Any:
     return function.__globals__[name]
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _names(inner)
+@functools.lru_cache(4096)
+def _global_names(code: types.CodeType) -> list[str]:
+    names = [each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")]
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return list(dict.fromkeys(names + [name for each in inner for name in _global_names(each)]))
 
 
 def _ways_on(item: Any) -> list[tuple[Getter, Any]]:
@@ -49,25 +52,22 @@ def _ways_on(item: Any) -> list[tuple[Getter, Any]]:
         if str(item.__module__).startswith("minigrad."):
             return []
         ways: list[Any] = [(_enclosed, place) for place in range(len(item.__closure__ or ()))]
-        return ways + [(_global, name) for name in dict.fromkeys(_names(item.__code__))]
-    if names := _ATTRIBUTES.get(kind) or getattr(kind, "_followed", None):
+        return ways + [(_global, name) for name in _global_names(item.__code__)]
+    if names := next(filter(None, map(ATTRIBUTES.get, kind.__mro__)), None):
         return [(getattr, name) for name in names]
     ways = [(object.__getattribute__, "__dict__")] if kind.__dictoffset__ else []
     if issubclass(kind, dict):
-        keys = list(dict.keys(item))[: _LONGEST + 1]
-        named = [(dict.get, key) for key in keys if isinstance(key, str | int | tuple)]
-        return ways + named if len(keys) <= _LONGEST else ways
+        keys = list(dict.keys(item))
+        keys = keys[-1:] if len(keys) > _LONGEST else keys
+        return ways + [(dict.get, key) for key in keys if isinstance(key, str | int | tuple)]
     if base := next((each for each in (list, tuple, deque) if issubclass(kind, each)), None):
         count, get = base.__len__(item), getitem if kind is base else base.__getitem__  # type: ignore
         data = count > _LONGEST or count > _SHORT and type(get(item, 0)) in (int, float, str)
-        return ways if data else ways + [(get, place) for place in range(count)]
+        return ways + [(get, place) for place in range(count - 1 if data else 0, count)]
     slotted = (vars(each) for each in kind.__mro__ if "__slots__" in vars(each))
     members = (member for each in slotted for member in each.items())
     slots = [name for name, member in members if type(member) is types.MemberDescriptorType]
     return ways + [(object.__getattribute__, name) for name in slots]
-
-
-_ABSENT = (AttributeError, LookupError, TypeError, ValueError)
 
 
 class _Link(NamedTuple):
@@ -93,13 +93,20 @@ class Survey:
                     looks += 1
                     try:
                         child = get(item, key)
-                    except _ABSENT:
+                    except Exception:  # it is absent, or a proxy's `__dict__` has nothing behind it
                         continue
                     if not issubclass(type(child), _OPAQUE):
                         first = firsts.setdefault(id(child), len(objects))
                         path = hash((self.links[parent].path, key))
                         self.links.append(_Link(parent, get, key, first, path))
                         objects.append(child)
+
+    def leads_back(self, place: int) -> bool:
+        """Whether a link returns to an object on its own way, as from an item to its owner."""
+        link = self.links[place]
+        while place > link.first:
+            place = self.links[place].parent
+        return place == link.first
 
     def where(self, wanted: Callable[[Handle], bool]) -> dict[int, Handle]:
         """The live tensors that are wanted, by link."""
@@ -116,7 +123,7 @@ class Routes:
     def __init__(self, survey: Survey, tensors: dict[int, Handle]) -> None:
         links, others = survey.links, defaultdict(list)
         for place, link in enumerate(links):
-            if link.first != place and place not in survey.tensors:
+            if link.first != place and place not in survey.tensors and not survey.leads_back(place):
                 others[link.first].append(place)
         needed, stack = {0}, list(tensors)
         while stack:
@@ -137,7 +144,7 @@ class Routes:
         try:
             # Every replay does this, so the loop is left to `map`, which sees `found` grow.
             found.extend(map(call, self.getters, map(found.__getitem__, self.parents), self.keys))
-        except _ABSENT:
+        except Exception:
             return None
         return None if any(found[one] is not found[other] for one, other in self.joins) else found
 
@@ -159,7 +166,7 @@ class Leftovers(Routes):
         if (found := self.follow(root)) is None:
             return False
         for end, (tensor, generation, argument) in zip(self.ends, self.left, strict=True):
-            writable = type(found[self.parents[end - 1]]) in (list, dict)
+            writable = isinstance(found[self.parents[end - 1]], list | dict)
             in_place = found[end] is tensor and argument is None
             if not (in_place or writable and isinstance(found[end], Handle)):
                 return False

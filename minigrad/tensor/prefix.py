@@ -218,7 +218,8 @@ class Prefix:
         if name in ("dtype", "device", "ndim", "requires_grad"):
             return getattr(padded.whole, name)
         # Nodes have numbers for shapes, so only the user's code is given the Variable.
-        if name == "shape" and not sys._getframe(1).f_globals["__name__"].startswith("minigrad."):
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if name == "shape" and not caller.startswith("minigrad."):
             shape = list(padded.whole.shape)
             shape[padded.axis] = padded.length
             return tuple(shape)
