@@ -11,6 +11,7 @@ import numpy as np
 
 from extra.text_files import read_json
 from minigrad import Tensor
+from minigrad.helpers import ceil_div
 from minigrad.nn.lazy_array import CheckpointError, LazyArray
 from minigrad.nn.packed_array import VERSION, PackedArray
 from minigrad.quant import QuantizedDType, to_gptq
@@ -96,7 +97,12 @@ def _layer(module: str, settings: Mapping[str, Any], parts: dict[str, LazyArray]
             raise ValueError("the config says desc_act, but the checkpoint has no g_idx for it")
     bits, form = settings["bits"], settings["checkpoint_format"]
     return gptq_array(
-        **parts, bits=bits, group_size=size, checkpoint_format=form, prefix=f"{module}."
+        **parts,
+        bits=bits,
+        group_size=size,
+        checkpoint_format=form,
+        symmetric=settings.get("sym", True),
+        prefix=f"{module}.",
     )
 
 
@@ -141,8 +147,10 @@ def export_gptq(weights: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, A
     size, form = sizes[0] if sizes else -1, "gptq"
     for name, kind in kinds.items():
         try:
-            form = form if gptq_zeros(weights[name]).all() else "gptq_v2"
-            inputs = weights[name].shape[1]
+            zeros, inputs = gptq_zeros(weights[name]), weights[name].shape[1]
+            form = form if zeros.all() else "gptq_v2"
+            if zeros.shape[1] != ceil_div(inputs, kind.group_size):
+                raise ValueError("its groups differ in size, which no group_size describes")
             if (kind.bits, kind.group_size) != (first.bits, min(size, inputs) if sizes else inputs):
                 raise ValueError(f"one config cannot describe both {first} and {kind}")
             if "embed" in name:

@@ -31,11 +31,12 @@ from support.quant import (  # noqa: F401
 from extra import cli
 from extra.commands import quantize
 from extra.models.llama import LlamaForCausalLM
+from extra.quantized_checkpoint import export_gptq
 from extra.tokenizer import Tokenizer
 from minigrad import Tensor, dtypes
 from minigrad.nn.lazy_array import CheckpointError
 from minigrad.nn.state import gguf_load, safe_load, safe_save
-from minigrad.quant import from_awq, from_gptq, to_gptq
+from minigrad.quant import add_lora, from_awq, from_gptq, to_gptq
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 IDS = random_ids(1, 7)
@@ -68,6 +69,10 @@ def test_groups_of_unequal_sizes():
     expected, weight = codes * tensors["scales"][tensors["g_idx"]].T, from_gptq(**tensors)
     assert_close(values(weight), expected, 1e-6)
     assert_close(Tensor.eye(64) @ weight.T, expected.T, 1e-6)
+    with pytest.raises(ValueError, match="groups differ in size"):
+        export_gptq({"up.weight": weight})
+    with pytest.raises(ValueError, match="group_size"):
+        from_gptq(**tensors, group_size=0)
 
 
 def test_zero_points_of_zero():
@@ -169,6 +174,20 @@ def test_a_config_that_contradicts_its_tensors(changes, message, tmp_path):
     if changes:
         edit_json(tmp_path / "quantize_config.json", **{"bits": 4, "group_size": 32, **changes})
     with pytest.raises(CheckpointError, match=message):
+        LlamaForCausalLM.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("bits, version", [(2, 1), (3, 2), (4, 1), (4, 2), (8, 2)])
+def test_a_symmetric_checkpoint_labelled_as_the_other_version(bits, version, tmp_path):
+    def make(*shape, seed):
+        return gptq_layer(*shape, bits, version=version, seed=seed, zeros=[1 << bits - 1])
+
+    reference, file = write_checkpoint(tmp_path, make), tmp_path / "quantize_config.json"
+    right, wrong = ("gptq", "gptq_v2") if version == 1 else ("gptq_v2", "gptq")
+    edit_json(file, bits=bits, group_size=32, sym=True, checkpoint_format=right)
+    assert_loads_packed(tmp_path, reference)
+    edit_json(file, checkpoint_format=wrong)
+    with pytest.raises(CheckpointError, match=f"q_proj.qzeros .* checkpoint_format '{right}'"):
         LlamaForCausalLM.from_pretrained(tmp_path)
 
 
@@ -336,6 +355,7 @@ def test_quantize_then_perplexity(method, form, run, source, tmp_path):
         (["--method", "hqq", "--format", "gptq"], "rules out hqq"),
         (["--method", "rtn", "--damping", 1], "--damping is not an option"),
         (["--skip-modules", "router"], "'router'.*mlp.up_proj"),
+        (["--skip-modules", "up_proj", "--format", "gptq"], "add lm_head to --skip-modules"),
     ],
 )
 def test_quantize_refuses_in_one_line(words, message, run, source, tmp_path):
@@ -345,6 +365,20 @@ def test_quantize_refuses_in_one_line(words, message, run, source, tmp_path):
     status, output, error = run("quantize", source, tmp_path / "out", *words)
     assert (status, output, error.count("\n")) == (1, "", 1) and re.search(message, error)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_model_with_adapters_is_not_saved_as_a_checkpoint_that_cannot_load(source, tmp_path):
+    add_lora(model := LlamaForCausalLM.from_pretrained(source))
+    with pytest.raises(ValueError, match="lora_state_dict"):
+        model.save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_quantize_into_the_working_folder(run, source, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run("quantize", source, ".")[0] == 0
+    assert not list(tmp_path.glob(".*"))
+    assert LlamaForCausalLM.from_pretrained(".")(IDS).shape == (1, 7, 300)
 
 
 def test_quantize_harms_nothing(run, source, tmp_path, monkeypatch):

@@ -138,6 +138,18 @@ def test_gptq_matches_the_textbook(act_order):
     assert layer.weight.dtype.act_order == act_order
 
 
+@interpreted
+@pytest.mark.parametrize(
+    "outputs, inputs, size, block, scale",
+    [(1, 21, 8, 8, 1e-15), (5, 1, 1, 1, 1), (5, 13, 13, 13, 1e15), (3, 33, 16, 32, 1)],
+)
+def test_gptq_at_odd_sizes_and_any_magnitude(outputs, inputs, size, block, scale):
+    weight, x = normal(outputs, inputs), correlated(8, inputs) * scale  # fewer tokens than inputs
+    quantize_(layer := linear(weight), GPTQConfig(4, size, block, clip=False, calibration=x))
+    expected = textbook_gptq(weight, x, size, block, True)
+    np.testing.assert_allclose(values(layer.weight), expected, atol=1e-3)
+
+
 class Chain:
     def __init__(self):
         Tensor.manual_seed(0)
@@ -183,6 +195,28 @@ def test_gptq_names_the_layer_with_an_infinite_input_and_changes_nothing():
 
 
 @interpreted
+def test_gptq_on_a_model_that_writes_to_its_input():
+    class Residual(Chain):
+        def __call__(self, x, in_place):
+            x = x if in_place else x.clone()
+            for layer in self.layers:
+                x += layer(x)
+            return x
+
+    x, models = Tensor(normal(8, 96)), [Residual(), Residual()]
+    for model, in_place in zip(models, (False, True), strict=True):
+        quantize_(model, GPTQConfig(calibration={"x": x, "in_place": in_place}))
+    np.testing.assert_array_equal(x.numpy(), normal(8, 96))
+    np.testing.assert_array_equal(*(values(model.layers[2].weight) for model in models))
+
+
+def test_gptq_refuses_calibration_that_is_text_or_empty():
+    for calibration, message in [("text.txt", "not text"), ([normal(0, 96)], "all empty")]:
+        with pytest.raises(ValueError, match=message):
+            quantize_(Chain(), GPTQConfig(calibration=calibration))
+
+
+@interpreted
 def test_gptq_says_which_layers_calibration_missed():
     model = Chain()
     model.spare = nn.Linear(32, 32)
@@ -215,6 +249,9 @@ def test_multi_tensor():
     assert [each.tolist() for each in several.values] == [[2, 3], [4, 5], [4, 5]]
     product = (MultiTensor([Tensor(1.0), Tensor(2.0)]) * several).sum()
     assert [each.item() for each in product.values] == [5, 18, 18]
+    assert MultiTensor(each for each in (first, second)).count == 2
+    with pytest.raises(TypeError, match="no truth value"):
+        bool(several == several + 1)
     assert several.unpad().values == [first] and first.tolist() == [2, 3]
 
 
@@ -233,6 +270,11 @@ def test_input_recorder():
     ]:
         with pytest.raises(ValueError, match=message):
             recorder(*call)
+    array = np.zeros(2)
+    arrays = MultiTensorInputRecorder()(x, array)(x, array)
+    array += 1
+    with pytest.raises(ValueError, match="may differ only in tensors"):
+        arrays(x, array)
     keywords = MultiTensorInputRecorder()(x, mask=x, n=1)(x, n=1, mask=x)
     assert keywords.get_recorded_args_and_kwargs()[1]["mask"].count == 2
     with pytest.raises(ValueError, match="get_recorded_args_and_kwargs"):

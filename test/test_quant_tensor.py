@@ -300,6 +300,27 @@ def test_which_layers_are_quantized():
 
 
 @interpreted
+def test_a_skipped_weight_is_not_quantized_through_a_layer_that_shares_it():
+    blocks = ["blocks.0.up.weight", "blocks.1.up.weight"]
+    for spec, expected in [
+        ("int4:skip_modules=embed", blocks),
+        ("int4:embeddings=true", ["embed.weight", *blocks, "lm_head.weight"]),
+    ]:
+        model = Network()
+        model.lm_head.weight = model.embed.weight
+        quantize_(model, spec)
+        assert packed_names(model) == expected
+
+
+def test_lora_refuses_a_bad_alpha_before_it_changes_anything():
+    model = Network()
+    for alpha in (float("nan"), "16"):
+        with pytest.raises(ValueError, match="alpha"):
+            add_lora(model, alpha=alpha)
+    assert type(model.blocks[0]["up"]) is nn.Linear
+
+
+@interpreted
 @pytest.mark.parametrize(
     "config, message",
     [
@@ -313,6 +334,9 @@ def test_which_layers_are_quantized():
         (lambda: HqqConfig(dynamic_config={"blocks.up": {"bitz": 4}}), "bitz"),
         (lambda: "nf4", "cannot read the quantization 'nf4'"),
         (lambda: "int4:colour=red", "colour"),
+        (lambda: "rtn4:clip=no", "clip='no'"),
+        (lambda: "int4:embeddings=off", "embeddings='off'"),
+        (lambda: "hqq4:quant_zero=no", "quant_zero='no'"),
         (lambda: "int4", "blocks.1.up: its weight holds NaN"),
     ],
 )

@@ -85,8 +85,10 @@ def _config(arguments: Namespace) -> Config:
 
 
 @contextlib.contextmanager
-def _scratch_beside(out: Path) -> Iterator[Path]:
-    scratch = out.with_name(f".{out.name[:64]}.{os.urandom(6).hex()}.partial")
+def _scratch_for(out: Path) -> Iterator[Path]:
+    # A mount point cannot be replaced, and a shell would be left in the folder that was.
+    stays = os.path.ismount(out) or (out.exists() and out.samefile("."))
+    scratch = (out if stays else out.parent) / f".{out.name[:64]}.{os.urandom(6).hex()}.partial"
     try:
         scratch.mkdir(parents=True)
     except OSError as error:
@@ -95,6 +97,15 @@ def _scratch_beside(out: Path) -> Iterator[Path]:
         yield scratch
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _publish(scratch: Path, out: Path) -> None:
+    if scratch.parent != out:
+        os.replace(scratch, out)
+        return
+    # Until it has a config.json, the folder is not a model.
+    for file in sorted(scratch.iterdir(), key=lambda file: file.name == "config.json"):
+        os.replace(file, out / file.name)
 
 
 def _windows(arguments: Namespace, model: LlamaForCausalLM, tokenizer: Tokenizer) -> list[Any]:
@@ -124,11 +135,18 @@ def run(arguments: Namespace) -> None:
         tokenizer = None
     if isinstance(config, GPTQConfig) and tokenizer:
         config.calibration = _windows(arguments, model, tokenizer)
-    count, rows, start = len(chosen_layers(model, config)), [], time.perf_counter()
-    with _scratch_beside(out):
+    layers, rows, start = chosen_layers(model, config).values(), [], time.perf_counter()
+    table = model.model.embed_tokens.weight
+    if arguments.format == "gptq" and any(layer.weight is table for layer in layers):
+        raise ValueError(
+            "--format gptq has no quantized embeddings, and lm_head shares their weight; "
+            "add lm_head to --skip-modules"
+        )
+    with _scratch_for(out):
         pass  # a place that cannot be written is found out before the work, not after it
 
-    with tqdm(total=count, unit="layer", mininterval=0.1 if sys.stderr.isatty() else 10) as bar:
+    interval = 0.1 if sys.stderr.isatty() else 10
+    with tqdm(total=len(layers), unit="layer", mininterval=interval) as bar:
 
         def report(name: str, weight: Tensor, result: Tensor) -> None:
             rows.append((name, result.shape, result.nbytes(), compute_error(weight, result)))
@@ -139,11 +157,11 @@ def run(arguments: Namespace) -> None:
         except ValueError:
             bar.leave = False
             raise
-    with _scratch_beside(out) as scratch:
+    with _scratch_for(out) as scratch:
         save_checkpoint(model, scratch, arguments.format, open_checkpoint(source))
         if tokenizer:
             tokenizer.save_pretrained(scratch)
-        os.replace(scratch, out)
+        _publish(scratch, out)
 
     width = max(len(name) for name, *_ in rows)
     print(f"{'layer':{width}}  {'shape':>13}  {'bits':>5}  {'weight error':>12}")

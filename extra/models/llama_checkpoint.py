@@ -31,6 +31,7 @@ from minigrad.dtype import DType, dtypes
 from minigrad.helpers import atomic_write, dedup
 from minigrad.nn.lazy_array import CheckpointError, LazyArray
 from minigrad.nn.state import get_state_dict, safe_save
+from minigrad.quant import lora_state_dict
 
 if TYPE_CHECKING:
     from extra.models.llama import LlamaForCausalLM
@@ -163,6 +164,11 @@ def save_checkpoint(
     """`form` is that of quantized weights. The others are copied from `source`, if it is given."""
     if form not in ("minigrad", "gptq"):
         raise ValueError(f"the format {form!r} is not supported, only minigrad, gptq")
+    if lora_state_dict(model):
+        raise ValueError(
+            "save_pretrained: a checkpoint has no place for LoRA adapters; save the model before "
+            "add_lora, and the adapters with safe_save(lora_state_dict(model), file)"
+        )
     weights, settings = get_state_dict(model), model.config.to_dict()
     settings["tie_word_embeddings"] = weights[HEAD] is weights[EMBEDDING]
     if settings["tie_word_embeddings"]:

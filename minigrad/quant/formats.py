@@ -12,7 +12,7 @@ from minigrad.ir import packed
 from minigrad.ir.packed import QuantizedDType, quantized_dtype
 from minigrad.nn.lazy_array import CheckpointError, LazyArray
 from minigrad.nn.packed_array import PackedArray, covering, pack_parts, parts_of
-from minigrad.quant.layers import check_choice
+from minigrad.quant.layers import check_choice, check_count
 from minigrad.tensor import Tensor
 
 GPTQ_BITS = (2, 3, 4, 8)
@@ -106,6 +106,17 @@ def _stored_order(groups: np.ndarray, count: int) -> tuple[int, np.ndarray | Non
     return size, order
 
 
+def _check_version(name: str, qzeros: LazyArray, bits: int, outputs: range, form: str) -> None:
+    """Refuses the other version's symmetric zeros, which would move every weight by a step."""
+    other, less = ("gptq", 1) if form == "gptq_v2" else ("gptq_v2", 0)
+    wrong = _write_stream(np.full((1, 32), (1 << bits - 1) - less, np.uint8), bits)[0]
+    words = covering(range(outputs.start * bits, outputs.stop * bits), 32)
+    if (qzeros.run(1, words).read().view(np.int32) == wrong[np.array(words) % bits]).all():
+        raise CheckpointError(
+            f"{name} are the symmetric zeros of checkpoint_format {other!r}, unlike its config"
+        )
+
+
 def gptq_array(
     qweight: LazyArray,
     qzeros: LazyArray,
@@ -115,11 +126,14 @@ def gptq_array(
     bits: int,
     group_size: int | None,
     checkpoint_format: str,
+    symmetric: bool = False,
     prefix: str = "",
 ) -> PackedArray:
     """Checks a GPTQ layer, of which it reads only `g_idx`. `prefix` names it in later errors."""
     check_choice("bits", bits, GPTQ_BITS)
     check_choice("checkpoint_format", checkpoint_format, GPTQ_FORMATS)
+    if group_size not in (None, -1):
+        check_count("group_size", group_size)
     _check_rank("scales", scales, 2)
     _check_rank("qweight", qweight, 2, True)
     _check_rank("qzeros", qzeros, 2, True)
@@ -148,6 +162,8 @@ def gptq_array(
 
     def window(rows: range, columns: range, device: str) -> dict[str, Tensor]:
         kept = covering(columns, size) if order is None else range(count)
+        if symmetric:
+            _check_version(f"{prefix}qzeros", qzeros.run(0, kept), bits, rows, checkpoint_format)
         points = _read_stream(_words(qzeros.run(0, kept), 1, bits, rows, device, added), bits, rows)
         if checkpoint_format != "gptq_v2" and not whole_words:
             points = (points + 1) & (1 << bits) - 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import os
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -24,12 +25,20 @@ from minigrad.quant.layers import (
     Report,
     blamed_on,
     check_count,
+    check_switches,
     check_weight,
     tag_of,
     working_copy,
 )
 from minigrad.quant.lockstep import Run, watching
-from minigrad.quant.recorder import Call, MultiTensor, MultiTensorInputRecorder, split_calls
+from minigrad.quant.recorder import (
+    Call,
+    MultiTensor,
+    MultiTensorInputRecorder,
+    copied,
+    leaves_of,
+    split_calls,
+)
 from minigrad.quant.rounding import Format, RoundingConfig, check_format
 from minigrad.tensor import Tensor
 
@@ -56,6 +65,7 @@ class GPTQConfig(Config):
         super().__post_init__()
         check_format(self.bits, self.group_size, self.zero)
         check_count("block_size", self.block_size)
+        check_switches(act_order=self.act_order, clip=self.clip, fit_float=self.fit_float)
         if not isinstance(self.damping, int | float) or not 0 <= self.damping < math.inf:
             raise ValueError(f"damping must be a number that is not negative, not {self.damping!r}")
         self.group_size = None if self.group_size == -1 else self.group_size
@@ -67,11 +77,10 @@ class GPTQConfig(Config):
 
     def _calls(self, device: str) -> list[Call]:
         given = self.calibration
-        if isinstance(given, MultiTensorInputRecorder):
-            given = [given]
-        elif isinstance(given, Tensor | MultiTensor | np.ndarray) or not isinstance(
-            given, Iterable
-        ):
+        if isinstance(given, str | os.PathLike):
+            raise ValueError("GPTQ's calibration is the model's inputs, not text or a file's name")
+        single = Tensor | MultiTensor | np.ndarray | dict
+        if isinstance(given, single) or not isinstance(given, Iterable):
             given = [] if given is None else [given]
         calls = []
         for each in given:
@@ -84,6 +93,9 @@ class GPTQConfig(Config):
                 calls += split_calls(each if isinstance(each, tuple) else (each,), {})
         if not calls:
             raise ValueError("GPTQ needs calibration inputs: pass GPTQConfig(calibration=...)")
+        sizes = [leaf.numel() for leaf in leaves_of(calls) if isinstance(leaf, Tensor)]
+        if sizes and not any(sizes):
+            raise ValueError("GPTQ's calibration inputs are all empty")
         return calls
 
     def run(self, model: Any, layers: dict[str, Layer], report: Report) -> dict[str, Tensor]:
@@ -107,9 +119,13 @@ class _Sweep:
         self.config, self.layers = config, layers
         self.quantized: dict[int, Tensor] = {}
         self.floats: dict[int, Tensor] = {}
-        work = [functools.partial(model, *args, **kwargs) for args, kwargs in calls]
-        self.runs = [Run(call, self.quantized) for call in work]
-        self.twins = [Run(call, self.floats) for call in work] if config.fit_float else []
+
+        def run(call: Call, weights: dict[int, Tensor]) -> Run:
+            args, kwargs = copied(call)  # the model may write to them
+            return Run(functools.partial(model, *args, **kwargs), weights)
+
+        self.runs = [run(call, self.quantized) for call in calls]
+        self.twins = [run(call, self.floats) for call in calls] if config.fit_float else []
         self.factoring, self.solver = functools.cache(Factoring), functools.cache(Solver)
         self.last_inputs: list[Any] = []
         self.last_statistics: tuple[Factor, Tensor | None] | None = None

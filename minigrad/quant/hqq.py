@@ -10,7 +10,15 @@ from typing import Any
 from minigrad.dtype import dtypes
 from minigrad.helpers import ceil_div, dedup
 from minigrad.nn.packed_array import from_codes
-from minigrad.quant.layers import Config, Layer, check_choice, check_count, is_named, tag_of
+from minigrad.quant.layers import (
+    Config,
+    Layer,
+    check_choice,
+    check_count,
+    check_switches,
+    is_named,
+    tag_of,
+)
 from minigrad.quant.rounding import Format, Grid, Groups
 from minigrad.tensor import Tensor
 
@@ -29,6 +37,7 @@ def _layer_settings(
 ) -> dict[str, Any]:
     check_choice("nbits", nbits, (8, 6, 5, 4, 3, 2, 1.58, 1))
     check_choice("axis", axis, (0, 1))
+    check_switches(quant_zero=quant_zero, quant_scale=quant_scale, offload_meta=offload_meta)
     if group_size is not None:
         check_count("group_size", group_size)
         if group_size % 8:

@@ -31,6 +31,12 @@ def check_choice(name: str, value: Any, known: Sequence[Any]) -> None:
         raise ValueError(f"{name}={value!r} is not supported, only {', '.join(map(repr, known))}")
 
 
+def check_switches(**switches: Any) -> None:
+    """Text such as `no` would otherwise count as true."""
+    for name, value in switches.items():
+        check_choice(name, value, (True, False))
+
+
 def tag_of(name: str) -> str:
     """A layer's name without what differs from block to block: `mlp.up_proj`."""
     words = name.split(".")
@@ -82,6 +88,7 @@ class Config(ABC):
     embeddings: bool = False
 
     def __post_init__(self) -> None:
+        check_switches(embeddings=self.embeddings)
         skipped = [HEAD] if self.skip_modules is None else self.skip_modules
         self.skip_modules = [skipped] if isinstance(skipped, str) else list(skipped)
         for name in self.skip_modules:
@@ -101,12 +108,17 @@ class Config(ABC):
         by_default = skipped == [HEAD]
         require_named("skip_modules", () if by_default else skipped, layers)
         tables = {id(each.weight) for each in layers.values() if isinstance(each, Embedding)}
+        # Others must leave a skipped layer's weight alone, but `embeddings` outranks a tied head.
+        kept = {
+            id(layer.weight)
+            for name, layer in layers.items()
+            if any(is_named(name, s) for s in skipped if s != HEAD)
+        }
 
         def wanted(name: str, layer: Layer) -> bool:
             looked_up = isinstance(layer, Embedding) or (by_default and id(layer.weight) in tables)
-            return (self.embeddings or not looked_up) and not any(
-                is_named(name, s) for s in skipped
-            )
+            skip = id(layer.weight) in kept or any(is_named(name, s) for s in skipped)
+            return (self.embeddings or not looked_up) and not skip
 
         return {name: layer for name, layer in layers.items() if wanted(name, layer)}
 

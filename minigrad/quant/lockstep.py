@@ -1,7 +1,7 @@
 """Runs a model on many inputs a layer at a time, knowing nothing of how it is built.
 
 Each input has a thread, which stops whenever it is about to call a watched layer. Only one thread
-runs at any moment, so the model needs no more care than it would in a loop.
+runs at any moment. They share the model, so what one stores there may be gone after its next stop.
 """
 
 from __future__ import annotations

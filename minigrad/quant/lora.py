@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 from minigrad.dtype import dtypes
@@ -34,6 +35,8 @@ def add_lora(
     unless given. The model's outputs do not change until the adapters are trained.
     """
     check_count("rank", rank)
+    if alpha is not None and not (isinstance(alpha, Real) and math.isfinite(alpha)):
+        raise ValueError(f"add_lora: alpha must be a finite number, not {alpha!r}")
     layers = {name: each for name, each in layers_of(model).items() if isinstance(each, Linear)}
     targets = [targets] if isinstance(targets, str) else targets
     require_named("targets", targets or (), layers)

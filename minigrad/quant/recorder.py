@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
+
+import numpy as np
 
 from minigrad.engine.arguments import map_leaves
 from minigrad.tensor import Tensor
@@ -12,15 +14,24 @@ from minigrad.tensor import Tensor
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def _leaves(tree: Any) -> list[Any]:
+def leaves_of(tree: Any) -> list[Any]:
     leaves: list[Any] = []
     map_leaves(leaves.append, tree)
     return leaves
 
 
+def copied(call: Call) -> Call:
+    def copy(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return Tensor(leaf)
+        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+    return map_leaves(copy, call)
+
+
 def split_calls(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Call]:
     """The arguments once for each member of their MultiTensors. Shorter ones repeat their last."""
-    counts = [leaf.count for leaf in _leaves((args, kwargs)) if isinstance(leaf, MultiTensor)]
+    counts = [leaf.count for leaf in leaves_of((args, kwargs)) if isinstance(leaf, MultiTensor)]
 
     def call(place: int) -> Call:
         def member(leaf: Any) -> Any:
@@ -32,6 +43,12 @@ def split_calls(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Call]:
     return [call(place) for place in range(max(counts, default=1))]
 
 
+def _differ(first: Any, other: Any) -> bool:
+    if isinstance(first, np.ndarray) or isinstance(other, np.ndarray):
+        return not np.array_equal(first, other)
+    return first != other
+
+
 def _merge(trees: list[Any], what: str) -> Any:
     """One tree from several alike, with a MultiTensor wherever they have tensors."""
     shapes = [map_leaves(lambda _: None, tree) for tree in trees]
@@ -39,12 +56,12 @@ def _merge(trees: list[Any], what: str) -> Any:
         raise ValueError(f"{what} differ in how they are nested")
     merged: list[Any] = []
     # Dicts are walked in the first tree's order, whatever order the others were written in.
-    for first, *others in zip(*(_leaves(_ordered(t, trees[0])) for t in trees), strict=True):
+    for first, *others in zip(*(leaves_of(_ordered(t, trees[0])) for t in trees), strict=True):
         for other in others:
             if isinstance(first, Tensor) and isinstance(other, Tensor):
                 if first.dtype is not other.dtype:
                     raise ValueError(f"{what} differ in dtype: {first!r} and {other!r}")
-            elif isinstance(first, Tensor) or isinstance(other, Tensor) or first != other:
+            elif isinstance(first, Tensor) or isinstance(other, Tensor) or _differ(first, other):
                 raise ValueError(
                     f"{what} may differ only in tensors, not in {first!r} and {other!r}"
                 )
@@ -74,13 +91,17 @@ class MultiTensor:
     def __repr__(self) -> str:
         return f"<MultiTensor of {self.count}, the first {self.values[0]!r}>"
 
+    def __bool__(self) -> bool:
+        return self._each(bool)
+
     def add_tensors(self, tensors: Tensor | MultiTensor | Iterable[Tensor]) -> Self:
         tensors = tensors.values if isinstance(tensors, MultiTensor) else tensors
-        added = list(tensors) if isinstance(tensors, list | tuple) else [tensors]
+        several = isinstance(tensors, list | tuple | Iterator)
+        added: list[Any] = list(tensors) if several else [tensors]
         for each in added:
             if not isinstance(each, Tensor):
                 raise TypeError(f"MultiTensor: expected tensors, not a {type(each).__name__}")
-        self.values += added  # type: ignore[arg-type]
+        self.values += added
         return self
 
     def pad_to_length(self, length: int) -> Self:
@@ -133,7 +154,7 @@ class MultiTensorInputRecorder:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Self:
         # Copies, since a caller may fill the same tensors again for the next call.
-        call = map_leaves(lambda x: Tensor(x) if isinstance(x, Tensor) else x, (args, kwargs))
+        call = copied((args, kwargs))
         _merge([*self.calls[:1], call], "MultiTensorInputRecorder: the calls")
         self.calls.append(call)
         return self

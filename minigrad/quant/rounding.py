@@ -9,7 +9,7 @@ from minigrad.dtype import DType, dtypes
 from minigrad.ir import packed
 from minigrad.ir.packed import ZEROS, QuantizedDType, check_bits, quantized_dtype
 from minigrad.nn.packed_array import from_codes
-from minigrad.quant.layers import Config, check_choice, check_count
+from minigrad.quant.layers import Config, check_choice, check_count, check_switches
 from minigrad.tensor import Tensor
 
 # The clipping search tries ranges from the whole one down to this share of it.
@@ -148,6 +148,7 @@ class RoundingConfig(Config):
         super().__post_init__()
         check_format(self.bits, self.group_size, self.zero)
         check_choice("axis", self.axis, (0, 1))
+        check_switches(clip=self.clip)
         self.group_size = None if self.group_size == -1 else self.group_size
 
     def quantize(self, weight: Tensor, name: str = "") -> Tensor:
