@@ -31,10 +31,17 @@ def find_weights(folder: Path, base_name: str | None = None) -> Path:
     raise FileNotFoundError(f"{folder} has no weights file ({', '.join(_SUFFIXES)})")
 
 
+def _magic(path: Path) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(4)
+
+
 def find_gguf(path: Path) -> Path | None:
     """The file, if `path` is a GGUF file or a folder with no other kind of model."""
     if not path.is_dir():
-        return path if path.suffix.lower() == ".gguf" else None
+        # Ollama's store and the Hub's cache name files by their hashes.
+        marked = path.is_file() and _magic(path) == b"GGUF"
+        return path if marked or path.suffix.lower() == ".gguf" else None
     if any(each.suffix in _SUFFIXES for each in path.iterdir()):
         return None
     found = sorted(each.name for each in path.iterdir() if each.suffix.lower() == ".gguf")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from extra.sampling import Sampler
 from minigrad import Tensor, TinyJit, Variable, dtypes
 from minigrad.helpers import next_power_of_two, round_up
-from minigrad.nn.state import _members
+from minigrad.nn.state import members_of
 
 if TYPE_CHECKING:
     from extra.generation import Generative
@@ -118,7 +118,7 @@ def _contents(model: Generative) -> list[Any]:
         elif id(item) not in seen:
             seen.add(id(item))
             found.append((type(item), id(item)))
-            stack.extend(member for _, member in _members(item))
+            stack.extend(member for _, member in members_of(item))
     return found
 
 

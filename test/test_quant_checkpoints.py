@@ -250,6 +250,8 @@ def test_a_float_gguf_model_with_shared_heads(kind, tmp_path):
     llama_as_gguf(tmp_path / "model.gguf", reference)
     model = LlamaForCausalLM.from_pretrained(tmp_path, dtype="float32")
     assert_close(model(IDS), reference_logits(reference, IDS))
+    nameless = (tmp_path / "model.gguf").rename(tmp_path / "sha256-0123")
+    assert LlamaForCausalLM.from_pretrained(nameless).config == model.config
 
 
 def test_a_quantized_gguf_model_whose_frequencies_are_divided(tmp_path):

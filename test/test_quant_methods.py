@@ -252,6 +252,7 @@ def test_multi_tensor():
     assert MultiTensor(each for each in (first, second)).count == 2
     with pytest.raises(TypeError, match="no truth value"):
         bool(several == several + 1)
+    assert [each.item() for each in (Tensor([1.0, 1.0]) @ several).values] == [5, 9, 9]
     assert several.unpad().values == [first] and first.tolist() == [2, 3]
 
 

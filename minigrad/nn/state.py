@@ -56,7 +56,7 @@ safe_load_metadata = _also_from_bytes(safetensors_file.safe_load_metadata)
 torch_load = _also_from_bytes(torch_file.torch_load)
 
 
-def _members(item: Any) -> Iterable[tuple[Any, Any]]:
+def members_of(item: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(item, types.ModuleType | TinyJit):
         return ()
     if isinstance(item, tuple) and hasattr(item, "_fields"):
@@ -82,7 +82,7 @@ def get_state_dict(obj: Any, prefix: str = "", tensor_type: type = Tensor) -> di
             found[path.strip(".")] = item
         elif not isinstance(item, Tensor | str | int | float) and id(item) not in ancestors:
             ancestors = (*ancestors, id(item))  # a layer may refer back to the model that holds it
-            stack += [(f"{path}{key}.", value, ancestors) for key, value in _members(item)][::-1]
+            stack += [(f"{path}{key}.", value, ancestors) for key, value in members_of(item)][::-1]
     return found
 
 

@@ -17,7 +17,7 @@ from typing import Any
 from minigrad.engine.cell import Handle
 from minigrad.ir.label import Label, variables
 from minigrad.nn.optim import Optimizer
-from minigrad.nn.state import _members
+from minigrad.nn.state import members_of
 from minigrad.nn.training import Trainer
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -62,7 +62,7 @@ def _walk(root: Any, name: str) -> Iterator[tuple[Any, str, str]]:
             continue
         holder = holder if type(item) in _CONTAINERS else path
         with contextlib.suppress(Exception):  # someone's proxy may refuse to be looked into
-            for key, member in itertools.islice(_members(item), _MOST_OBJECTS - len(seen)):
+            for key, member in itertools.islice(members_of(item), _MOST_OBJECTS - len(seen)):
                 if type(member) not in _OPAQUE and id(member) not in seen:
                     seen.add(id(member))
                     queue.append((member, f"{path}.{key}", holder))
@@ -89,7 +89,7 @@ def _variable_for(layer: Any, frame: FrameType | None) -> tuple[Any, str]:
     # A list comes first, since the variable of a loop over it would give all its layers one name.
     lists = [each for each in named if type(each[0]) in _CONTAINERS and len(each[0]) <= 4096]
     for value, name in lists:
-        if name != "args" and any(member is layer for _, member in _members(value)):
+        if name != "args" and any(member is layer for _, member in members_of(value)):
             return value, name
     # Of several names, the outermost is the likeliest to tell two models apart.
     if direct := [each for each in named if each[0] is layer]:

@@ -97,7 +97,7 @@ def _copy_sign(x: Node, sign: Node) -> Node:
     return negative.where(-magnitude, magnitude) - (sign < sign).where(sign, 0)
 
 
-def _operator(method: Callable[..., Any], **options: Any) -> Callable[[T, Operand], T]:
+def as_operator(method: Callable[..., Any], **options: Any) -> Callable[[T, Operand], T]:
     def apply(self: T, other: Operand) -> T:
         return method(self, other, **options) if isinstance(other, _OPERANDS) else NotImplemented
 
@@ -372,23 +372,23 @@ class Arithmetic(Movement):
         return self.bitwise_not()
 
     __hash__ = object.__hash__
-    __eq__, __ne__ = _operator(eq), _operator(ne)  # type: ignore[assignment]
-    __add__, __radd__, __iadd__ = _operator(add), _operator(add, reverse=True), in_place(add)
-    __sub__, __rsub__, __isub__ = _operator(sub), _operator(sub, reverse=True), in_place(sub)
-    __mul__, __rmul__, __imul__ = _operator(mul), _operator(mul, reverse=True), in_place(mul)
-    __mod__, __rmod__, __imod__ = _operator(mod), _operator(mod, reverse=True), in_place(mod)
-    __pow__, __rpow__, __ipow__ = _operator(pow), _operator(pow, reverse=True), in_place(pow)
-    __truediv__, __rtruediv__ = _operator(div), _operator(div, reverse=True)
+    __eq__, __ne__ = as_operator(eq), as_operator(ne)  # type: ignore[assignment]
+    __add__, __radd__, __iadd__ = as_operator(add), as_operator(add, reverse=True), in_place(add)
+    __sub__, __rsub__, __isub__ = as_operator(sub), as_operator(sub, reverse=True), in_place(sub)
+    __mul__, __rmul__, __imul__ = as_operator(mul), as_operator(mul, reverse=True), in_place(mul)
+    __mod__, __rmod__, __imod__ = as_operator(mod), as_operator(mod, reverse=True), in_place(mod)
+    __pow__, __rpow__, __ipow__ = as_operator(pow), as_operator(pow, reverse=True), in_place(pow)
+    __truediv__, __rtruediv__ = as_operator(div), as_operator(div, reverse=True)
     __itruediv__ = in_place(div)
-    __floordiv__ = _operator(div, rounding_mode="floor")
-    __rfloordiv__ = _operator(div, reverse=True, rounding_mode="floor")
+    __floordiv__ = as_operator(div, rounding_mode="floor")
+    __rfloordiv__ = as_operator(div, reverse=True, rounding_mode="floor")
     __ifloordiv__ = in_place(div, rounding_mode="floor")
-    __and__, __rand__ = _operator(bitwise_and), _operator(bitwise_and, reverse=True)
-    __or__, __ror__ = _operator(bitwise_or), _operator(bitwise_or, reverse=True)
-    __xor__, __rxor__ = _operator(bitwise_xor), _operator(bitwise_xor, reverse=True)
+    __and__, __rand__ = as_operator(bitwise_and), as_operator(bitwise_and, reverse=True)
+    __or__, __ror__ = as_operator(bitwise_or), as_operator(bitwise_or, reverse=True)
+    __xor__, __rxor__ = as_operator(bitwise_xor), as_operator(bitwise_xor, reverse=True)
     __iand__, __ior__, __ixor__ = in_place(bitwise_and), in_place(bitwise_or), in_place(bitwise_xor)
-    __lshift__, __rlshift__ = _operator(lshift), _operator(lshift, reverse=True)
-    __rshift__, __rrshift__ = _operator(rshift), _operator(rshift, reverse=True)
+    __lshift__, __rlshift__ = as_operator(lshift), as_operator(lshift, reverse=True)
+    __rshift__, __rrshift__ = as_operator(rshift), as_operator(rshift, reverse=True)
     __ilshift__, __irshift__ = in_place(lshift), in_place(rshift)
 
 

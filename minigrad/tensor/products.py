@@ -8,7 +8,7 @@ from typing import Self
 from minigrad.dtype import DType, DTypeLike, dtypes, least_upper_dtype
 from minigrad.ir import attention, packed
 from minigrad.ir.node import Node, accumulator, broadcast_shape
-from minigrad.tensor.arithmetic import Operand, in_place
+from minigrad.tensor.arithmetic import Operand, as_operator, in_place
 from minigrad.tensor.checks import OperandError, broadcasts_to, check_tensors, describe, dtype_or
 from minigrad.tensor.prefix import with_prefixes
 from minigrad.tensor.sampling import Sampling
@@ -59,12 +59,7 @@ class Products(Sampling):
         other = self._operand("matmul", x)
         return self._product(*((other, self.node) if reverse else (self.node, other)), dtype)
 
-    def __matmul__(self, x: Operand) -> Self:
-        return self.matmul(x)
-
-    def __rmatmul__(self, x: Operand) -> Self:
-        return self.matmul(x, reverse=True)
-
+    __matmul__, __rmatmul__ = as_operator(matmul), as_operator(matmul, reverse=True)
     __imatmul__ = in_place(matmul)
 
     def linear(
