@@ -36,6 +36,7 @@ def _comparison(test: Callable[[Any, Any], bool]) -> Callable[..., Any]:
             return test(difference, 0)
         answer = test(value := difference.evaluate({}), 0)
         sign = (value > 0) - (value < 0)
+        # The run of signs, around this one, that give the same answer.
         alike = [each for each in (-1, 0, 1) if abs(each - sign) < 2 and test(each, 0) == answer]
         low, high = alike[0], alike[-1]
         difference.within(
