@@ -106,6 +106,7 @@ def run_on_stand_ins(
             raise JitError(f"TinyJit: cannot replace the argument {tensor!r}; use assign")
     del args, kwargs, given
     # Replays update what the function left behind, so an output must not share its memory.
+    # Asking for a prefix's cell also ties the capture to its length, as one left behind needs.
     held = {each._cell for reference in recording.handles if (each := reference()) is not None}
     cells = [Cell(cell.node.mark(Op.DETACH)) if cell in held else cell for cell in outputs]
     return Outcome(result, gradients, edits), cells

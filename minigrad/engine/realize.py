@@ -10,17 +10,9 @@ import weakref
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
-from minigrad.engine.cell import (
-    Cell,
-    active,
-    detached,
-    holder,
-    lazy_readers,
-    lock,
-    recorded_by,
-    stored_cells,
-)
+from minigrad.engine.cell import Cell, active, holder, lazy_readers, lock, recorded_by, stored_cells
 from minigrad.engine.execute import Step, run_steps, scalar_addresses
+from minigrad.engine.history import detached
 from minigrad.ir.node import Node, needed_sources, toposort
 from minigrad.ir.ops import ELEMENTWISE, MARKERS, VIEWS, Op
 from minigrad.runtime.buffer import Buffer

@@ -14,7 +14,7 @@ from minigrad.dtype import DType, dtypes
 from minigrad.engine.plan import RecentCache
 from minigrad.ir.node import Node, needed_sources, positions, toposort
 from minigrad.ir.ops import VIEWS, Op, Scalar
-from minigrad.schedule.outline import Outline, outline
+from minigrad.schedule.outline import Outline, node_of, outline
 
 Outlined = tuple[Outline, list[Node], list[Node]]  # with its stored nodes and its variables
 _EXACT_VERSIONS = 6  # a few versions of a graph are each worth the fastest kernels
@@ -92,15 +92,15 @@ def with_variables(graph: Outlined) -> Outlined | None:
     if not (changing := _changing(structure)):
         return None
     nodes: list[Node] = []
-    for place, (op, dtype, shape, sources, arg, device, label) in enumerate(structure.entries):
+    for place, entry in enumerate(structure.entries):
+        op, _, _, _, arg, _, label = entry
         if op in (Op.BUFFER, Op.VARIABLE):
             nodes.append(stored[arg] if op is Op.BUFFER else variables[arg[0]])
             continue
-        arg = float.fromhex(arg) if op is Op.CONSTANT and dtype.is_float else arg
-        node = Node(op, dtype, shape, tuple([nodes[each] for each in sources]), arg, device)
+        node = node_of(entry, nodes)
         if place in changing:
             node = _number(node) if op is Op.CONSTANT else _shifted(node)
-        node.label = label
+            node.label = label
         nodes.append(node)
     outputs = [(nodes[at], None if home is None else nodes[home]) for at, home in structure.outputs]
     roots = [node for pair in outputs for node in pair if node is not None]

@@ -35,12 +35,9 @@ def pack_parts(bits: int, codes: Tensor, tables: Mapping[str, Tensor]) -> dict[s
     }
 
 
-def from_codes(
-    dtype: QuantizedDType, codes: Tensor, tables: Mapping[str, Tensor], inputs: int = 0
-) -> Tensor:
-    """A quantized tensor from whole numbers, which with `order` may be wider than `inputs`."""
-    shape = (codes.shape[0], inputs or codes.shape[1])
-    return Tensor._packed(dtype, shape, pack_parts(dtype.bits, codes, tables))
+def from_codes(dtype: QuantizedDType, codes: Tensor, tables: Mapping[str, Tensor]) -> Tensor:
+    """A quantized tensor from a matrix of whole numbers."""
+    return Tensor._packed(dtype, codes.shape, pack_parts(dtype.bits, codes, tables))
 
 
 def parts_of(tensor: Tensor) -> dict[str, Tensor]:

@@ -18,6 +18,15 @@ class Outline(NamedTuple):
     outputs: tuple[tuple[int, int | None], ...]
 
 
+def node_of(entry: tuple[Any, ...], earlier: Sequence[Node]) -> Node:
+    """A fresh node for an entry, given those of the entries before it."""
+    op, dtype, shape, sources, arg, device, label = entry
+    arg = float.fromhex(arg) if op is Op.CONSTANT and dtype.is_float else arg
+    node = Node(op, dtype, shape, tuple([earlier[place] for place in sources]), arg, device)
+    node.label = label
+    return node
+
+
 class StaleValueError(RuntimeError):
     pass
 

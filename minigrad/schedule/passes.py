@@ -13,7 +13,7 @@ from minigrad.schedule.forms import to_forms
 from minigrad.schedule.fuse import fuse
 from minigrad.schedule.kernel import Kernel
 from minigrad.schedule.order import Task, order_kernels
-from minigrad.schedule.outline import Outline
+from minigrad.schedule.outline import Outline, node_of
 from minigrad.schedule.stages import choose_stages
 from minigrad.schedule.storage import assign_storage
 from minigrad.schedule.target import Target
@@ -28,17 +28,10 @@ class Scheduled:
     temporaries: dict[int, Node]
 
 
-def _nodes(outline: Outline) -> list[Node]:
-    nodes: list[Node] = []
-    for op, dtype, shape, sources, arg, device, label in outline.entries:
-        arg = float.fromhex(arg) if op is Op.CONSTANT and dtype.is_float else arg
-        nodes.append(Node(op, dtype, shape, tuple([nodes[i] for i in sources]), arg, device))
-        nodes[-1].label = label
-    return nodes
-
-
 def schedule(outline: Outline, target_of: Callable[[str], Target]) -> Scheduled:
-    nodes = _nodes(outline)
+    nodes: list[Node] = []
+    for entry in outline.entries:
+        nodes.append(node_of(entry, nodes))
     buffers = sum(node.op is Op.BUFFER for node in nodes)
     supplied = buffers + sum(node.op is Op.VARIABLE for node in nodes)
     fresh = iter(range(supplied, supplied + len(outline.outputs)))

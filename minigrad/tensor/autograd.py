@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Self
 
-from minigrad.engine.cell import active, detached, lock
+from minigrad.engine.cell import active, lock
+from minigrad.engine.history import detached
 from minigrad.ir.gradient import differentiate
 from minigrad.ir.node import Node, needed_sources, toposort
 from minigrad.ir.ops import Op

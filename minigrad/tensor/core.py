@@ -10,7 +10,8 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from minigrad.dtype import ConstType, DType, DTypeLike, dtypes, from_numpy, to_dtype
-from minigrad.engine.cell import Cell, Handle, PackedCell, active, lock, renamed
+from minigrad.engine.cell import Cell, Handle, PackedCell, active, lock
+from minigrad.engine.history import renamed
 from minigrad.engine.realize import Schedule, create_schedule, realize
 from minigrad.engine.scalars import Symbol
 from minigrad.ir import interpreter
