@@ -46,6 +46,10 @@ def __getattr__(name: str) -> Any:
     return module if name == _HOMES[name] else getattr(module, name)
 
 
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})
+
+
 def _load_profiler() -> None:
     if PROFILE:
         importlib.import_module("minigrad.profiling")  # it follows the setting from then on

@@ -3,6 +3,7 @@
 import ast
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -20,6 +21,7 @@ LAYERS = """extra minigrad minigrad.distributed minigrad.quant minigrad.profilin
     minigrad.codegen minigrad.schedule minigrad.ir minigrad.dtype minigrad.helpers""".split()
 FORBIDDEN = {"torch", "tinygrad", "transformers", "test", "support", "benchmarks", "examples"}
 HEAVY = "cuda gguf huggingface_hub jinja2 ml_dtypes mpi4py pycuda tokenizers torch tqdm triton"
+SLOW = "concurrent.futures hashlib json logging tarfile tempfile zipfile"  # of the standard library
 
 
 def layer(module):
@@ -54,20 +56,41 @@ def test_imports_point_one_way():
     assert not wrong
 
 
+def test_importing_leaves_slow_modules_until_they_are_used():
+    python(f"""
+        import sys
+        import numpy
+        before = set(sys.modules)
+        from minigrad import Tensor, TinyJit, nn
+        early = (sys.modules.keys() - before) & {set(f"{HEAVY} {SLOW}".split())}
+        assert not early, early
+        assert "state" in dir(nn) and nn.state.safe_load and nn.training.Trainer
+    """)
+
+
 def test_importing_takes_at_most_twice_as_long_as_numpy(tmp_path):
-    script = f"""
+    script = """
         import sys, time
         sys.dont_write_bytecode = False
         start = time.thread_time()  # unlike the clock, this ignores other processes
         import numpy
         middle = time.thread_time()
         from minigrad import Tensor, TinyJit, nn
-        print(middle - start, time.thread_time() - start)
-        assert not sys.modules.keys() & {HEAVY.split()}
+        print((time.thread_time() - start) / (middle - start))
     """
-    runs = [python(script, PYTHONPYCACHEPREFIX=str(tmp_path)).stdout.split() for _ in range(6)]
-    numpy, total = (min(map(float, column)) for column in zip(*runs, strict=True))
-    assert total <= 2 * numpy
+    # Both times come from one process, as a shared machine's speed changes from one to the next.
+    # The first run writes the bytecode.
+    ratios = [float(python(script, PYTHONPYCACHEPREFIX=str(tmp_path)).stdout) for _ in range(10)]
+    assert statistics.median(ratios[1:]) <= 2
+
+
+def test_the_first_kernels_can_be_compiled_while_python_exits(tmp_path):
+    script = """
+        import atexit
+        from minigrad import Tensor
+        atexit.register(lambda: print((Tensor([1.0, 2.0]) + 1).contiguous().sum().item()))
+    """
+    assert python(script, MINIGRAD_CACHE=str(tmp_path), DEV="CPU").stdout == "5.0\n"
 
 
 def test_info_names_what_is_there_and_what_is_missing(capsys, monkeypatch, tmp_path):

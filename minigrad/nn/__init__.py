@@ -1,6 +1,10 @@
 """Layers, optimizers, and the saving and loading of their state. A model is a plain object."""
 
-from minigrad.nn import optim, state, training
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from minigrad.nn import optim
 from minigrad.nn.layers import (
     Conv1d,
     Conv2d,
@@ -20,6 +24,9 @@ from minigrad.nn.norms import (
     LayerNorm2d,
     RMSNorm,
 )
+
+if TYPE_CHECKING:
+    from minigrad.nn import state, training
 
 __all__ = [
     "Conv1d",
@@ -41,3 +48,13 @@ __all__ = [
     "state",
     "training",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name not in ("state", "training"):  # these wait, as the file readers are slow to import
+        raise AttributeError(f"module 'minigrad.nn' has no attribute {name!r}")
+    return importlib.import_module(f"minigrad.nn.{name}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

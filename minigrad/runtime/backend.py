@@ -9,7 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from minigrad.codegen.program import Program, Target
-from minigrad.runtime.loader import check_arguments
+
+
+def check_arguments(program: Program, addresses: Sequence[int]) -> None:
+    if len(addresses) != len(program.parameters):
+        raise ValueError(
+            f"launch: {program.name} takes {len(program.parameters)} pointers, got {len(addresses)}"
+        )
 
 
 class Launch(NamedTuple):

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import numpy.typing as npt
 
 from minigrad.helpers import GlobalCounters
 from minigrad.runtime.backend import Backend
 from minigrad.runtime.devices import Device
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
 
 
 class Buffer:
@@ -52,7 +54,7 @@ class Buffer:
     def is_allocated(self) -> bool:
         return self._address is not None
 
-    def read(self, dtype: npt.DTypeLike, shape: Sequence[int]) -> np.ndarray:
+    def read(self, dtype: DTypeLike, shape: Sequence[int]) -> np.ndarray:
         """A fresh array copied from the start of the buffer."""
         if (wanted := math.prod(shape) * np.dtype(dtype).itemsize) > self.nbytes:
             raise ValueError(

@@ -11,11 +11,11 @@ from pathlib import Path
 from minigrad.codegen.program import Program, Target
 from minigrad.helpers import THREADS, SettingError
 from minigrad.runtime.allocator import format_bytes
-from minigrad.runtime.backend import Graph, Launch
+from minigrad.runtime.backend import Graph, Launch, check_arguments
 from minigrad.runtime.c_compiler import CCompiler, load_library, vector_bytes
 from minigrad.runtime.errors import CompileError
 from minigrad.runtime.host import HostBackend
-from minigrad.runtime.loader import Loader, check_arguments
+from minigrad.runtime.loader import Loader
 
 _MOST_THREADS = 1024
 

@@ -11,20 +11,19 @@ import queue
 import threading
 from array import array
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from minigrad.codegen.program import Program, Target
 from minigrad.runtime.allocator import Allocator
-from minigrad.runtime.backend import Backend, Call, Graph, Launch, LaunchList
+from minigrad.runtime.backend import Backend, Call, Graph, Launch, LaunchList, check_arguments
 from minigrad.runtime.buffer import Buffer
 from minigrad.runtime.cuda_compiler import Cubin, CUDACompiler, nvrtc_version, triton_version
 from minigrad.runtime.cuda_driver import INSTALL_ADVICE, Handle, KernelCall, open_driver
 from minigrad.runtime.errors import CompileError, DeviceError
 from minigrad.runtime.host import array_address
-from minigrad.runtime.loader import Loader, check_arguments, is_exiting
+from minigrad.runtime.loader import Loader, is_exiting
 
 MOST_POINTERS = 510  # with Triton's two, the 4 KiB of parameters that every driver allows
 # Up to this size the driver puts a copy's bytes into the stream itself, and returns at once.
@@ -127,6 +126,8 @@ class CUDABackend(Backend):
         if len(starts) <= 2 or is_exiting():
             list(map(stage, starts))
         else:  # one thread cannot fill pinned memory as fast as the bus empties it
+            from concurrent.futures import ThreadPoolExecutor  # cannot be imported at exit
+
             with ThreadPoolExecutor(_STAGING_THREADS, "minigrad-copy") as pool:
                 list(pool.map(stage, starts))
 

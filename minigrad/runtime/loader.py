@@ -6,7 +6,6 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Generic, Protocol, TypeVar
 
 from minigrad.codegen.program import Program
@@ -49,6 +48,8 @@ def binaries(compiler: Compiler, programs: dict[str, Program]) -> Iterator[tuple
     if len(missing) <= 1 or is_exiting():
         yield from map(build, missing)
         return
+    from concurrent.futures import ThreadPoolExecutor, as_completed  # cannot be imported at exit
+
     missing.sort(key=len, reverse=True)  # long sources first, so that none is left to finish alone
     pool = ThreadPoolExecutor(usable_cores(), "minigrad-compile")
     try:
@@ -86,10 +87,3 @@ class Loader(Generic[Kernel]):
             self.prepare([program])
             return self._by_program[program]
         return kernel
-
-
-def check_arguments(program: Program, addresses: Sequence[int]) -> None:
-    if len(addresses) != len(program.parameters):
-        raise ValueError(
-            f"launch: {program.name} takes {len(program.parameters)} pointers, got {len(addresses)}"
-        )

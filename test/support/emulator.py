@@ -14,12 +14,11 @@ import numpy as np
 from minigrad.codegen.program import Target
 from minigrad.device import Device
 from minigrad.helpers import getenv
-from minigrad.runtime.backend import Call, LaunchList
+from minigrad.runtime.backend import Call, LaunchList, check_arguments
 from minigrad.runtime.cuda import MOST_POINTERS, check_resources
 from minigrad.runtime.cuda_compiler import compile_cubins
 from minigrad.runtime.errors import DeviceError
 from minigrad.runtime.host import HostBackend
-from minigrad.runtime.loader import check_arguments
 
 from . import emulator_cuda
 
