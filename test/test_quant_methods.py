@@ -257,6 +257,33 @@ def test_multi_tensor():
 
 
 @interpreted
+@pytest.mark.parametrize(
+    "name, sizes",
+    [
+        ("Linear", (4, 3)),
+        ("Embedding", (5, 3)),
+        ("Conv2d", (4, 2, 3)),
+        ("ConvTranspose2d", (4, 2, 3)),
+        ("LayerNorm", (4,)),
+        ("LayerNorm2d", (4,)),
+        ("RMSNorm", (4,)),
+        ("GroupNorm", (2, 4)),
+        ("BatchNorm", (4,)),
+        ("LSTMCell", (4, 3)),
+    ],
+)
+def test_every_layer_runs_on_each_member(name, sizes):
+    layer = getattr(nn, name)(*sizes)
+    members = [Tensor.randint(batch, 4, 4, 4, high=5).float() for batch in (1, 2)]
+    results, expected = layer(MultiTensor(members)), [layer(each) for each in members]
+    if name == "LSTMCell":
+        results, expected = results[0], [hidden for hidden, _ in expected]
+    assert [each.tolist() for each in results.values] == [each.tolist() for each in expected]
+    with pytest.raises(TypeError, match=f"{name}: the input must be a Tensor, not a numpy.ndarray"):
+        layer(members[0].numpy())
+
+
+@interpreted
 def test_input_recorder():
     recorder, x = MultiTensorInputRecorder(), Tensor([0.0])
     for _ in range(2):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 from minigrad.dtype import dtypes
 from minigrad.ir.node import positions
@@ -11,16 +13,28 @@ from minigrad.ir.ops import Op
 from minigrad.tensor import Tensor
 
 Sizes = int | tuple[int, ...]
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def as_sizes(value: int | Sequence[int], count: int) -> tuple[int, ...]:
     return tuple(value) if isinstance(value, Sequence) else (value,) * count
 
 
-def check_input(layer: str, x: object) -> None:
-    if not hasattr(x, "realize"):  # a stand-in such as MultiTensor will do
+def layer_call(call: Method) -> Method:
+    """For a layer's `__call__`: checks the input, and runs a MultiTensor a member at a time."""
+    name = call.__code__.co_varnames[1]
+
+    @functools.wraps(call)
+    def checked(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        x, rest = (args[0], args[1:]) if args else (kwargs.pop(name, None), ())
+        if isinstance(x, Tensor):
+            return call(layer, x, *rest, **kwargs)
+        if hasattr(type(x), "_each"):
+            return x._each(functools.partial(call, layer), *rest, **kwargs)
         kind = f"{type(x).__module__}.{type(x).__name__}".removeprefix("builtins.")
-        raise TypeError(f"{layer}: the input must be a Tensor, not a {kind}")
+        raise TypeError(f"{type(layer).__name__}: the input must be a Tensor, not a {kind}")
+
+    return cast(Method, checked)
 
 
 def _uniform(fan_in: int, *shape: int) -> Tensor:
@@ -35,8 +49,8 @@ class Linear:
         self.weight = _uniform(in_features, out_features, in_features)
         self.bias = _uniform(in_features, out_features) if bias else None
 
+    @layer_call
     def __call__(self, x: Tensor) -> Tensor:
-        check_input("Linear", x)
         return x.linear(self.weight.T, self.bias)
 
 
@@ -47,9 +61,8 @@ class Embedding:
         self.vocab_sz, self.embed_sz = vocab_size, embed_size
         self.weight = Tensor.glorot_uniform(vocab_size, embed_size)
 
+    @layer_call
     def __call__(self, idx: Tensor) -> Tensor:
-        if not isinstance(idx, Tensor):
-            raise TypeError(f"Embedding: the ids must be a Tensor, not a {type(idx).__name__}")
         self.weight._same_device("Embedding", idx)
         table, ids = self.weight.node, idx.node.widen()
         if ids.dtype.is_float:
@@ -102,8 +115,8 @@ class Conv2d:
         totals = [(size - 1) * spacing for size, spacing in axes]
         return tuple(side for total in totals[::-1] for side in (total // 2, total - total // 2))
 
+    @layer_call
     def __call__(self, x: Tensor) -> Tensor:
-        check_input(type(self).__name__, x)
         return x.conv2d(
             self.weight, self.bias, self.groups, self.stride, self.dilation, self.padding
         )
@@ -149,8 +162,8 @@ class ConvTranspose2d(Conv2d):
     def _weight_channels(self, inputs: int, outputs: int) -> tuple[int, int]:
         return inputs, outputs // self.groups
 
+    @layer_call
     def __call__(self, x: Tensor) -> Tensor:
-        check_input(type(self).__name__, x)
         settings = (self.groups, self.stride, self.dilation, self.padding, self.output_padding)
         return x.conv_transpose2d(self.weight, self.bias, *settings)
 
@@ -168,8 +181,8 @@ class LSTMCell:
         self.bias_ih = Tensor.zeros(4 * hidden_size) if bias else None
         self.bias_hh = Tensor.zeros(4 * hidden_size) if bias else None
 
+    @layer_call
     def __call__(self, x: Tensor, hc: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
-        check_input("LSTMCell", x)
         if hc is None:
             blank = Tensor.zeros(
                 *x.shape[:-1], self.weight_hh.shape[1], dtype=x.dtype, device=x.device

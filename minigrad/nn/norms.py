@@ -10,7 +10,7 @@ from minigrad.engine.realize import store_soon
 from minigrad.ir.composite import normalize
 from minigrad.ir.node import Node, Shape
 from minigrad.ir.ops import Op
-from minigrad.nn.layers import as_sizes, check_input
+from minigrad.nn.layers import as_sizes, layer_call
 from minigrad.tensor import Tensor
 
 
@@ -35,14 +35,12 @@ def _affine(
 
 def _per_channel(name: str, x: Tensor, channels: int) -> Shape:
     """The shape in which one value for each channel broadcasts against `x`."""
-    check_input(name, x)
     if x.ndim < 2 or x.shape[1] != channels:
         raise ValueError(f"{name}: expected [batch, {channels}, ...], got {x!r}")
     return (channels,) + (1,) * (x.ndim - 2)
 
 
 def _normalize_last(name: str, x: Tensor, shape: Shape, eps: float, center: bool) -> Node:
-    check_input(name, x)
     first = x.ndim - len(shape)
     if first < 0 or x.shape[first:] != shape:
         raise ValueError(f"{name}: the last axes of {x!r} must be {list(shape)}")
@@ -64,6 +62,7 @@ class LayerNorm:
         self.weight = Tensor.ones(*self.normalized_shape) if elementwise_affine else None
         self.bias = Tensor.zeros(*self.normalized_shape) if elementwise_affine else None
 
+    @layer_call
     def __call__(self, x: Tensor) -> Tensor:
         normal = _normalize_last("LayerNorm", x, self.normalized_shape, self.eps, center=True)
         return _affine("LayerNorm", x, normal, self.weight, self.bias, self.normalized_shape)
@@ -72,8 +71,8 @@ class LayerNorm:
 class LayerNorm2d(LayerNorm):
     """LayerNorm over the channels of [batch, channels, height, width]."""
 
+    @layer_call
     def __call__(self, x: Tensor) -> Tensor:
-        check_input("LayerNorm2d", x)
         return super().__call__(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
 
 
@@ -83,6 +82,7 @@ class RMSNorm:
     def __init__(self, dim: int, eps: float = 1e-6) -> None:
         self.eps, self.weight = eps, Tensor.ones(dim)
 
+    @layer_call
     def __call__(self, x: Tensor) -> Tensor:
         normal = _normalize_last("RMSNorm", x, self.weight.shape, self.eps, center=False)
         return _affine("RMSNorm", x, normal, self.weight, None, self.weight.shape)
@@ -102,6 +102,7 @@ class GroupNorm:
         self.weight = Tensor.ones(num_channels) if affine else None
         self.bias = Tensor.zeros(num_channels) if affine else None
 
+    @layer_call
     def __call__(self, x: Tensor) -> Tensor:
         name = type(self).__name__
         shape = _per_channel(name, x, self.num_channels)
@@ -164,6 +165,7 @@ class BatchNorm:
         kept = (self.running_mean, self.running_var, self.num_batches_tracked)
         store_soon(tensor._cell for tensor in kept)
 
+    @layer_call
     def __call__(self, x: Tensor) -> Tensor:
         shape, values = _per_channel("BatchNorm", x, self.num_features), _floats(x)
         axes = (0, *range(2, x.ndim))
