@@ -7,16 +7,15 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from extra.models.llama_checkpoint import weighted_modules
-from minigrad import Tensor, dtypes
+from minigrad import Tensor
 from minigrad.distributed import Group
 from minigrad.distributed.sharding import Shard, check_groups
 from minigrad.helpers import ceil_div
 from minigrad.nn.lazy_array import LazyArray
-from minigrad.nn.packed_array import PackedArray, from_codes
+from minigrad.nn.packed_array import PackedArray
 from minigrad.quant import GPTQConfig, RoundingConfig
 from minigrad.quant.api import to_config
 from minigrad.quant.layers import Config, Layer, chosen_layers
-from minigrad.quant.rounding import Format, Groups
 
 if TYPE_CHECKING:
     from extra.models.llama import LlamaForCausalLM
@@ -57,12 +56,9 @@ class _AcrossRanks(Config):
         config, inputs = self.config, weight.shape[1] * self.group.size
         if not name.endswith(_BY_INPUTS) or (config.group_size or inputs) < inputs:
             return config.quantize(weight, name)
-        form, matrix = Format(config.bits, config.zero, weight.dtype), weight.detach().float()
+        matrix = weight.detach().float()
         ends = self.group.all_gather(Tensor.stack(matrix.min(1), matrix.max(1)).to("CPU"))
-        grid = form.fit(ends.to(weight.device).T, 1)
-        dtype = Groups(weight.shape, None).dtype(config.bits, config.zero, weight.dtype)
-        codes = form.codes(matrix, grid).cast(dtypes.uint8).contiguous()
-        return from_codes(dtype, codes, form.tables(grid))
+        return config.rounded(weight, ends.to(weight.device).T)
 
 
 def for_shards(quant: Any, group: Group) -> Config:

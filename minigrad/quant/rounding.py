@@ -152,11 +152,16 @@ class RoundingConfig(Config):
         self.group_size = None if self.group_size == -1 else self.group_size
 
     def quantize(self, weight: Tensor, name: str = "") -> Tensor:
+        groups = Groups(weight.shape, self.group_size, self.axis)
+        return self.rounded(weight, groups.split(weight.detach()).float())
+
+    def rounded(self, weight: Tensor, samples: Tensor) -> Tensor:
+        """`weight` on the grids that fit `samples`, which has some values for each group."""
         form = Format(self.bits, self.zero, weight.dtype)
-        groups, matrix = Groups(weight.shape, self.group_size, self.axis), weight.detach()
-        grid = form.fit(groups.split(matrix).float(), self.axis, self.clip)
+        groups = Groups(weight.shape, self.group_size, self.axis)
+        grid = form.fit(samples, self.axis, self.clip)
         grid = Grid(*(each.contiguous() for each in grid))
-        codes = form.codes(matrix.float(), Grid(*map(groups.spread, grid)))
+        codes = form.codes(weight.detach().float(), Grid(*map(groups.spread, grid)))
         dtype = groups.dtype(self.bits, self.zero, weight.dtype)
         return from_codes(dtype, codes.cast(dtypes.uint8).contiguous(), form.tables(grid))
 
