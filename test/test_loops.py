@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from minigrad import GlobalCounters, Tensor, TinyJit, dtypes, nn
-from minigrad.engine import cell, plan, varying
+from minigrad.engine import cell, history, plan, varying
 from minigrad.engine.realize import run_schedule
 
 
@@ -139,12 +139,13 @@ def test_a_history_survives_under_a_second_name(view):
 
 def test_detaching_along_a_live_history_costs_a_constant_each_step(monkeypatch):
     visits, holder = [], cell.holder
-    monkeypatch.setattr(cell, "holder", lambda node: visits.append(0) or holder(node))
+    for module in (cell, history):
+        monkeypatch.setattr(module, "holder", lambda node: visits.append(0) or holder(node))
     weight, state, steps = Tensor([0.5], requires_grad=True), Tensor([2.0]), 300
     for _ in range(steps):
         state = (state * weight + 1).realize()
         assert state.detach().item() == 2
-    assert len(visits) < 30 * steps
+    assert 0 < len(visits) < 30 * steps
     assert state.sum().gradient(weight)[0].item() == pytest.approx(4)
 
 
