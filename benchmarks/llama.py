@@ -121,7 +121,7 @@ def run_peer(dtype: str) -> dict[str, float]:
     return {row["case"]: row["seconds"] for row in sorted(rows, key=lambda row: -row["seconds"])}
 
 
-def report_decoding(model: LlamaForCausalLM, case: Case, peer: float | None) -> None:
+def report_decoding(model: LlamaForCausalLM, case: Case, peer: float | None, int4: bool) -> None:
     config, embedding = model.config, model.model.embed_tokens.weight
     weights = sum({id(each): each.nbytes() for each in nn.state.get_parameters(model)}.values())
     per_position = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
@@ -132,7 +132,7 @@ def report_decoding(model: LlamaForCausalLM, case: Case, peer: float | None) -> 
     share = f", {flow / peak:.0%} of bandwidth" if (peak := peak_bandwidth()) else ""
     print(f"{case}: {case.batch / ours['seconds']:.1f} tok/s, {flow / 1e9:.0f} GB/s{share}")
     if peer:
-        rate = f"{case.batch / peer:.1f} tok/s" + " in int4" * llama_cases.peer_is_quantized()
+        rate = f"{case.batch / peer:.1f} tok/s" + " in int4" * int4
         print(f"  torch.compile {rate}: {peer / ours['seconds']:.2f} times")
     print(f"  streamed      {case.batch / ours['streamed']:.1f} tok/s")
     print(f"  first token   {ours['first'] * 1e3:.1f} ms; {ours['cold']:.2f} s in the first call")
@@ -143,7 +143,8 @@ def report_decoding(model: LlamaForCausalLM, case: Case, peer: float | None) -> 
 
 
 def main() -> bool:
-    dtype = workloads.float_types("BFLOAT16" if Device.DEFAULT.startswith("CUDA") else "FLOAT32")[0]
+    on_gpu = Device.DEFAULT.startswith("CUDA")
+    dtype = workloads.float_types("BFLOAT16" if on_gpu else "FLOAT32")[0]
     cases, lengths = llama_cases.cases(), llama_cases.prefill_lengths()
     try:
         context = llama_cases.config().max_position_embeddings
@@ -153,6 +154,7 @@ def main() -> bool:
         ) from None
     if max(lengths + [case.prompt + case.steps for case in cases]) > context:
         raise SettingError(f"SEQ_LEN and PREFILL must stay within the context of {context} tokens")
+    int4 = workloads.wants_peer() and llama_cases.peer_is_quantized(on_gpu, dtype)
     peer = run_peer(dtype) if workloads.wants_peer() else {}
     with Context(DEFAULT_FLOAT="FLOAT32"):
         start, model = time.perf_counter(), load(dtype)
@@ -160,7 +162,7 @@ def main() -> bool:
         kind = model.model.layers[0].mlp.up_proj.weight.dtype.name
         print(f"{llama_cases.model_name()}: {kind} on {model.device}, loaded in {took:.1f} s")
         for case in cases:
-            report_decoding(model, case, peer.get(str(case)))
+            report_decoding(model, case, peer.get(str(case)), int4)
         for length in lengths:
             ours, theirs = measure_prefill(model, length), peer.get(f"prefill {length}")
             beside = f"; transformers {theirs * 1e3:.1f} ms: {ours / theirs:.2f}" if theirs else ""

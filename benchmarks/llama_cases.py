@@ -82,9 +82,11 @@ def prefill_lengths() -> list[int]:
     return [length for length in _numbers("PREFILL", "0" if _chosen() else "2048", 0) if length]
 
 
-def peer_is_quantized() -> bool:
+def peer_is_quantized(on_gpu: bool, dtype: str) -> bool:
     """PyTorch has a kernel for this one format. Beside any other, the peer keeps its floats."""
-    return getenv("QUANT", "").lower() == "int4"
+    if (quantized := getenv("QUANT", "").lower() == "int4") and on_gpu and dtype != "bfloat16":
+        raise SettingError(f"DEFAULT_FLOAT: on a GPU the int4 peer takes bfloat16, not {dtype}")
+    return quantized
 
 
 def repeats() -> int:

@@ -229,13 +229,17 @@ def main() -> bool:
     parser.add_argument("--attention", nargs="+", choices=ATTENTIONS, default=ATTENTIONS)
     parser.add_argument("--warm", action="store_true", help="only compile, with one layer")
     options = parser.parse_args()
-    dtype = getattr(torch, options.type or workloads.float_types("BFLOAT16")[0])
+    name = options.type or workloads.float_types("BFLOAT16")[0]
+    dtype, quantized = (
+        getattr(torch, name),
+        llama_cases.peer_is_quantized(options.device == "cuda", name),
+    )
     torch._inductor.config.coordinate_descent_tuning = True
     config = llama_cases.config()
     config = dataclasses.replace(config, num_hidden_layers=1) if options.warm else config
     with torch.device(options.device):
         model = Decoder(config, dtype).requires_grad_(False)
-    if llama_cases.peer_is_quantized():
+    if quantized:
         model.quantize_()
     for case in llama_cases.cases():
         for attention in options.attention:

@@ -5,11 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from support.llama import assert_close
 from support.quant import normal
 
 from minigrad import Tensor
+from minigrad.helpers import SettingError
 from minigrad.quant import Int4WeightOnlyConfig
 
 BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
@@ -27,6 +29,16 @@ def test_the_peers_int4_layer_is_ours(monkeypatch):
     layer.grids = layer.grids.to(dtype)
     theirs = layer(torch.tensor(x).to(device, dtype)).float().cpu().numpy()
     assert_close(ours, theirs, 1e-5 if device == "cpu" else 2e-2)
+
+
+def test_the_peer_refuses_a_type_that_its_gpu_kernel_lacks(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    monkeypatch.setenv("QUANT", "int4")
+    from llama_cases import peer_is_quantized
+
+    assert peer_is_quantized(True, "bfloat16") and peer_is_quantized(False, "float32")
+    with pytest.raises(SettingError, match="DEFAULT_FLOAT: .* not float16"):
+        peer_is_quantized(True, "float16")
 
 
 def test_each_kernel_is_timed_and_agrees(monkeypatch):
