@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from support.against_torch import check
 
-from minigrad import Tensor
+from minigrad import GlobalCounters, Tensor
 from minigrad.ir.node import toposort
 from minigrad.ir.ops import Op
 
@@ -22,6 +22,13 @@ def ops(tensor):
 )
 def test_matmul(shapes):
     check(shapes, lambda x, y: x @ y)
+
+
+def test_a_strided_transposed_convolution_multiplies_no_inserted_zeros():
+    x, weight = Tensor.randn(1, 32, 8, 8).realize(), Tensor.randn(32, 4, 16, 16).realize()
+    before = GlobalCounters.global_ops
+    x.conv_transpose2d(weight, stride=8).realize()
+    assert 0 < GlobalCounters.global_ops - before < 2 * (2 * 8 * 8 * weight.numel())
 
 
 def test_matmul_accumulates_in_the_dtype_asked_for():
@@ -57,6 +64,14 @@ def test_einsum(formula, shapes):
             F.conv_transpose2d,
             [(1, 4, 3, 3), (4, 3, 3, 2), (6,)],
             dict(groups=2, stride=2, padding=(1, 2), output_padding=1),
+        ),
+        ("conv_transpose2d", F.conv_transpose1d, [(2, 3, 4), (3, 2, 3)], dict(dilation=2)),
+        ("conv_transpose2d", F.conv_transpose1d, [(2, 3, 4), (3, 2, 2)], dict(stride=3)),
+        (
+            "conv_transpose2d",
+            F.conv_transpose2d,
+            [(2, 3, 3, 4), (3, 2, 5, 3)],
+            dict(stride=(3, 2), dilation=(1, 2), padding=(2, 0), output_padding=(2, 1)),
         ),
         (
             "avg_pool2d",

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 
 from minigrad.dtype import dtypes, least_upper_dtype
+from minigrad.helpers import ceil_div
 from minigrad.ir import attention, composite
 from minigrad.ir.node import Node, inverse, positions, resized, toposort
 from minigrad.ir.ops import VIEWS, Op
@@ -54,17 +55,30 @@ def _slice(gradient: Node, node: Node, x: Node) -> Gradients:
     return [gradient]
 
 
-def _window(gradient: Node, node: Node, x: Node) -> Gradients:
-    """Each element collects from the windows that hold it, so no two threads add to one place."""
-    axis, stride, dilation = node.arg
-    shape = (*x.shape, node.shape[-1])
-    index = [positions(shape, each, node.device) for each in range(len(shape))]
-    # The shift keeps the dividend positive, where division rounds down.
-    shift = dilation * node.shape[-1]
-    start = index[axis] - index[-1] * dilation + shift * stride
-    index[axis] = start / stride - shift
-    spread = start.apply(Op.MOD, stride).equals(0).where(gradient.gather(index), 0)
-    return [spread.sum(-1).reshape(x.shape)]
+def overlap_sum(windows: Node, length: int, axis: int, stride: int, dilation: int) -> Node:
+    """The transpose of `Node.window`, on an axis of `length`.
+
+    Each element collects from the windows that hold it, so no two threads add to one place.
+    """
+    size, result = windows.shape[-1], resized(windows.shape[:-1], axis, length)
+    shape = (*result, ceil_div(size, stride) if dilation == 1 else size)
+    index = [positions(shape, each, windows.device) for each in range(len(shape))]
+    place, turn = index[axis], index[-1]
+    if dilation == 1:  # only the windows that hold it are visited
+        index[axis], index[-1] = place / stride - turn, place.apply(Op.MOD, stride) + turn * stride
+        spread = windows.gather(index)
+    else:
+        shift = dilation * size  # keeps the dividend positive, where division rounds down
+        start = place - turn * dilation + shift * stride
+        index[axis] = start / stride - shift
+        spread = start.apply(Op.MOD, stride).equals(0).where(windows.gather(index), 0)
+    total = spread.sum(-1).reshape(result)
+    return composite.composite("overlap_sum", total, [windows], axis, size, stride, dilation)
+
+
+@composite.gradient_of("overlap_sum")
+def _overlap_sum(gradient: Node, output: Node, windows: Node, *sweep: int) -> Gradients:
+    return [gradient.window(*sweep)]
 
 
 def _reduce(gradient: Node, node: Node, x: Node) -> Gradients:
@@ -163,7 +177,7 @@ RULES: dict[Op, Callable[..., Gradients]] = {
     Op.PAD: lambda g, node, x: [
         g.slice([range(start, start + n) for start, n in zip(node.arg, x.shape, strict=True)])
     ],
-    Op.WINDOW: _window,
+    Op.WINDOW: lambda g, node, x: [overlap_sum(g, x.shape[node.arg[0]], *node.arg)],
     Op.IDENTITY: lambda g, node, x: [g],
     Op.CONTIGUOUS: lambda g, node, x: [g],
     Op.CONTIGUOUS_BACKWARD: lambda g, node, x: [g.mark(Op.CONTIGUOUS)],

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 from minigrad.dtype import DTypeLike, dtypes
 from minigrad.helpers import ceil_div
 from minigrad.ir import composite
-from minigrad.ir.gradient import settled
+from minigrad.ir.gradient import overlap_sum, settled
 from minigrad.ir.node import Node, Shape, constant, iota, positions, resized
 from minigrad.ir.ops import Op
 from minigrad.tensor.checks import (
@@ -24,7 +24,7 @@ from minigrad.tensor.checks import (
 from minigrad.tensor.functions import wide_float
 from minigrad.tensor.joining import flipped, padded, pairs_from_last
 from minigrad.tensor.losses import Losses
-from minigrad.tensor.movement import all_positions, inserted
+from minigrad.tensor.movement import all_positions
 from minigrad.tensor.products import factors
 from minigrad.tensor.reductions import is_largest
 
@@ -82,12 +82,32 @@ def _windows(name: str, x: Node, sweeps: list[_Sweep], fill: float = 0) -> Node:
     return x
 
 
-def _spaced(x: Node, axis: int, stride: int) -> Node:
-    """With `stride - 1` zeros between neighbours."""
-    length = x.shape[axis]
-    wide = x.reshape(inserted(x.shape, axis + 1)).pad_axis(axis + 1, 0, stride - 1)
-    wide = wide.reshape(resized(x.shape, axis, length * stride))
-    return wide.slice_axis(axis, range((length - 1) * stride + 1))
+def _convolved(
+    name: str, x: Node, weight: Node, sweeps: list[_Sweep], dtype: DTypeLike | None
+) -> Node:
+    """`weight` is [groups, outputs in a group, inputs in a group, *kernel]."""
+    (x, weight), result, wanted = factors((x, weight), dtype)
+    (groups, outputs, inputs, *kernel), rank = weight.shape, len(sweeps)
+    x = _windows(name, x.reshape((x.shape[0], groups, 1, inputs, *x.shape[2:])), sweeps)
+    weight = weight.reshape((1, groups, outputs, inputs, *[1] * rank, *kernel))
+    product = x.dot(weight, [3, *range(-rank, 0)], result).cast(wanted)
+    return product.reshape((x.shape[0], groups * outputs, *x.shape[4:-rank]))
+
+
+def _stamped(x: Node, weight: Node, sweeps: list[_Sweep]) -> Node:
+    """Each position of `x` times the whole kernel, added up where the strides put it.
+
+    `weight` is [groups, inputs in a group, outputs in a group, *kernel].
+    """
+    (x, weight), result, wanted = factors((x, weight), None)
+    (batch, _, *lengths), (groups, inputs, outputs, *kernel) = x.shape, weight.shape
+    x = x.reshape((batch, groups, inputs, 1, *lengths, *[1] * len(kernel)))
+    weight = weight.reshape((1, groups, inputs, outputs, *[1] * len(lengths), *kernel))
+    total = x.dot(weight, [2], result).reshape((batch, groups * outputs, *lengths, *kernel))
+    for axis, sweep in reversed(list(enumerate(sweeps, 2))):
+        length = (total.shape[axis] - 1) * sweep.stride + sweep.span
+        total = overlap_sum(total, length, axis, sweep.stride, sweep.dilation)
+    return padded(total, [(0, 0)] * 2 + [(-s.before, -s.after) for s in sweeps]).cast(wanted)
 
 
 def _resampled(x: Node, axis: int, size: int, mode: str, align_corners: bool, whole: bool) -> Node:
@@ -119,27 +139,13 @@ def _max_pool_gradient(gradient: Node, output: Node, x: Node, first: Node) -> li
 
 
 class Spatial(Losses):
-    def _convolved(
-        self,
-        name: str,
-        x: Node,
-        weight: Node,
-        bias: Self | None,
-        sweeps: list[_Sweep],
-        dtype: DTypeLike | None,
-    ) -> Self:
-        """`weight` is [groups, outputs in a group, inputs in a group, *kernel]."""
-        (x, weight), result, wanted = factors((x, weight), dtype)
-        (groups, outputs, inputs, *kernel), rank = weight.shape, len(sweeps)
-        x = _windows(name, x.reshape((x.shape[0], groups, 1, inputs, *x.shape[2:])), sweeps)
-        weight = weight.reshape((1, groups, outputs, inputs, *[1] * rank, *kernel))
-        product = x.dot(weight, [3, *range(-rank, 0)], result).cast(wanted)
-        total = self._computed(product.reshape((x.shape[0], groups * outputs, *x.shape[4:-rank])))
+    def _biased(self, name: str, x: Node, bias: Self | None) -> Self:
+        total, outputs = self._computed(x), x.shape[1]
         if bias is None:
             return total
-        if bias.numel() not in (1, groups * outputs):
-            raise OperandError(f"{name}: the bias {bias!r} does not fit {groups * outputs} outputs")
-        return total + bias.reshape(bias.numel(), *[1] * rank)
+        if bias.numel() not in (1, outputs):
+            raise OperandError(f"{name}: the bias {bias!r} does not fit {outputs} outputs")
+        return total + bias.reshape(bias.numel(), *[1] * (total.ndim - 2))
 
     def _filters(self, name: str, weight: Self, groups: int, transposed: bool) -> Node:
         """The weight with its first axis split into groups."""
@@ -167,7 +173,7 @@ class Spatial(Losses):
         check_tensors("conv2d", weight)
         sweeps = _sweeps("conv2d", weight.shape[2:], stride, dilation, padding)
         filters = self._filters("conv2d", weight, groups, transposed=False)
-        return self._convolved("conv2d", self.node, filters, bias, sweeps, dtype)
+        return self._biased("conv2d", _convolved("conv2d", self.node, filters, sweeps, dtype), bias)
 
     def conv_transpose2d(
         self,
@@ -184,13 +190,19 @@ class Spatial(Losses):
         name, x = "conv_transpose2d", self.node
         sweeps = _sweeps(name, weight.shape[2:], stride, dilation, padding)
         filters = self._filters(name, weight, groups, transposed=True)
-        filters = flipped(filters.swap(1, 2), range(3, len(filters.shape)))
         extra = per_axis(name, "output_padding", output_padding, len(sweeps), 0)
-        for i, sweep in enumerate(sweeps):
-            x = _spaced(x, 2 + i, sweep.stride)
-            before, after = sweep.span - 1 - sweep.before, sweep.span - 1 - sweep.after + extra[i]
-            sweeps[i] = sweep._replace(stride=1, before=before, after=after)
-        return self._convolved(name, x, filters, bias, sweeps, None)
+        sweeps = [s._replace(after=s.after - more) for s, more in zip(sweeps, extra, strict=True)]
+        for length, s in zip(x.shape[2:], sweeps, strict=True):
+            if not length or (length - 1) * s.stride + s.span <= s.before + s.after:
+                raise OperandError(f"{name}: padding={padding!r} leaves no output for {self!r}")
+        if any(sweep.stride > 1 for sweep in sweeps):
+            return self._biased(name, _stamped(x, filters, sweeps), bias)
+        # Without a stride it is a convolution, which stores nothing on the way.
+        filters = flipped(filters.swap(1, 2), range(3, len(filters.shape)))
+        full = [
+            s._replace(before=s.span - 1 - s.before, after=s.span - 1 - s.after) for s in sweeps
+        ]
+        return self._biased(name, _convolved(name, x, filters, full, None), bias)
 
     def _pooling(
         self, name: str, kernel_size: Sizes, stride: Sizes, dilation: Sizes, padding: Sizes
