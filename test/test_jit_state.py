@@ -8,6 +8,7 @@ import pytest
 from minigrad import Context, GlobalCounters, Tensor, TinyJit, nn
 from minigrad.engine import lead, routes
 from minigrad.engine.jit import JitError
+from minigrad.quant import add_lora
 
 pytestmark = pytest.mark.filterwarnings("ignore:TinyJit cannot replay")
 
@@ -396,6 +397,36 @@ def test_names_that_the_function_does_not_use_may_change(monkeypatch):
         model.requests.pop()
         assert step(Tensor([i])).item() == 2 * i + 1
     assert len(runs) == 2
+
+
+class Doubling(nn.Linear):
+    def __call__(self, x):
+        return super().__call__(x) * 2
+
+
+@pytest.mark.parametrize(
+    "addition",
+    [
+        lambda model: model.layers.append(nn.Linear(2, 2)),
+        lambda model: model.adapters.update(first=nn.Linear(2, 2)),
+        lambda model: setattr(model.layers[0], "bias", Tensor.ones(2)),
+        lambda model: setattr(model.layers[0], "__class__", Doubling),
+        lambda model: add_lora(model)[1].assign(1.0),
+    ],
+)
+def test_additions_to_a_model_are_seen_and_then_replayed(addition):
+    model, runs = types.SimpleNamespace(layers=[nn.Linear(2, 2, False)], adapters={}, log=[]), []
+    step = TinyJit(
+        lambda x: runs.append(0) or x.sequential([*model.layers, *model.adapters.values()])
+    )
+    x = Tensor([[1.0, 2.0]])
+    before = [step(x).numpy() for _ in range(3)][-1]
+    addition(model)
+    assert not np.allclose(expected := step.fxn(x).numpy(), before)
+    for i in range(8):
+        np.testing.assert_allclose(step(x).numpy(), expected, rtol=1e-5)
+        model.log.append(i)  # it holds no layer, so only its first entry costs a capture
+    assert len(runs) <= 5
 
 
 def test_a_proxy_with_nothing_behind_it_is_within_reach():

@@ -77,6 +77,7 @@ def _guards(
         recording.obstacle = "it returns tensors inside an object; use a tuple, dict or dataclass"
     if recording.obstacle:
         return None
+    routes.fix_layout(call.root)
     return routes, Leftovers(after, left, inputs) if left else None
 
 

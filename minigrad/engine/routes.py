@@ -5,6 +5,7 @@ A replay runs no Python, so it must check that those names still lead where they
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import functools
 import types
@@ -21,6 +22,7 @@ _MOST_LOOKS = 100_000  # so that a data set within reach costs a capture little 
 _LONGEST = 1000
 _SHORT = 16  # a longer list than this is data too, if it starts with a number or a word
 _OPAQUE = (int, float, str, bytes, type(None), type, types.ModuleType)
+_CONTAINERS = (dict, list, tuple, deque)
 # Objects of which only these attributes are followed.
 ATTRIBUTES: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
@@ -68,6 +70,23 @@ def _ways_on(item: Any) -> list[tuple[Getter, Any]]:
     members = (member for each in slotted for member in each.items())
     slots = [name for name, member in members if type(member) is types.MemberDescriptorType]
     return ways + [(object.__getattribute__, name) for name in slots]
+
+
+def _is_vacant(get: Getter, key: Any, item: Any) -> bool:
+    child = get(item, key)
+    return child is None or type(child) in _CONTAINERS and not child
+
+
+def _measures(item: Any) -> list[Callable[[Any], Any]]:
+    """What a new layer changes: a class, a length, or a place that is None or empty."""
+    measures: list[Any] = [each.__len__ for each in _CONTAINERS if issubclass(type(item), each)]
+    if type(item) not in _CONTAINERS:
+        measures.append(type)
+    for get, key in _ways_on(item):
+        with contextlib.suppress(Exception):  # as in a survey
+            if _is_vacant(get, key, item):
+                measures.append(functools.partial(_is_vacant, get, key))
+    return measures
 
 
 class _Link(NamedTuple):
@@ -137,6 +156,18 @@ class Routes:
         self.joins = [(number[p], number[other]) for p in number for other in others[p]]
         self.ends = [number[place] for place in tensors]
         self.tensors = [weakref.ref(tensor) for tensor in tensors.values()]
+        self.measured: list[int] = []
+        self.measures: list[Callable[[Any], Any]] = []
+        self.layout: list[Any] = []
+
+    def fix_layout(self, root: Any) -> None:
+        """From now on `hold` also sees additions along the way, which break no route."""
+        found, ends = self.follow(root) or [], set(self.ends)
+        for place, item in {id(each): (i, each) for i, each in enumerate(found)}.values():
+            for measure in () if place in ends else _measures(item):
+                self.measured.append(place)
+                self.measures.append(measure)
+                self.layout.append(measure(item))
 
     def follow(self, root: Any) -> list[Any] | None:
         """What each step leads to now, unless one is missing or two that met no longer do."""
@@ -151,7 +182,13 @@ class Routes:
     def hold(self, root: Any) -> bool:
         if (found := self.follow(root)) is None:
             return False
-        return all(map(is_, map(found.__getitem__, self.ends), map(call, self.tensors)))
+        if not all(map(is_, map(found.__getitem__, self.ends), map(call, self.tensors))):
+            return False
+        try:
+            layout = list(map(call, self.measures, map(found.__getitem__, self.measured)))
+        except Exception:
+            return False
+        return layout == self.layout
 
 
 class Leftovers(Routes):
