@@ -210,6 +210,32 @@ def test_gptq_on_a_model_that_writes_to_its_input():
     np.testing.assert_array_equal(*(values(model.layers[2].weight) for model in models))
 
 
+@interpreted
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda h: h + Tensor.randn(*h.shape) / 4,
+        lambda h: (h + 5)[(h[:, 0] * 1e4).sin().topk(128)[1]],  # any error picks other tokens
+    ],
+    ids=["noise", "routing"],
+)
+def test_gptq_does_not_fit_to_float_outputs_that_are_of_something_else(between):
+    class Model:
+        def __init__(self):
+            self.first, self.second = linear(normal(64, 64) / 8), linear(normal(32, 64, seed=1))
+
+        def __call__(self, x):
+            return self.second(between(self.first(x)))
+
+    decibels, x = [], Tensor(normal(50, 64, seed=2))
+    for fit_float in (False, True):
+        expected = (model := Model()).second(x).realize()
+        inputs = [Tensor(normal(512, 64, seed=seed)) for seed in range(3, 11)]
+        quantize_(model, GPTQConfig(8, fit_float=fit_float, calibration=inputs))
+        decibels.append(compute_error(expected, model.second(x)))
+    assert decibels[1] > 35 and decibels[1] > decibels[0] - 3
+
+
 def test_gptq_refuses_calibration_that_is_text_or_empty():
     for calibration, message in [("text.txt", "not text"), ([normal(0, 96)], "all empty")]:
         with pytest.raises(ValueError, match=message):

@@ -13,12 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.dtype import dtypes
+from minigrad.engine.scalars import random_stream
 from minigrad.helpers import Context, dedup
 from minigrad.nn import Linear
 from minigrad.quant.api import quantize_
 from minigrad.quant.gptq_factor import Factor, Factoring
 from minigrad.quant.gptq_solver import Solver, block_size_for
+from minigrad.quant.gptq_statistics import statistics
 from minigrad.quant.layers import (
     Config,
     Layer,
@@ -119,13 +120,15 @@ class _Sweep:
         self.config, self.layers = config, layers
         self.quantized: dict[int, Tensor] = {}
         self.floats: dict[int, Tensor] = {}
+        seeds = [random_stream.advance(1).key for _ in calls]
 
-        def run(call: Call, weights: dict[int, Tensor]) -> Run:
-            args, kwargs = copied(call)  # the model may write to them
-            return Run(functools.partial(model, *args, **kwargs), weights)
+        def run(place: int, weights: dict[int, Tensor]) -> Run:
+            args, kwargs = copied(calls[place])  # the model may write to them
+            return Run(functools.partial(model, *args, **kwargs), weights, seeds[place])
 
-        self.runs = [run(call, self.quantized) for call in calls]
-        self.twins = [run(call, self.floats) for call in calls] if config.fit_float else []
+        places = range(len(calls))
+        self.runs = [run(place, self.quantized) for place in places]
+        self.twins = [run(place, self.floats) for place in places] if config.fit_float else []
         self.factoring, self.solver = functools.cache(Factoring), functools.cache(Solver)
         self.last_inputs: list[Any] = []
         self.last_statistics: tuple[Factor, Tensor | None] | None = None
@@ -164,32 +167,12 @@ class _Sweep:
                 pairs.append((run.x, twin.x if alike and twin.x is not None else run.x))
         inputs = [x.node for pair in pairs for x in pair]
         if inputs != self.last_inputs or self.last_statistics is None:  # as for Q, K and V
-            hessian, drift = _statistics(pairs, weight)
+            hessian, drift = statistics(pairs, weight)
             factor = factoring(hessian, config.damping, config.act_order)
             self.last_inputs, self.last_statistics = inputs, (factor, drift)
         form = Format(config.bits, config.zero, weight.dtype)
         solver = self.solver(rows, factoring, form, config.group_size, config.clip)
         return solver.solve(weight.detach(), *self.last_statistics, config.act_order)
-
-
-def _statistics(pairs: list[tuple[Tensor, Tensor]], weight: Tensor) -> tuple[Tensor, Tensor | None]:
-    """Σ input inputᵀ and, if the two ever differ, Σ (float input - input) inputᵀ."""
-    size = weight.shape[1]
-    hessian, drift = (
-        Tensor.zeros(size, size, dtype=dtypes.float32, device=weight.device) for _ in range(2)
-    )
-    drifts = any(x is not exact for x, exact in pairs)
-    for x, exact in pairs:
-        if x.shape[-1] != size:
-            raise ValueError(f"it takes {size} inputs, and was given {x!r}")
-        rows = x.reshape(-1, size)
-        hessian = (hessian + rows.T.matmul(rows, dtype=dtypes.float32)).realize()
-        if x is not exact:
-            apart = (exact.reshape(-1, size) - rows).contiguous()
-            drift = (drift + apart.T.matmul(rows, dtype=dtypes.float32)).realize()
-    if drifts and not math.isfinite(drift.abs().max().item()):
-        raise ValueError("its calibration inputs hold NaN or infinity, or are too large to square")
-    return hessian, drift if drifts else None
 
 
 class Int4WeightOnlyGPTQQuantizer:

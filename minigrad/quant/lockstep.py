@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from minigrad.engine.scalars import Draw, random_stream
 from minigrad.nn import Linear
 from minigrad.tensor import Tensor
 
@@ -22,10 +23,14 @@ class _Abandoned(BaseException):
 class Run(threading.Thread):
     """One call of the model. While it waits, `layer` is about to be applied to `x`."""
 
-    def __init__(self, call: Callable[[], Any], weights: dict[int, Tensor]) -> None:
-        """`weights` are used in place of those of the layers with these ids, without stopping."""
+    def __init__(self, call: Callable[[], Any], weights: dict[int, Tensor], seed: int) -> None:
+        """`weights` are used in place of those of the layers with these ids, without stopping.
+
+        Runs with the same `seed` draw the same random numbers.
+        """
         super().__init__(daemon=True)
         self.call, self.weights = call, weights
+        self._draw = Draw(random_stream.next.seeding, seed, 0)
         self.layer: Linear | None = None
         self.x: Tensor | None = None
         self._error: BaseException | None = None
@@ -50,8 +55,12 @@ class Run(threading.Thread):
         """Lets the model go on to the next watched layer that has no weight yet, or to its end."""
         if self.ident is None:
             self.start()
-        self._go.release()
-        self._stopped.acquire()
+        outside, random_stream.next = random_stream.next, self._draw
+        try:
+            self._go.release()
+            self._stopped.acquire()
+        finally:
+            self._draw, random_stream.next = random_stream.next, outside
         if self._error:
             raise self._error
 

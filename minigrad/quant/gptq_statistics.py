@@ -1,0 +1,66 @@
+"""What GPTQ needs to know of a layer's inputs."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from minigrad.dtype import dtypes
+from minigrad.tensor import Tensor
+
+_NEAR = 0.25  # unrelated rows hardly ever come this close
+
+
+def statistics(pairs: list[tuple[Tensor, Tensor]], weight: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Σ input inputᵀ and, if the two of a pair ever differ, Σ (float input - input) inputᵀ.
+
+    The second leaves out rows that are not the same thing in both, as where a router has chosen
+    another token. Aiming at those would pull the weights to zero.
+    """
+    size = weight.shape[1]
+    hessian, drift, total = (
+        Tensor.zeros(rows, size, dtype=dtypes.float32, device=weight.device)
+        for rows in (size, size, 1)
+    )
+    differing, count = [], 0
+    for x, exact in pairs:
+        if x.shape[-1] != size:
+            raise ValueError(f"it takes {size} inputs, and was given {x!r}")
+        rows, count = x.reshape(-1, size), count + x.numel() // size
+        hessian = hessian + rows.T.matmul(rows, dtype=dtypes.float32)
+        total = total + rows.float().sum(0)
+        hessian.realize(total)
+        if x is not exact:
+            differing.append((rows, exact.reshape(-1, size)))
+    if not differing:
+        return hessian, None
+    mean, diagonal = total / count, Tensor.arange(size, device=weight.device)
+    variance = (hessian[diagonal, diagonal] / count - mean.square()).maximum(0)
+    # Every feature counts alike, or a few huge ones would make all rows look the same.
+    weights = (1 / (variance + variance.mean() / 100 + 1e-30)).realize(mean)
+    distances = [_distance(rows, exact, mean, weights).realize() for rows, exact in differing]
+    limit = _limit(np.concatenate([each.numpy() for each in distances]))
+    farthest = Tensor([limit], weight.device, dtypes.float32)
+    for (rows, exact), distance in zip(differing, distances, strict=True):
+        apart = ((exact - rows) * (distance < farthest)).contiguous()  # a product keeps a NaN
+        drift = (drift + apart.T.matmul(rows, dtype=dtypes.float32)).realize()
+    if not math.isfinite(drift.abs().max().item()):
+        raise ValueError("its calibration inputs hold NaN or infinity, or are too large to square")
+    return hessian, drift
+
+
+def _distance(rows: Tensor, exact: Tensor, mean: Tensor, weights: Tensor) -> Tensor:
+    """For each row: 0 if it is equal in both, and about 1 if the two are unrelated."""
+    one, other = exact.float() - mean, rows.float() - mean
+    apart = ((one - other).square() * weights).sum(1, keepdim=True)
+    return apart / (((one.square() + other.square()) * weights).sum(1, keepdim=True) + 1e-30)
+
+
+def _limit(distances: np.ndarray) -> float:
+    """The distance up to which rows are the same thing. Few bits put even those far apart.
+
+    Half of all unrelated rows lie beyond 1, and noisy copies do not.
+    """
+    mixed_up = (distances > 1).mean() > 0.05
+    return _NEAR if mixed_up else max(_NEAR, 4 * float(distances.mean()))
