@@ -166,6 +166,28 @@ def test_ranks_train_the_same_weights_with_their_own_dropout_and_resume(tmp_path
     on_ranks(2, rank_trains, tmp_path / "checkpoint.safetensors", DEV="NUMPY")
 
 
+@Tensor.train()
+def rank_has_its_own_head():
+    group = distributed.init()
+
+    def train(ranks, group):
+        heads = [Tensor([1.0, 2.0]) for _ in range(3)]
+        optimizer = nn.optim.AdamW(heads, 0.1, weight_decay=0.5)
+        trainer = Trainer(optimizer, max_grad_norm=1.0, loss_scale=True, group=group)
+        step = TinyJit(lambda used: trainer.step(*(heads[i].square().sum() for i in used)))
+        # The last head has momentum when it falls out of use. Rank 1 replays before rank 0 does.
+        plan = [[(0, 2), (1,)]] + [[(0,), (1,)]] * 3 + [[(1, 1, 0), (1,)]]
+        losses = [step(sum((used[rank] for rank in ranks), ())) for used in plan]
+        return [each.numpy() for each in (*losses, *heads, *optimizer.m, trainer.grad_norm)]
+
+    for ours, alone in zip(train([group.rank], group), train([0, 1], None), strict=True):
+        np.testing.assert_allclose(ours, alone, rtol=1e-5)
+
+
+def test_ranks_may_differ_in_the_parameters_that_they_use_and_in_their_number_of_losses():
+    on_ranks(2, rank_has_its_own_head, DEV="NUMPY")
+
+
 def test_a_graph_records_calls_whose_buffers_move(gpu):
     from minigrad.distributed.buckets import in_buckets
 

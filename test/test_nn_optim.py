@@ -117,6 +117,11 @@ def test_large_half_gradients_are_cast_before_squaring():
         (lambda: Trainer(optim.SGD([Tensor([1.0])]), dtype="int8"), "float type"),
         (lambda: Trainer(optim.SGD([Tensor([1.0])]), max_grad_norm=0), "above 0"),
         (lambda: Trainer(optim.SGD([Tensor([1.0])])).step(Tensor([1.0, 2.0])), "scalar"),
+        (lambda: Trainer(optim.SGD([Tensor([1.0])]), loss_scale=1024), "a LossScale or bool"),
+        (
+            lambda: Trainer(optim.SGD([Tensor([1.0])])).step(Tensor([1.0], requires_grad=True)),
+            "none of the optimizer's parameters",
+        ),
         (lambda: warmup_linear(10, 5), "warm up"),
     ],
 )
@@ -176,6 +181,20 @@ def test_masters_keep_small_updates_and_yield_to_loaded_weights():
     param.assign([0.0, 4.0])
     step()
     assert param.tolist() == [-(2**-11), 4]
+
+
+def test_an_optimizer_outlives_its_trainers():
+    param = Tensor([0.0])
+    optimizer = optim.SGD([param], lr=1.0)
+    for expected in (-0.25, -0.5):
+        trainer = Trainer(optimizer, dtype="bfloat16", schedule=warmup_linear(4, 8))
+        trainer.step(param.sum())
+        assert (param.item(), trainer.rates[0].item(), optimizer.lr.item()) == (expected, 0.25, 1)
+    optimizer.lr = 2.0
+    trainer.step(param.sum())
+    param.sum().backward()
+    optimizer.step()
+    assert param.item() == -0.5 - 1 - 2
 
 
 def test_an_overflow_skips_the_step_and_halves_the_scale():

@@ -1,6 +1,7 @@
 """State dicts and safetensors files."""
 
 import collections
+import copy
 import dataclasses
 import json
 import os
@@ -88,6 +89,43 @@ def test_tied_names_strict_and_consume():
     assert (model["a"].item(), model["c"].item(), list(state)) == (1, 3, ["z"])
     load(model, {"a": Tensor([2.0]), "c": Tensor([4.0])})
     assert model["b"].item() == 2
+
+
+class Tied:
+    def __init__(self):
+        self.views = []  # found before their base
+        self.weight = Tensor.randn(4, 2)
+        self.views += [self.weight.T, self.weight.chunk(2)[1]]
+
+
+def loaded(dtype):
+    load(model := Tied(), {name: t.cast(dtype) for name, t in get_state_dict(Tied()).items()})
+    return model
+
+
+@pytest.mark.parametrize("dtype", [None, "bfloat16"])
+@pytest.mark.parametrize(
+    "make", [Tied, lambda: loaded("float32"), lambda: loaded("half"), lambda: copy.deepcopy(Tied())]
+)
+def test_tied_views_stay_tied_and_train(make, dtype):
+    model = make()
+    optimizer = nn.optim.SGD(nn.state.get_parameters(model), 0.25)
+    trainer = nn.training.Trainer(optimizer, dtype=dtype, loss_scale=False)
+    start = model.weight.numpy()
+    step = TinyJit(lambda: trainer.step(model.views[0].sum() + model.views[1].sum()))
+    with Tensor.train():
+        for _ in range(4):
+            step()
+    weight = model.weight.numpy()
+    np.testing.assert_allclose(start - weight, [[1, 1], [1, 1], [2, 2], [2, 2]], atol=0.04)
+    assert [view.tolist() for view in model.views] == [weight.T.tolist(), weight[2:].tolist()]
+
+
+def test_a_view_that_was_saved_apart_from_its_base_keeps_its_own_values():
+    model = Tied()
+    state = {name: Tensor.randn(*t.shape) for name, t in get_state_dict(model).items()}
+    load(model, state)
+    assert all(t.tolist() == state[name].tolist() for name, t in get_state_dict(model).items())
 
 
 def test_loading_from_a_file_is_lazy_and_makes_no_copy(tmp_path):

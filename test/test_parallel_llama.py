@@ -11,6 +11,7 @@ from support.ranks import mpiexec, on_ranks
 
 from extra.models.llama import LlamaForCausalLM
 from minigrad import Context, Tensor, distributed, nn
+from minigrad.nn.training import Trainer, clip_grad_norm_
 from minigrad.quant import GPTQConfig, HqqConfig
 from minigrad.runtime.cuda_driver import gpu_count
 
@@ -82,6 +83,10 @@ def rank_samples_and_differentiates(root):
     ours, theirs = shard.model.layers[0], whole.model.layers[0]
     close(ours.input_layernorm.weight.grad, theirs.input_layernorm.weight.grad)
     close(group.all_gather(ours.mlp.up_proj.weight.grad), theirs.mlp.up_proj.weight.grad)
+    norms = (clip_grad_norm_(nn.state.get_parameters(model), 1e-3) for model in (shard, whole))
+    close(*norms)
+    with pytest.raises(ValueError, match="this one is a shard"):
+        Trainer(nn.optim.SGD(nn.state.get_parameters(copy.deepcopy(shard))), group=group)
     with pytest.raises(ValueError, match="only a shard"):
         shard.save_pretrained(Path(root, "never"))
 

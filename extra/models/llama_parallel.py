@@ -108,6 +108,9 @@ def shard_model(
                 module.bias = None
                 del arrays[bias]
         weight.replace(Tensor.empty(*arrays[name].shape, **kind), allow_shape_mismatch=True)
+        for part in (weight, getattr(module, "bias", None)):
+            if part is not None and shard.group.size > 1:
+                part._peers = shard.group
     blocks = [block for layer in model.model.layers for block in (layer.self_attn, layer.mlp)]
     for module in (model.model, *blocks):
         module.shard = shard

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from minigrad.dtype import DType, dtypes, least_upper_dtype
 from minigrad.helpers import flatten
+from minigrad.nn.ties import tied_views
 from minigrad.tensor import Tensor
 
 __all__ = ["LAMB", "LARS", "SGD", "Adam", "AdamW", "Optimizer", "OptimizerGroup"]
@@ -38,13 +40,14 @@ def _check(name: str, value: float, below: float = float("inf")) -> None:
 
 def _without_tied_views(tensors: list[Tensor]) -> list[Tensor]:
     """A view such as `weight.T` follows its base, unless it alone was asked to be trained."""
-    bases = {tensor._cell: tensor for tensor in tensors if not tensor._view}
-
-    def is_tied(view: Tensor) -> bool:
-        base = bases.get(view._cell)
-        return base is not None and not (view.requires_grad and base.requires_grad is False)
-
-    return [tensor for tensor in tensors if not (tensor._view and is_tied(tensor))]
+    bases, kept = tied_views(tensors), []
+    for tensor in tensors:
+        base = bases.get(id(tensor))
+        if base is None or tensor.requires_grad and base.requires_grad is False:
+            kept.append(tensor)
+        else:
+            base._tied += (weakref.ref(tensor),)
+    return kept
 
 
 def allocate(tensors: Iterable[Tensor]) -> None:

@@ -19,6 +19,7 @@ from minigrad.nn import safetensors_file, torch_file
 from minigrad.nn.gguf_file import gguf_load
 from minigrad.nn.lazy_array import CheckpointError
 from minigrad.nn.safetensors_file import FilePath, safe_save
+from minigrad.nn.ties import load_tied, tied_views
 from minigrad.tensor import Tensor
 
 __all__ = [
@@ -163,12 +164,15 @@ def load_state_dict(
     for name in given if consume else ():
         del state_dict[name]
     with Timing(f"loaded {len(chosen)} tensors in ", enabled=verbose):
-        for name in chosen.values():
+        bases = tied_views([targets[name] for name in chosen.values()])
+        for name in sorted(chosen.values(), key=lambda name: id(targets[name]) in bases):
             target, value = targets[name], copies.pop(name)
             if value.shape != target.shape:
                 value = Tensor(value.reshape(target.shape), value.device)
             in_use = target._cell.home is not None or target._view is not None
-            if in_use and target.dtype is value.dtype and value.dtype in dtypes.all:
+            if id(target) in bases:
+                load_tied(target, bases[id(target)], value)
+            elif in_use and target.dtype is value.dtype and value.dtype in dtypes.all:
                 target.assign(value)  # in place, so views and captured steps see the new value
             else:
                 target.replace(value)

@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import math
 import operator
-from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from typing import Any
 
-from minigrad.dtype import DType, DTypeLike, dtypes, least_upper_dtype, to_dtype
+from minigrad.dtype import DType, DTypeLike, dtypes, to_dtype
 from minigrad.engine.scalars import random_stream
+from minigrad.ir.node import Node, toposort
 from minigrad.ir.random import mix
+from minigrad.nn.gradients import (
+    LossScale,
+    Ranks,
+    check_max_norm,
+    clip_factor,
+    clip_grad_norm_,
+    sum_over_ranks,
+    total_norm,
+    widen,
+)
 from minigrad.nn.lazy_array import CheckpointError
 from minigrad.nn.optim import Optimizer, OptimizerGroup, allocate
 from minigrad.nn.safetensors_file import FilePath, safe_load, safe_load_metadata, safe_save
@@ -24,18 +36,6 @@ CHECKPOINT_VERSION = 1
 
 # From the number of updates made so far, a float32 scalar, to the factor on the learning rate.
 Schedule = Callable[[Tensor], Tensor]
-
-
-class Ranks(Protocol):
-    """What a `Trainer` needs of a `minigrad.distributed.Group`."""
-
-    @property
-    def rank(self) -> int: ...
-    @property
-    def size(self) -> int: ...
-    def broadcast(self, tensor: Tensor) -> Tensor: ...
-    def all_reduce_many(self, tensors: list[Tensor]) -> list[Tensor]: ...
-    def barrier(self) -> None: ...
 
 
 def _warmup(warmup_steps: int, total_steps: int, final: float, decay: Schedule) -> Schedule:
@@ -60,66 +60,6 @@ def warmup_cosine(warmup_steps: int, total_steps: int, final: float = 0.0) -> Sc
     return _warmup(warmup_steps, total_steps, final, lambda at: 0.5 + 0.5 * (at * math.pi).cos())
 
 
-def _widen(x: Tensor) -> Tensor:
-    return x.cast(least_upper_dtype(x.dtype, dtypes.float32))
-
-
-def _total_norm(grads: Iterable[Tensor], device: str) -> Tensor:
-    squares = [_widen(grad).square().sum().to(device) for grad in grads]
-    # In small stored groups, as one kernel can take only so many arguments.
-    while len(squares) > 1:
-        groups = (squares[start : start + 32] for start in range(0, len(squares), 32))
-        squares = [functools.reduce(operator.add, group).contiguous() for group in groups]
-    return squares[0].sqrt() if squares else Tensor(0.0, device, dtypes.float32)
-
-
-def _clip_factor(norm: Tensor, max_norm: float) -> Tensor:
-    return (max_norm / (norm + 1e-6)).minimum(1.0)
-
-
-def _check_max_norm(max_norm: float) -> None:
-    if not max_norm > 0:
-        raise ValueError(f"the largest gradient norm must be above 0, got {max_norm}")
-
-
-def clip_grad_norm_(params: Iterable[Tensor], max_norm: float) -> Tensor:
-    """Scales the gradients down to a joint norm of `max_norm`. Returns the norm that they had."""
-    _check_max_norm(max_norm)
-    grads = {id(param): (param, param.grad) for param in params}
-    found = [(param, grad) for param, grad in grads.values() if grad is not None]
-    if not found:
-        raise RuntimeError("clip_grad_norm_: no parameter has a gradient; call backward first")
-    norm = _total_norm((grad for _, grad in found), found[0][1].device)
-    factor = _clip_factor(norm, max_norm).contiguous()
-    for param, grad in found:
-        param.grad = (_widen(grad) * factor.to(grad.device)).cast(grad.dtype)
-    return norm
-
-
-class LossScale:
-    """The factor on the loss that keeps small float16 gradients from vanishing.
-
-    It halves when a gradient overflows, and doubles after `growth_interval` steps without that.
-    """
-
-    def __init__(
-        self, initial: float = 2.0**16, growth_interval: int = 2000, device: str | None = None
-    ) -> None:
-        if not 0 < initial < math.inf or growth_interval < 1:
-            raise ValueError(f"LossScale: {initial} and {growth_interval} must both be positive")
-        self.growth_interval = growth_interval
-        self.value = Tensor([initial], device, dtypes.float32, requires_grad=False)
-        self.good_steps = Tensor([0], device, dtypes.int32)
-
-    def update(self, finite: Tensor) -> None:
-        finite = finite.to(self.value.device)
-        count = finite.where(self.good_steps + 1, 0)
-        due = count >= self.growth_interval
-        changed = self.value * finite.where(due.where(2.0, 1.0), 0.5).float()
-        self.value.assign(changed.clip(2.0**-24, 2.0**64))  # 0 or infinity could never recover
-        self.good_steps.assign(due.where(0, count))
-
-
 def _leaves(optimizer: Optimizer) -> list[Optimizer]:
     if isinstance(optimizer, OptimizerGroup):
         return [leaf for member in optimizer.optimizers for leaf in _leaves(member)]
@@ -128,16 +68,24 @@ def _leaves(optimizer: Optimizer) -> list[Optimizer]:
 
 def _master(param: Tensor, dtype: DType) -> Tensor:
     """Converts `param`, and gives the tensor that the optimizer should update for it."""
-    master = Tensor(_widen(param), param.device, requires_grad=True) if dtype.is_half else param
+    master = Tensor(widen(param), param.device, requires_grad=True) if dtype.is_half else param
     if param.dtype is not dtype:
         param.replace(Tensor(param, param.device, dtype))
     return master
 
 
+def _any_real(update: Node, real: dict[Node, Tensor | None], ends: set[Node]) -> Tensor | None:
+    """Whether any gradient that `update` reads is real. None, here as in `real`, is for certain."""
+    sources = toposort([update], lambda node: () if node in ends else node.sources) if real else ()
+    flags: Any = [real[node] for node in sources if node in real]
+    certain = not flags or any(flag is None for flag in flags)
+    return None if certain else functools.reduce(operator.or_, flags)
+
+
 class Trainer:
     """Drives any optimizer with mixed precision, loss scaling, clipping and a schedule.
 
-    With a half `dtype` the model's parameters are converted to it, and the optimizer is given
+    With a half `dtype` the model's parameters are converted to it, and the optimizer updates
     float32 masters in their place. float16 has a `LossScale` unless `loss_scale` is False.
 
     With a `group`, every rank starts from rank 0's parameters, gets a random stream of its own, and
@@ -158,7 +106,11 @@ class Trainer:
         if wanted is not None and wanted not in dtypes.floats:
             raise TypeError(f"Trainer: dtype must be a float type, got {wanted}")
         if max_grad_norm is not None:
-            _check_max_norm(max_grad_norm)
+            check_max_norm(max_grad_norm)
+        if not isinstance(loss_scale, LossScale | bool | None):
+            raise TypeError(f"Trainer: loss_scale must be a LossScale or bool, not {loss_scale!r}")
+        if group and any(param._peers for param in optimizer.params):
+            raise ValueError("Trainer: group is for copies of a model, and this one is a shard")
         self.optimizer, self.max_grad_norm, self.schedule = optimizer, max_grad_norm, schedule
         self.params = list(optimizer.params)
         if len(set(map(id, self.params))) < len(self.params):
@@ -169,14 +121,13 @@ class Trainer:
                 if tensor.dtype in dtypes.all:  # singly, so that there is room for the copy
                     tensor.assign(group.broadcast(tensor.detach())).realize()
             self._seed(random_stream.next.seed, random_stream.next.position)
-        masters = {id(param): _master(param, wanted or param.dtype) for param in self.params}
-        allocate([*masters.values(), *self.params])
-        for each in {id(each): each for each in (optimizer, *_leaves(optimizer))}.values():
-            each.params = [masters[id(param)] for param in each.params]
+        self.masters = [_master(param, wanted or param.dtype) for param in self.params]
+        allocate([*self.masters, *self.params])
         if loss_scale is None:
             loss_scale = any(param.dtype is dtypes.float16 for param in self.params)
         self.loss_scale = LossScale(device=device) if loss_scale is True else loss_scale or None
-        self.base_lr = [Tensor(each.lr, each.lr.device).realize() for each in _leaves(optimizer)]
+        scheduled = _leaves(optimizer) if schedule else []
+        self.rates = [Tensor(each.lr, each.lr.device).realize() for each in scheduled]
         self.steps = Tensor([0], device, dtypes.int64)  # updates made, not counting skipped ones
         self.grad_norm = Tensor([0.0], device, dtypes.float32, requires_grad=False)
 
@@ -199,16 +150,13 @@ class Trainer:
         if not losses or any(not isinstance(x, Tensor) or x.numel() != 1 for x in losses):
             raise ValueError(f"Trainer: step takes one or more scalar losses, got {losses!r}")
         loss, grads = self._accumulate(losses)
-        count = len(losses)
+        count: Tensor | int = len(losses)
+        reached: dict[int, Tensor] = {}
         if self.group:
-            count *= self.group.size
-            places = list(grads)[::-1]  # as the backward pass finishes them
-            *sums, loss = self.group.all_reduce_many(
-                [*(_widen(grads.pop(place)) for place in places), loss / self.group.size]
-            )
-            grads.update(sorted(zip(places, sums, strict=True), key=operator.itemgetter(0)))
-            del sums
-        Tensor.realize(loss, *self._update(grads, count))
+            loss, count, reached = sum_over_ranks(self.group, self.params, grads, loss, len(losses))
+        state = self._update(grads, count, reached)
+        del count, reached  # a tensor that is still named would be stored
+        Tensor.realize(loss, *state)
         return loss
 
     def _accumulate(self, losses: tuple[Tensor, ...]) -> tuple[Tensor, dict[int, Tensor]]:
@@ -221,29 +169,36 @@ class Trainer:
             for param in self.params:
                 param.grad = None
             scale = self.loss_scale.value.reshape(()).to(loss.device) if self.loss_scale else None
-            _widen(loss).reshape(()).backward(scale)
-            mean = mean + _widen(loss.detach()).reshape(()).to(mean.device) / len(losses)
+            widen(loss).reshape(()).backward(scale)
+            mean = mean + widen(loss.detach()).reshape(()).to(mean.device) / len(losses)
             for place, param in enumerate(self.params):
                 # Taken off the parameter, so that its memory is reused as soon as it is applied.
                 grad, param.grad = param.grad, None
                 if grad is not None and place in grads:
-                    grads[place].assign(grads[place] + _widen(grad))
+                    grads[place].assign(grads[place] + widen(grad))
                 elif grad is not None:
-                    grads[place] = _widen(grad) if len(losses) > 1 else grad
+                    grads[place] = widen(grad) if len(losses) > 1 else grad
             del grad
+        if not grads:
+            raise RuntimeError("Trainer: the loss depends on none of the optimizer's parameters")
         return mean, grads
 
-    def _update(self, grads: dict[int, Tensor], count: int) -> list[Tensor]:
-        """Assigns the update, using up `grads`, and returns what must be realized."""
+    def _update(
+        self, grads: dict[int, Tensor], count: Tensor | int, reached: dict[int, Tensor]
+    ) -> list[Tensor]:
+        """Assigns the update, using up `grads`, and returns what must be realized.
+
+        `reached` says, of gradients that may be only a stand-in of zeros, whether they are real.
+        """
         device, finite = self.steps.device, None
-        factor: Tensor | float = 1 / count
+        factor: Tensor | float = 1 / (count.to(device) if isinstance(count, Tensor) else count)
         if self.loss_scale:
             factor = factor / self.loss_scale.value.reshape(()).to(device)
         if self.loss_scale or self.max_grad_norm:
-            norm = _total_norm(grads.values(), device) * factor
+            norm = total_norm(((self.params[i], grads[i]) for i in grads), device) * factor
             self.grad_norm.assign(norm.float())
             if self.max_grad_norm:
-                factor = factor * _clip_factor(norm, self.max_grad_norm)
+                factor = factor * clip_factor(norm, self.max_grad_norm)
             if self.loss_scale:
                 finite = (norm < math.inf).contiguous()
                 self.loss_scale.update(finite)
@@ -251,37 +206,59 @@ class Trainer:
             factor = factor.contiguous()
         if self.schedule:
             share = self.schedule(self.steps.reshape(()).float())
-            for each, base in zip(_leaves(self.optimizer), self.base_lr, strict=True):
-                each.lr.assign((base * share.to(base.device)).cast(base.dtype))
+            for each, rate in zip(_leaves(self.optimizer), self.rates, strict=True):
+                rate.assign((each.lr * share.to(rate.device)).cast(rate.dtype))
 
-        pairs = [(self.params[place], self.optimizer.params[place]) for place in grads]
+        pairs = [(self.params[place], self.masters[place]) for place in grads]
         for param, master in pairs:
             if master is not param:
                 # Values that were loaded or assigned to the model since the last step win.
                 kept = master.detach().cast(param.dtype) == param.detach()
                 master.assign(kept.where(master.detach(), param.detach().cast(master.dtype)))
         for place in list(grads):
-            grad = _widen(grads.pop(place))
+            grad = widen(grads.pop(place))
             scale = factor.to(grad.device) if isinstance(factor, Tensor) else factor
-            self.optimizer.params[place].grad = grad * scale
+            self.masters[place].grad = grad * scale
         self.steps.assign(self.steps + (1 if finite is None else finite.cast(dtypes.int64)))
-        state = self._step_optimizer(finite)
+        with self._lent():
+            state = self._step_optimizer(finite, reached)
         for param, master in pairs:
             if master is not param:
                 param.assign(master.detach().cast(param.dtype))
         return state + get_parameters([self.params, self.loss_scale, self.steps, self.grad_norm])
 
-    def _step_optimizer(self, finite: Tensor | None) -> list[Tensor]:
-        """Unless `finite` is true, the optimizer's update leaves everything as it was."""
-        tensors = {id(t): t for t in get_parameters(self.optimizer)} if finite is not None else {}
-        before = [(tensor, tensor.node) for tensor in tensors.values()]
+    @contextlib.contextmanager
+    def _lent(self) -> Iterator[None]:
+        """The optimizer has the masters and scheduled rates only this long, so it can be reused."""
+        masters = dict(zip(map(id, self.params), self.masters, strict=True))
+        leaves = _leaves(self.optimizer)
+        loans: list[tuple[Optimizer, str, Any]] = [
+            (each, "params", [masters[id(param)] for param in each.params])
+            for each in (self.optimizer, *leaves)
+        ]
+        loans += [(each, "lr", rate) for each, rate in zip(leaves, self.rates, strict=False)]
+        with contextlib.ExitStack() as returns:
+            for each, name, value in loans:
+                returns.callback(setattr, each, name, getattr(each, name))
+                setattr(each, name, value)
+            yield
+
+    def _step_optimizer(self, finite: Tensor | None, reached: dict[int, Tensor]) -> list[Tensor]:
+        """The optimizer's update leaves everything as it was unless `finite` is true, and so it
+        does whatever follows from stand-in gradients alone."""
+        watched = get_parameters(self.optimizer) if finite is not None or reached else []
+        before = [(tensor, tensor.node) for tensor in {id(t): t for t in watched}.values()]
+        gradients = enumerate(master.grad for master in self.masters if reached)
+        real = {grad.node: reached.get(place) for place, grad in gradients if grad is not None}
         try:
             state = self.optimizer.schedule_step()
         finally:
             self.optimizer.zero_grad()
+        ends = {*real, *(old for _, old in before)}
         for tensor, old in before:
-            if finite is not None and tensor.node is not old:
-                tensor._write(finite.node.to(tensor.device).where(tensor.node, old))
+            for wanted in (finite, _any_real(tensor.node, real, ends)):
+                if wanted is not None and tensor.node is not old:
+                    tensor._write(wanted.node.to(tensor.device).where(tensor.node, old))
         return state + [each.lr for each in _leaves(self.optimizer)]
 
     def _state(self) -> dict[str, Tensor]:

@@ -25,6 +25,7 @@ _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "p
 _ROLES = {
     ("nn", "optim.py"): "optimizer",
     ("nn", "training.py"): "optimizer",
+    ("nn", "gradients.py"): "optimizer",
     ("tensor", "autograd.py"): "backward",
     ("engine", "plan.py"): "compiler",
     ("engine", "execute.py"): "compiler",

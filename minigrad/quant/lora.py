@@ -65,6 +65,7 @@ def add_lora(
         layer.lora_scale = Tensor(
             [2.0 if alpha is None else alpha / rank], requires_grad=False, **kind
         )
+        layer.lora_a._peers = layer.lora_b._peers = layer.weight._peers
         trained += [layer.lora_a.requires_grad_(), layer.lora_b.requires_grad_()]
     return trained
 

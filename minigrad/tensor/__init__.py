@@ -153,9 +153,22 @@ class Tensor(Sharing):
             return self.clone()
         return self._computed(self.node.mark(Op.DETACH), self.requires_grad)
 
-    def __deepcopy__(self, memo: dict[builtins.int, Any]) -> Self:
-        """The value and the gradient, without their history. Nothing is computed yet."""
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Self:
+        """The value and the gradient, without their history. Nothing is computed yet.
+
+        A view that is copied along with its base is a view of the base's copy.
+        """
         result = memo[id(self)] = self.__copy__()
+        result._peers = self._peers
+        waiting = memo.setdefault((self._cell, "views"), [])
+        if self._view:
+            waiting.append((self, result))
+        else:
+            memo.setdefault((self._cell, "base"), result)
+        while waiting and (self._cell, "base") in memo:
+            view, twin = waiting.pop()
+            twin._cell, twin._view, twin._is_leaf = view._cell, view._view, view._is_leaf
+            twin._show(memo[self._cell, "base"])
         if self._grad is not None:
             result.grad = copy.deepcopy(self.grad, memo)
         return result

@@ -42,6 +42,8 @@ class TensorCore(Handle):
 
     training: ClassVar[bool] = False
     no_grad: ClassVar[bool] = False
+    _tied: tuple[weakref.ref[TensorCore], ...] = ()  # views that `replace` takes along
+    _peers: Any = None  # for a shard of a parameter, the group whose ranks hold the rest
     __array_priority__ = 1000  # makes `array + tensor` call Tensor.__radd__
 
     def __init__(
@@ -222,10 +224,22 @@ class TensorCore(Handle):
                 renamed.add(x._cell)
         if x._cell is not self._cell or x._view is not self._view:
             self._generation += 2
+        old, whole, same_shape = self._cell, not self._view, x.shape == self.shape
         self._cell, self._view = x._cell, x._view
         if self._requires_grad and self.dtype not in dtypes.floats:
             self._requires_grad = False
+        for reference in self._tied if whole and same_shape else ():
+            if (view := reference()) is not None and view._cell is old and view._view:
+                view._show(self)
         return self
+
+    def _show(self, base: TensorCore) -> None:
+        """Makes this view the same view of `base`, which has the shape of its present base."""
+        if self._view and self._cell is not base._cell:
+            top = views.reapply(*self._view, base.node)
+            top.cell = _nobody
+            self._cell, self._view = base._cell, (base._cell.node, top)
+            self._generation += 2
 
     def _touched_cell(self) -> Cell:
         self.node  # noqa: B018 (reading it tells TinyJit that the tensor is used)

@@ -1,0 +1,113 @@
+"""Between the backward pass and the optimizer: sums over ranks, clipping and loss scaling."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Iterable
+from typing import Protocol
+
+from minigrad.dtype import dtypes, least_upper_dtype
+from minigrad.tensor import Tensor
+
+
+class Ranks(Protocol):
+    """What a `Trainer` needs of a `minigrad.distributed.Group`."""
+
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    def broadcast(self, tensor: Tensor) -> Tensor: ...
+    def all_reduce_many(self, tensors: list[Tensor]) -> list[Tensor]: ...
+    def barrier(self) -> None: ...
+
+
+def widen(x: Tensor) -> Tensor:
+    return x.cast(least_upper_dtype(x.dtype, dtypes.float32))
+
+
+def sum_over_ranks(
+    group: Ranks, params: list[Tensor], grads: dict[int, Tensor], loss: Tensor, count: int
+) -> tuple[Tensor, Tensor, dict[int, Tensor]]:
+    """Turns `grads`, this rank's by place in `params`, into sums for every parameter.
+
+    `loss` is the mean of `count` losses. Returns those two for all ranks together and, for each
+    parameter that had no gradient here, whether it had one elsewhere. Ranks that differ in these
+    must still exchange the same things, and a replayed step cannot ask the others first.
+    """
+    places = range(len(params))
+    absent = [place for place in places if place not in grads]
+    tally = Tensor([*(place in grads for place in places), count], loss.device, dtypes.float32)
+    grads.update((place, params[place].detach().zeros_like()) for place in absent)
+    # Last first, as the backward pass finishes them.
+    *sums, loss, tally = group.all_reduce_many(
+        [*(widen(grads.pop(place)) for place in reversed(places)), loss * count, tally]
+    )
+    grads.update(enumerate(reversed(sums)))
+    return loss / tally[-1], tally[-1], {place: tally[place] > 0 for place in absent}
+
+
+def _total(squares: list[Tensor], device: str) -> Tensor:
+    # In small stored groups, as one kernel can take only so many arguments.
+    while len(squares) > 1:
+        groups = (squares[start : start + 32] for start in range(0, len(squares), 32))
+        squares = [functools.reduce(operator.add, group).contiguous() for group in groups]
+    return squares[0] if squares else Tensor(0.0, device, dtypes.float32)
+
+
+def total_norm(pairs: Iterable[tuple[Tensor, Tensor]], device: str) -> Tensor:
+    """The joint norm of parameters' gradients. A shard's counts with every other rank's."""
+    squares = [(param._peers, widen(grad).square().sum().to(device)) for param, grad in pairs]
+    whole = [square for peers, square in squares if not peers]
+    if shards := [(peers, square) for peers, square in squares if peers]:
+        whole.append(shards[0][0].all_reduce(_total([square for _, square in shards], device)))
+    return _total(whole, device).sqrt()
+
+
+def clip_factor(norm: Tensor, max_norm: float) -> Tensor:
+    return (max_norm / (norm + 1e-6)).minimum(1.0)
+
+
+def check_max_norm(max_norm: float) -> None:
+    if not max_norm > 0:
+        raise ValueError(f"the largest gradient norm must be above 0, got {max_norm}")
+
+
+def clip_grad_norm_(params: Iterable[Tensor], max_norm: float) -> Tensor:
+    """Scales the gradients down to a joint norm of `max_norm`. Returns the norm that they had."""
+    check_max_norm(max_norm)
+    grads = {id(param): (param, param.grad) for param in params}
+    found = [(param, grad) for param, grad in grads.values() if grad is not None]
+    if not found:
+        raise RuntimeError("clip_grad_norm_: no parameter has a gradient; call backward first")
+    norm = total_norm(found, found[0][1].device)
+    factor = clip_factor(norm, max_norm).contiguous()
+    for param, grad in found:
+        param.grad = (widen(grad) * factor.to(grad.device)).cast(grad.dtype)
+    return norm
+
+
+class LossScale:
+    """The factor on the loss that keeps small float16 gradients from vanishing.
+
+    It halves when a gradient overflows, and doubles after `growth_interval` steps without that.
+    """
+
+    def __init__(
+        self, initial: float = 2.0**16, growth_interval: int = 2000, device: str | None = None
+    ) -> None:
+        if not 0 < initial < math.inf or growth_interval < 1:
+            raise ValueError(f"LossScale: {initial} and {growth_interval} must both be positive")
+        self.growth_interval = growth_interval
+        self.value = Tensor([initial], device, dtypes.float32, requires_grad=False)
+        self.good_steps = Tensor([0], device, dtypes.int32)
+
+    def update(self, finite: Tensor) -> None:
+        finite = finite.to(self.value.device)
+        count = finite.where(self.good_steps + 1, 0)
+        due = count >= self.growth_interval
+        changed = self.value * finite.where(due.where(2.0, 1.0), 0.5).float()
+        self.value.assign(changed.clip(2.0**-24, 2.0**64))  # 0 or infinity could never recover
+        self.good_steps.assign(due.where(0, count))
