@@ -73,10 +73,12 @@ def _config(arguments: Namespace) -> Config:
         raise ValueError("--method gptq needs calibration text: add --calibration FILE")
     if arguments.format == "gptq":
         plain = arguments.zero != "float" and arguments.axis != 0 and not arguments.embeddings
-        if method == "hqq" or not plain or arguments.bits not in GPTQ_BITS:
+        if arguments.bits not in GPTQ_BITS:
+            raise ValueError(f"--format gptq holds 2, 3, 4 or 8 bits, not {arguments.bits}")
+        if method == "hqq" or not plain:
             raise ValueError(
-                "--format gptq holds only linear layers of 2, 3, 4 or 8 bits, with groups on "
-                "axis 1 and zeros that are not floats, which rules out hqq"
+                "--format gptq holds only linear layers, with groups on axis 1 and zeros that are "
+                "not floats, which rules out hqq, --zero float, --axis 0 and --embeddings"
             )
     size = None if arguments.group_size == -1 else arguments.group_size
     kind: Any = {"rtn": RoundingConfig, "hqq": HqqConfig, "gptq": GPTQConfig}[method]
