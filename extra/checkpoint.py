@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from extra.text_files import read_json
+from minigrad.engine.scalars import random_stream
 from minigrad.nn.lazy_array import CheckpointError, LazyArray
 from minigrad.nn.safetensors_file import read_safetensors
+from minigrad.nn.state import get_state_dict
 
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 # Pickles that trainers leave beside the weights.
@@ -73,6 +78,26 @@ def _read_shards(index: Path) -> dict[str, LazyArray]:
         if name not in shards[file]:
             raise CheckpointError(f"{index} places {name!r} in {file}, which does not have it")
     return {name: shards[file][name] for name, file in places.items()}
+
+
+def check_loadable(
+    model: Any, build: Callable[[Any], None], optional: Callable[[str], bool]
+) -> None:
+    """Refuses to save a model that has been edited away from the one that its config describes.
+
+    `build` gives a model the layers of its config. An `optional` weight may be absent from either.
+    """
+    fresh, draw = copy.copy(model), random_stream.next
+    build(fresh)
+    random_stream.next = draw  # saving must not change the course of training
+    states = get_state_dict(model), get_state_dict(fresh)
+    for name in {**states[0], **states[1]}:
+        here, there = (list(each[name].shape) if name in each else "absent" for each in states)
+        if here != there and not ("absent" in (here, there) and optional(name)):
+            raise ValueError(
+                f"save_pretrained: {name} is {here} in the model and {there} by its config, so the "
+                "folder would not load; update model.config, or use nn.state.safe_save"
+            )
 
 
 def read_weights(path: Path, base_name: str | None = None) -> dict[str, LazyArray]:

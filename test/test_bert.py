@@ -1,5 +1,6 @@
 """BERT against transformers, and the checkpoints that it loads, saves and refuses."""
 
+import dataclasses
 import json
 import shutil
 
@@ -237,6 +238,30 @@ def test_a_configuration_that_does_not_fit_is_refused(folder, settings, complain
     configure(folder, **settings)
     with pytest.raises(ValueError, match=complaint):
         bert.Bert.from_pretrained(folder)
+
+
+def test_the_padding_row_is_not_trained(tmp_path):
+    saved_by_transformers(tmp_path, "Bert")
+    ours, theirs = (kind.from_pretrained(tmp_path) for kind in (bert.Bert, transformers.BertModel))
+    table = ours.embeddings.word_embeddings.weight.requires_grad_()
+    ours(IDS)[..., 0].sum().backward()
+    theirs(torch.tensor(IDS)).last_hidden_state[..., 0].sum().backward()
+    assert relative_error(table.grad, theirs.embeddings.word_embeddings.weight.grad) < 1e-4
+
+
+def test_a_model_that_left_its_config_behind_is_not_saved(tmp_path):
+    model = bert.BertForSequenceClassification(**TINY)
+    model.classifier = nn.Linear(TINY["hidden_size"], 5)
+    with pytest.raises(ValueError, match=r"classifier.weight is \[5, 24\] .* \[2, 24\] by its"):
+        model.save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
+    model.config = dataclasses.replace(model.config, num_labels=5)
+    draws = []
+    for between in (lambda: None, lambda: model.save_pretrained(tmp_path)):
+        Tensor.manual_seed(0)
+        between()
+        draws.append(Tensor.rand(2).tolist())
+    assert draws[0] == draws[1] and type(model).from_pretrained(tmp_path)(IDS).shape == (2, 5)
 
 
 def test_a_misspelt_setting_is_refused():

@@ -176,6 +176,16 @@ def test_a_zero_bias_is_dropped_and_another_is_applied(folder):
     assert_close(model(IDS), reference_logits(changed, IDS))
 
 
+def test_a_pruned_model_is_saved_only_with_its_config(folder, tmp_path):
+    model = LlamaForCausalLM.from_pretrained(folder)
+    del model.model.layers[0]
+    with pytest.raises(ValueError, match="layers.1.* is absent in the model"):
+        model.save_pretrained(tmp_path / "pruned")
+    model.config.num_hidden_layers -= 1
+    model.save_pretrained(tmp_path / "pruned")
+    assert_close(LlamaForCausalLM.from_pretrained(tmp_path / "pruned")(IDS), model(IDS).numpy())
+
+
 def test_saving_over_the_source(folder, reference):
     model = load(folder)
     model.save_pretrained(folder)

@@ -43,6 +43,7 @@ class BertEmbeddings:
         self.token_type_embeddings = _embedding(config, config.type_vocab_size)
         self.LayerNorm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
         self.dropout = config.hidden_dropout_prob
+        self.pad_token_id = config.others.get("pad_token_id")
 
     def __call__(self, input_ids: Tensor, token_type_ids: Tensor | None = None) -> Tensor:
         length, places = input_ids.shape[-1], self.position_embeddings
@@ -50,7 +51,10 @@ class BertEmbeddings:
             raise ValueError(f"BERT: the input has {length} tokens; the limit is {places.vocab_sz}")
         types = self.token_type_embeddings
         segments = types.weight[0] if token_type_ids is None else types(token_type_ids)
-        summed = self.word_embeddings(input_ids) + segments + places.weight[:length]
+        words = self.word_embeddings(input_ids)
+        if self.pad_token_id is not None and words.requires_grad:  # its row gets no gradient here
+            words = (input_ids == self.pad_token_id).unsqueeze(-1).where(words.detach(), words)
+        summed = words + segments + places.weight[:length]
         return self.LayerNorm(summed).dropout(self.dropout)
 
 

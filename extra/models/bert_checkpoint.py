@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from extra.checkpoint import read_weights
+from extra.checkpoint import check_loadable, read_weights
 from extra.hub import Source, resolve
 from extra.models.bert_config import BertConfig, check_names
 from extra.text_files import read_json
@@ -29,7 +29,7 @@ _WORDS, _DECODER = "embeddings.word_embeddings.weight", "cls.predictions.decoder
 def _stored_config(settings: Mapping[str, Any]) -> BertConfig:
     """Where a config.json is silent, Hugging Face means BERT-base."""
     base = dict(hidden_size=768, intermediate_size=3072)
-    base.update(num_attention_heads=12, num_hidden_layers=12)
+    base.update(num_attention_heads=12, num_hidden_layers=12, pad_token_id=0)
     return BertConfig.from_dict({**base, **settings})
 
 
@@ -160,6 +160,11 @@ class PretrainedBert:
 
     def save_pretrained(self, folder: Source) -> None:
         """Writes a folder that this class and transformers load, with the source's tokenizer."""
+        check_loadable(
+            self,
+            lambda fresh: fresh._build(self.config),
+            lambda name: not name.removeprefix("bert.").startswith(_ENCODER),
+        )
         target, weights = Path(folder).expanduser(), self._weights()
         weights = {
             name: tensor if tensor.dtype in dtypes.all else tensor.dequantize(dtypes.float32)

@@ -16,7 +16,7 @@ _FIXED = {
     "is_decoder": False,
     "add_cross_attention": False,
 }
-_NO_EFFECT = ("id2label", "label2id", "problem_type", "pad_token_id", "use_cache")
+_OTHERS = ("id2label", "label2id", "problem_type", "pad_token_id", "use_cache")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +52,8 @@ class BertConfig:
                     raise ValueError(f"BERT: {name} must be a number in [0, {most}], got {value!r}")
         if not isinstance(tied := self.tie_word_embeddings, bool):
             raise ValueError(f"BERT: tie_word_embeddings must be true or false, got {tied!r}")
+        if (pad := self.others.get("pad_token_id")) is not None and type(pad) is not int:
+            raise ValueError(f"BERT: pad_token_id must be an integer, got {pad!r}")
         if self.hidden_size % self.num_attention_heads:
             raise ValueError(
                 f"BERT: hidden_size {self.hidden_size} does not divide into "
@@ -84,6 +86,6 @@ class BertConfig:
 def check_names(settings: Mapping[str, Any]) -> None:
     """A whole config.json may hold anything, but a lone unknown keyword is a mistake."""
     names = [field.name for field in dataclasses.fields(BertConfig) if field.name != "others"]
-    for name in settings.keys() - {*names, *_FIXED, *_NO_EFFECT}:
+    for name in settings.keys() - {*names, *_FIXED, *_OTHERS}:
         if "model_type" not in settings and "architectures" not in settings:
             raise TypeError(f"BERT: unknown setting {name!r}; the settings are {', '.join(names)}")

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from extra.checkpoint import check_loadable
 from extra.generation import Generative
 from extra.hub import Source, resolve
 from extra.models.activations import ACTIVATIONS
@@ -277,6 +278,13 @@ class LlamaForCausalLM(Generative):
         """
         if self.group and self.group.size > 1:
             raise ValueError("save_pretrained: this rank holds only a shard of the model")
+        weights = nn.state.get_state_dict(self)
+        check_loadable(
+            self,
+            lambda fresh: LlamaForCausalLM.__init__(fresh, self.config, device=self.device),
+            # Any layer loads with a bias, and adapters are refused in their own words.
+            lambda name: name in weights and (name.endswith(".bias") or ".lora_" in name),
+        )
         save_checkpoint(self, Path(folder).expanduser(), format)
 
     @property
