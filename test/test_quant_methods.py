@@ -68,6 +68,16 @@ def test_hqq_codes_its_scales_and_zeros():
     assert compute_error(weight, coded) > compute_error(weight, plain) - 0.2 > 20
 
 
+@interpreted
+@pytest.mark.parametrize("constant", [0.0, 0.05])
+def test_constant_groups_cost_coded_scales_no_precision(constant):
+    weight = normal(64, 256) / 50
+    weight[:, ::50] = constant
+    assert (
+        compute_error(Tensor(weight), HqqConfig(8, offload_meta=True).quantize(Tensor(weight))) > 44
+    )
+
+
 def llama(width, dtype):
     """As PyTorch would start it: N(0, 1) embeddings, and linear weights within 1 / sqrt(inputs)."""
     Tensor.manual_seed(0)

@@ -123,7 +123,8 @@ class HqqConfig(Config):
         own = settings["weight_quant_params"]
         bits, top, axis = math.ceil(own["nbits"]), round(2 ** own["nbits"] - 1), own["axis"]
         groups = Groups(weight.shape, own["group_size"], axis, cross_rows=True)
-        scale, zero = _solve(groups.split(weight.detach()), axis, top, own["round_zero"])
+        coded = bool(settings["scale_quant_params"])
+        scale, zero = _solve(groups.split(weight.detach()), axis, top, own["round_zero"], coded)
 
         # Codes are chosen for the scales and zeros that will be stored, not for the exact ones.
         form, offset = Format(bits, "float", weight.dtype), -zero * scale
@@ -146,10 +147,14 @@ class HqqConfig(Config):
         return from_codes(groups.dtype(bits, "float", weight.dtype), codes, tables)
 
 
-def _solve(groups: Tensor, axis: int, top: int, round_zero: bool) -> tuple[Tensor, Tensor]:
-    """Each group's scale and zero."""
+def _solve(
+    groups: Tensor, axis: int, top: int, round_zero: bool, coded: bool
+) -> tuple[Tensor, Tensor]:
+    """Each group's scale and zero. `coded` scales will share their 8 bits with their neighbours."""
     low, high = (each(axis, keepdim=True).float() for each in (groups.min, groups.max))
-    inverse = (high - low <= 1e-4).where(1.0, top / (high - low)).minimum(2e4)
+    # The usual scale of 1 for a constant group would leave no precision for those neighbours.
+    constant = top / high.abs().maximum(low.abs()) if coded else 1.0
+    inverse = (high - low <= 1e-4).where(constant, top / (high - low)).minimum(2e4)
     zero = (-low * inverse).round() if round_zero else -low * inverse
     Tensor.realize(inverse, zero)
 
