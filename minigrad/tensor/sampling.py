@@ -9,7 +9,7 @@ from minigrad.dtype import DType, DTypeLike, dtypes
 from minigrad.engine.scalars import random_stream
 from minigrad.ir import random
 from minigrad.ir.gradient import settled
-from minigrad.ir.node import Node, Shape
+from minigrad.ir.node import Node, Shape, constant, positions
 from minigrad.ir.ops import Op
 from minigrad.runtime.devices import Device
 from minigrad.tensor import formulas
@@ -161,8 +161,12 @@ class Sampling(Sorting):
             chance = _unit(self.shape, self.device, weights.dtype).apply(Op.MAX, 2.0**-60)
             return self._computed(weights / -formulas.log(chance)).topk(num_samples)[1]
         batch = self.shape[:-1]
-        running = settled(weights.scan(Op.ADD, len(batch))).reshape((*batch, 1, size))
-        total = running.slice_axis(self.ndim, range(size - 1, size))
-        point = _unit((*batch, num_samples, 1), self.device, weights.dtype) * total
-        passed = running.apply(Op.LE, point).cast(dtypes.int32).sum(-1).apply(Op.MIN, size - 1)
-        return self._computed(passed.reshape((*batch, num_samples)))
+        running = settled(weights.scan(Op.ADD, len(batch)))
+        total = running.slice_axis(len(batch), range(size - 1, size))
+        point = _unit(shape := (*batch, num_samples), self.device, weights.dtype) * total
+        rows = [positions(shape, 0, self.device)] if batch else []
+        passed = constant(0, dtypes.int32, self.device, shape)
+        for bit in reversed(range((size - 1).bit_length())):  # a binary search
+            further = (passed + (1 << bit)).apply(Op.MIN, size - 1)
+            passed = running.gather([*rows, further - 1]).apply(Op.LE, point).where(further, passed)
+        return self._computed(passed)
