@@ -5,7 +5,7 @@ import types
 import numpy as np
 import pytest
 
-from minigrad import Context, GlobalCounters, Tensor, TinyJit, nn
+from minigrad import Context, GlobalCounters, Tensor, TinyJit, Variable, nn
 from minigrad.engine import lead, routes
 from minigrad.engine.jit import JitError
 from minigrad.quant import add_lora
@@ -242,7 +242,17 @@ def test_kernels_started_before_the_checks_change_nothing(gpu, monkeypatch):
     assert sum(each is not None for each in started) > 7
 
 
-def test_a_gradient_that_the_caller_keeps_is_not_overwritten():
+@pytest.mark.parametrize(
+    "keep",
+    [
+        lambda g: g,
+        Tensor.detach,
+        lambda g: g[None][0],
+        np.asarray,
+        lambda g: Tensor([0.0]).replace(g),
+    ],
+)
+def test_a_gradient_that_the_caller_keeps_is_not_overwritten(keep):
     weight = Tensor([1.0], requires_grad=True)
 
     @TinyJit
@@ -250,9 +260,11 @@ def test_a_gradient_that_the_caller_keeps_is_not_overwritten():
         weight.grad = None
         (weight * x).sum().backward()
 
-    kept = [step(Tensor([float(i)])) or weight.grad for i in range(5)]
+    kept = [step(Tensor([float(i)])) or keep(weight.grad) for i in range(5)]
     assert [each.item() for each in kept] == [0, 1, 2, 3, 4]
     del kept
+    step(Tensor([0.0]))
+    keep(weight.grad)
     GlobalCounters.reset()
     step(Tensor([5.0]))
     assert (GlobalCounters.kernel_count, weight.grad.item()) == (1, 5)  # nothing was copied
@@ -427,6 +439,16 @@ def test_additions_to_a_model_are_seen_and_then_replayed(addition):
         np.testing.assert_allclose(step(x).numpy(), expected, rtol=1e-5)
         model.log.append(i)  # it holds no layer, so only its first entry costs a capture
     assert len(runs) <= 5
+
+
+def test_a_variable_serves_in_any_arithmetic():
+    def formula(p):
+        return (p + 1) ** -0.5 + 0.9**p + abs(p - 2) + (p & 1) + (1 << p) + divmod(p, 3)[1]
+
+    step = TinyJit(lambda x, p: x * formula(p) + int(f"{p:d}1"))
+    for value in [*range(4)] * 3:
+        result = step(Tensor([1.0]), Variable("p", 0, 7).bind(value)).item()
+        assert result == pytest.approx(formula(value) + 10 * value + 1)
 
 
 def test_a_proxy_with_nothing_behind_it_is_within_reach():

@@ -15,7 +15,7 @@ from minigrad.engine.recording import Recording
 from minigrad.engine.replay import Replay
 from minigrad.engine.scalars import Draw, Variable, random_stream
 from minigrad.ir.node import stored
-from minigrad.ir.ops import Op, Scalar
+from minigrad.ir.ops import Scalar
 from minigrad.runtime.buffer import Buffer
 from minigrad.runtime.devices import Device
 
@@ -55,7 +55,10 @@ class Capture:
         made = [
             isinstance(g, Handle) and not g._view and g._cell in left for _, g in self.gradients_set
         ]
-        self.private_gradients = [i for i, own in enumerate(made) if own and not self._is_held(i)]
+        private = [i for i, own in enumerate(made) if own and not self._is_held(i)]
+        self.private_gradients = [(i, self.gradients_set[i][1]._cell) for i in private]
+        for place, cell in self.private_gradients:
+            cell.tenants = [weakref.ref(self.gradients_set[place][1])]
 
         self.variables, self.ranges = variables, list(recording.ranges.values())
         self.first_draw, self.last_draw = recording.first_draw, random_stream.next
@@ -137,11 +140,15 @@ class Capture:
         return sys.getrefcount(gradient) > _OWN_REFERENCES + attached
 
     def _spare_held_gradients(self) -> None:
-        """A `.grad` that the caller has kept from an earlier call moves to memory of its own."""
-        for place in filter(self._is_held, self.private_gradients):
+        """A `.grad` kept from an earlier call, or a view of one, moves to memory of its own."""
+        for place, cell in self.private_gradients:
+            held = self._is_held(place)
             reference, gradient = self.gradients_set[place]
-            self.gradients_set[place] = reference, gradient._over(gradient._cell)
-            gradient.replace(gradient._over(Cell(gradient.node.mark(Op.DETACH))))
+            if held or gradient._cell is not cell:
+                cell.vacate()
+                self.gradients_set[place] = reference, gradient._over(cell)
+            elif cell.tenants and len(cell.tenants) > 1:
+                cell.vacate(staying=gradient)
 
     def _scalar(self, scalar: Scalar, bindings: dict[int, int], start: Draw) -> int:
         origin = scalar.origin

@@ -47,12 +47,14 @@ class Cell:
 
     `home` is the last node that was put in memory. A cell keeps one buffer for life, so that a
     captured graph can go on using it: realizing a newer node overwrites `home` in place.
+    A gradient's cell, which each replay overwrites, lists its `tenants`: the tensors over it.
     """
 
-    __slots__ = ("node", "home", "birth", "__weakref__")
+    __slots__ = ("node", "home", "birth", "tenants", "__weakref__")
 
     def __init__(self, node: Node) -> None:
         self.birth: object = None
+        self.tenants: list[weakref.ref[Handle]] | None = None
         self._take(node)
         self.home = self.node if self.node.buffer is not None else None
         if recording := active.recording:
@@ -82,6 +84,19 @@ class Cell:
         if node.op is Op.DETACH or not (node.tracked and any(s.tracked for s in node.sources)):
             forget_sources(node)
 
+    def admit(self, tensor: Handle) -> None:
+        if self.tenants is not None:
+            self.tenants.append(weakref.ref(tensor))
+
+    def vacate(self, staying: Handle | None = None) -> None:
+        """Moves the tenants to a lazy copy, where they keep this value and are still aliases."""
+        copy = Cell(self.node.mark(Op.DETACH))
+        for reference in self.tenants or ():
+            if (tensor := reference()) is not None and tensor is not staying:
+                if tensor._cell is self:
+                    tensor._cell, tensor._generation = copy, tensor._generation + 2
+        self.tenants = [] if staying is None else [weakref.ref(staying)]
+
     def renew(self) -> None:
         """Starts a new version in the same buffer, which a replay is about to overwrite."""
         old = self.node
@@ -96,7 +111,7 @@ class PackedCell(Cell):
 
     def __init__(self, dtype: QuantizedDType, shape: Shape, parts: dict[str, Cell]) -> None:
         self.dtype, self.parts = dtype, parts
-        self.birth, self.home = None, None
+        self.birth = self.home = self.tenants = None
         self.node = unpack(dtype, shape, {name: part.node for name, part in parts.items()})
         self.node.cell = lambda: None  # no cell holds it, so that no schedule keeps it
 
@@ -165,6 +180,7 @@ class Handle:
 
     def _start(self, cell: Cell, view: tuple[Node, Node] | None) -> Self:
         self._cell, self._view = cell, view
+        cell.admit(self)
         if active.recording:
             self._birth = active.recording.token
             active.recording.handles.append(weakref.ref(self))

@@ -26,6 +26,12 @@ def _as_number(operation: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     )
 
 
+def _both_ways(
+    operation: Callable[[Any, Any], Any],
+) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    return _as_number(operation), _as_number(lambda one, other: operation(other, one))
+
+
 def _comparison(test: Callable[[Any, Any], bool]) -> Callable[..., Any]:
     """A capture then serves all the values that give the same answer."""
 
@@ -130,9 +136,22 @@ class Symbol:
     def __rsub__(self, other: Any) -> Any:
         return -self + other
 
-    __floordiv__, __mod__ = _as_number(operator.floordiv), _as_number(operator.mod)
-    __rfloordiv__, __rmod__ = _as_number(lambda a, b: b // a), _as_number(lambda a, b: b % a)
-    __truediv__, __rtruediv__ = _as_number(operator.truediv), _as_number(lambda a, b: b / a)
+    def __abs__(self) -> Any:
+        return self if self >= 0 else -self
+
+    def __format__(self, specification: str) -> str:
+        return format(self.val, specification) if specification else repr(self)
+
+    __floordiv__, __rfloordiv__ = _both_ways(operator.floordiv)
+    __truediv__, __rtruediv__ = _both_ways(operator.truediv)
+    __mod__, __rmod__ = _both_ways(operator.mod)
+    __divmod__, __rdivmod__ = _both_ways(divmod)
+    __pow__, __rpow__ = _both_ways(operator.pow)
+    __and__, __rand__ = _both_ways(operator.and_)
+    __or__, __ror__ = _both_ways(operator.or_)
+    __xor__, __rxor__ = _both_ways(operator.xor)
+    __lshift__, __rlshift__ = _both_ways(operator.lshift)
+    __rshift__, __rrshift__ = _both_ways(operator.rshift)
     __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
     __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
     __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)

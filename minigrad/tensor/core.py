@@ -226,6 +226,7 @@ class TensorCore(Handle):
             self._generation += 2
         old, whole, same_shape = self._cell, not self._view, x.shape == self.shape
         self._cell, self._view = x._cell, x._view
+        self._cell.admit(self)
         if self._requires_grad and self.dtype not in dtypes.floats:
             self._requires_grad = False
         for reference in self._tied if whole and same_shape else ():

@@ -78,6 +78,8 @@ class Sharing(Patterns):
         if active.recording:
             active.recording.before_host_read()
         with lock:
+            if self._cell.tenants and not copy:
+                self._cell.vacate()  # a loan could not be moved before the next replay
             node, cell = self.node, self._cell
             plain = not copy and not isinstance(cell, PackedCell) and node.size
             if plain and (found := _strided(cell.node, node)):
