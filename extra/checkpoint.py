@@ -16,6 +16,7 @@ from minigrad.nn.state import get_state_dict
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 # Pickles that trainers leave beside the weights.
 _NOT_WEIGHTS = ("training_args", "optimizer", "scheduler", "scaler", "rng_state")
+_COPIED = (".activation", ".eps", ".window")
 
 
 def find_weights(folder: Path, base_name: str | None = None) -> Path:
@@ -80,6 +81,13 @@ def _read_shards(index: Path) -> dict[str, LazyArray]:
     return {name: shards[file][name] for name, file in places.items()}
 
 
+def _outline(model: Any) -> dict[str, Any]:
+    """The shapes of the weights, and the settings that layers copy from the config."""
+    shapes = {name: list(tensor.shape) for name, tensor in get_state_dict(model).items()}
+    values = get_state_dict(model, tensor_type=(float, int, str, type(None)))
+    return shapes | {name: value for name, value in values.items() if name.endswith(_COPIED)}
+
+
 def check_loadable(
     model: Any, build: Callable[[Any], None], optional: Callable[[str], bool]
 ) -> None:
@@ -90,13 +98,13 @@ def check_loadable(
     fresh, draw = copy.copy(model), random_stream.next
     build(fresh)
     random_stream.next = draw  # saving must not change the course of training
-    states = get_state_dict(model), get_state_dict(fresh)
+    states = _outline(model), _outline(fresh)
     for name in {**states[0], **states[1]}:
-        here, there = (list(each[name].shape) if name in each else "absent" for each in states)
+        here, there = (each.get(name, "absent") for each in states)
         if here != there and not ("absent" in (here, there) and optional(name)):
             raise ValueError(
                 f"save_pretrained: {name} is {here} in the model and {there} by its config, so the "
-                "folder would not load; update model.config, or use nn.state.safe_save"
+                "folder would not give this model; make them agree, or use nn.state.safe_save"
             )
 
 

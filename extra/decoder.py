@@ -104,6 +104,12 @@ class _Weight:
         return isinstance(other, _Weight) and self.tensor() is other.tensor()
 
 
+def _is_ours(item: Any) -> bool:
+    """Whether calling `item` runs only this package's code, which reads nothing but attributes."""
+    homes = (type(item).__module__, getattr(type(item).__call__, "__module__", "extra."))
+    return all(str(home).startswith(("extra.", "minigrad.")) for home in homes)
+
+
 def _contents(model: Generative) -> list[Any]:
     """All that a captured step takes for granted. It changes if a layer is swapped or edited."""
     found: list[Any] = []
@@ -118,6 +124,8 @@ def _contents(model: Generative) -> list[Any]:
         elif id(item) not in seen:
             seen.add(id(item))
             found.append((type(item), id(item)))
+            if (item is model or callable(item)) and not _is_ours(item):
+                found.append(object())  # it may read anything, so no two calls are alike
             stack.extend(member for _, member in members_of(item))
     return found
 

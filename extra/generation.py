@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -126,6 +126,7 @@ class Job:
         self.model, config = model, model.config
         if stops is None:
             stops = config.end_tokens if teacher is None else []
+        stops = sorted(stops) if isinstance(stops, Set) else stops
         self.stops = host_ids("eos_token_id", stops, 2**31).reshape(-1).tolist()
         fillers = (config.pad_token_id, *self.stops, 0)
         self.filler = next(t for t in fillers if isinstance(t, int) and 0 <= t < config.vocab_size)

@@ -120,6 +120,22 @@ def test_streams_of_one_model_do_not_disturb_each_other(model, reference):
         assert prompt + [step[row][0] for step in both] == reference_greedy(reference, prompt, 6)
 
 
+def test_a_wrapped_layer_reads_its_python_values_anew_for_each_call(model):
+    inner, direction, seen = model.model.layers[0].mlp, Tensor.arange(32).sin(), []
+    model.model.layers[0].mlp = lambda x: inner(x) + strength * direction
+    for strength in (0.0, 50.0, -50.0):  # noqa: B007
+        assert (tokens := model.generate(PROMPT, 6).tolist()) not in seen
+        assert tokens == model.generate(PROMPT, 6, graph=False).tolist()
+        seen.append(tokens)
+
+
+def test_a_plain_model_keeps_its_captured_steps(model):
+    model.generate(PROMPT, 4, eos_token_id={94, 95})
+    first = decoder._idle[model]
+    model.generate(PROMPT, 4)
+    assert decoder._idle[model] is first
+
+
 def test_changes_to_a_model_reach_its_captured_steps(model):
     original, twin = model.generate(PROMPT, 6).tolist(), copy.deepcopy(model)
     layers = model.model.layers

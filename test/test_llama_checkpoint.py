@@ -184,6 +184,9 @@ def test_a_pruned_model_is_saved_only_with_its_config(folder, tmp_path):
     model.config.num_hidden_layers -= 1
     model.save_pretrained(tmp_path / "pruned")
     assert_close(LlamaForCausalLM.from_pretrained(tmp_path / "pruned")(IDS), model(IDS).numpy())
+    model.config.rms_norm_eps = 0.5
+    with pytest.raises(ValueError, match="eps is .* in the model and 0.5 by its config"):
+        model.save_pretrained(tmp_path / "pruned")
 
 
 def test_saving_over_the_source(folder, reference):
