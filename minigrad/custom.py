@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from minigrad.codegen.program import Program
 from minigrad.dtype import DType, DTypeLike, to_dtype
 from minigrad.helpers import ceil_div
@@ -208,11 +210,11 @@ class CustomKernel:
     def _checked(self, constants: Mapping[str, Any] | None) -> Constants:
         written = []
         for name, value in (constants or {}).items():
+            value = float(value) if isinstance(value, float | np.floating) else value
             number = isinstance(value, float) or hasattr(value, "__index__")
             if not (str(name).isidentifier() and number and value == value):
                 raise ValueError(
                     f"{self.name}: a constant is a name and a number: {name}={value!r}"
                 )
-            value = float(value) if isinstance(value, float) else value
             written.append((name, repr(value if type(value) in (bool, float) else int(value))))
         return tuple(written)

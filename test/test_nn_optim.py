@@ -122,6 +122,7 @@ def test_large_half_gradients_are_cast_before_squaring():
             lambda: Trainer(optim.SGD([Tensor([1.0])])).step(Tensor([1.0], requires_grad=True)),
             "none of the optimizer's parameters",
         ),
+        (lambda: optim.OptimizerGroup(*map(optim.SGD, [[Tensor([1.0])]] * 2)), "more than one"),
         (lambda: warmup_linear(10, 5), "warm up"),
     ],
 )

@@ -59,6 +59,13 @@ def test_a_captured_step_sees_loaded_weights_of_any_dtype():
             assert step(Tensor([2.0, 2.0])).tolist() == [2 * value, 2]
 
 
+def test_jitted_layers_and_deques_are_looked_into():
+    model = {"body": TinyJit(nn.Linear(2, 2, False)), "rest": collections.deque([Tensor([1.0])])}
+    for _ in range(3):
+        model["body"](Tensor.ones(2))
+    assert list(get_state_dict(model)) == ["body.fxn.weight", "rest.0"]
+
+
 def test_a_model_can_swap_its_own_tensors():
     model = {"a": Tensor([1.0]), "b": Tensor([2.0])}
     load(model, {"a": model["b"], "b": model["a"]})

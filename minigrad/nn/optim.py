@@ -132,6 +132,8 @@ class OptimizerGroup(Optimizer):
     def __init__(self, *optimizers: Optimizer) -> None:
         self.optimizers = optimizers
         self.params = flatten(optimizer.params for optimizer in optimizers)
+        if len(set(map(id, self.params))) < len(self.params):
+            raise ValueError("OptimizerGroup: a parameter belongs to more than one optimizer")
         self.buffers = flatten(optimizer.buffers for optimizer in optimizers)
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -7,6 +7,7 @@ import io
 import tarfile
 import tempfile
 import types
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -58,8 +59,10 @@ torch_load = _also_from_bytes(torch_file.torch_load)
 
 
 def members_of(item: Any) -> Iterable[tuple[Any, Any]]:
-    if isinstance(item, types.ModuleType | TinyJit):
+    if isinstance(item, types.ModuleType):
         return ()
+    if isinstance(item, TinyJit):  # it may wrap a layer
+        return [("fxn", item.fxn)]
     if isinstance(item, tuple) and hasattr(item, "_fields"):
         return zip(item._fields, item, strict=True)
     attributes = list(getattr(item, "__dict__", {}).items())
@@ -67,13 +70,13 @@ def members_of(item: Any) -> Iterable[tuple[Any, Any]]:
         return [(name, value) for name, value in attributes if not name.startswith("__")]
     if isinstance(item, dict):
         return [*item.items(), *attributes]
-    if isinstance(item, list | tuple):
+    if isinstance(item, list | tuple | deque):
         return [*enumerate(item), *attributes]
     slots = [name for kind in type(item).__mro__ for name in vars(kind).get("__slots__", ())]
     return attributes + [(n, getattr(item, n, None)) for n in slots if not n.startswith("__")]
 
 
-def get_state_dict(obj: Any, prefix: str = "", tensor_type: type = Tensor) -> dict[str, Any]:
+def get_state_dict(obj: Any, prefix: str = "", tensor_type: Any = Tensor) -> dict[str, Any]:
     """Each tensor under `obj`'s attributes, lists and dicts, by its path: `layers.0.weight`."""
     found = {}
     stack: list[tuple[str, Any, tuple[int, ...]]] = [(prefix, obj, ())]

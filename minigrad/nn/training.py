@@ -113,8 +113,6 @@ class Trainer:
             raise ValueError("Trainer: group is for copies of a model, and this one is a shard")
         self.optimizer, self.max_grad_norm, self.schedule = optimizer, max_grad_norm, schedule
         self.params = list(optimizer.params)
-        if len(set(map(id, self.params))) < len(self.params):
-            raise ValueError("Trainer: a parameter belongs to more than one optimizer")
         device, self.group = self.params[0].device, group
         if group:
             for tensor in (*self.params, *optimizer.buffers):
