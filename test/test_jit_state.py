@@ -420,6 +420,7 @@ class Doubling(nn.Linear):
     "addition",
     [
         lambda model: model.layers.append(nn.Linear(2, 2)),
+        lambda model: model.layers.append(model.layers[0]),
         lambda model: model.adapters.update(first=nn.Linear(2, 2)),
         lambda model: setattr(model.layers[0], "bias", Tensor.ones(2)),
         lambda model: setattr(model.layers[0], "__class__", Doubling),
@@ -437,8 +438,32 @@ def test_additions_to_a_model_are_seen_and_then_replayed(addition):
     assert not np.allclose(expected := step.fxn(x).numpy(), before)
     for i in range(8):
         np.testing.assert_allclose(step(x).numpy(), expected, rtol=1e-5)
-        model.log.append(i)  # it holds no layer, so only its first entry costs a capture
-    assert len(runs) <= 5
+        model.log.append(i)
+    assert len(runs) == 4
+
+
+@pytest.mark.parametrize(
+    "note",
+    [
+        lambda run, i: run.totals.update({f"loss/{i}": 0.5}),
+        lambda run, i: run.history.append({"loss": 0.5, "total": run.totals["all"]}),
+        lambda run, i: run.history.append((i, run)),
+        lambda run, i: setattr(run, "epoch", i),
+    ],
+)
+def test_records_kept_beside_state_cost_no_capture(note):
+    run, runs = types.SimpleNamespace(totals={"all": Tensor([0])}, history=[], epoch=None), []
+
+    @TinyJit
+    def step(x):
+        runs.append(0)
+        run.epoch = None
+        run.totals["all"].assign(run.totals["all"] + x)
+
+    for i in range(10):
+        step(Tensor([i]))
+        note(run, i)
+    assert (len(runs), run.totals["all"].item()) == (2, 45)
 
 
 def test_a_variable_serves_in_any_arithmetic():

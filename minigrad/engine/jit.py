@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from minigrad.engine.call import Call
 from minigrad.engine.capture import Capture
 from minigrad.engine.cell import Cell, Handle, active, lock
+from minigrad.engine.layout import Layout
 from minigrad.engine.lead import path_to
 from minigrad.engine.outcome import Outcome, run_on_stand_ins
 from minigrad.engine.realize import raise_finding
@@ -38,6 +39,7 @@ class _Entry(NamedTuple):
     capture: Capture
     outcome: Outcome
     routes: Routes
+    layout: Layout
     leftovers: Leftovers | None
     labeller: Any  # a capture without the labels that are wanted now is made again
     given: list[tuple[int, Any]]  # the arguments whose `.grad` was read, and weakly what it was
@@ -49,17 +51,21 @@ class _Entry(NamedTuple):
                 return False
         if self.leftovers and not self.leftovers.hold(call.root):
             return False
-        return self.capture.applies(call.variables) and self.routes.hold(call.root)
+        found = self.capture.applies(call.variables) and self.routes.reach(call.root)
+        return bool(found and self.layout.holds(found))
 
     def is_obsolete(self, signature: Hashable, call: Call) -> bool:
-        if self.leftovers and self.signature == signature and not self.leftovers.hold(call.root):
-            return True
+        if self.signature == signature:
+            if self.leftovers and not self.leftovers.hold(call.root):
+                return True
+            if (found := self.routes.reach(call.root)) and not self.layout.holds(found):
+                return True
         return self.capture.is_stale()
 
 
 def _guards(
     call: Call, inputs: list[Cell], recording: Recording, before: Survey, outcome: Outcome
-) -> tuple[Routes, Leftovers | None] | None:
+) -> tuple[Routes, Layout, Leftovers | None] | None:
     """What a replay checks of Python's objects. None if the call did what no replay could."""
 
     def made(tensor: Handle) -> bool:
@@ -69,16 +75,15 @@ def _guards(
     routes = Routes(before, before.where(lambda tensor: id(tensor) in read))
     after = Survey(call.root)
     left = after.where(made)
-    if not routes.hold(call.root):
+    if (found := routes.reach(call.root)) is None:
         recording.obstacle = "it replaces tensors that it reads; use assign"
     elif not after.paths(left) <= before.paths(before.tensors):
         recording.obstacle = "it keeps storing tensors in new places; return them instead"
     elif {*map(id, Survey(outcome).where(made).values())} - {*map(id, left.values())}:
         recording.obstacle = "it returns tensors inside an object; use a tuple, dict or dataclass"
-    if recording.obstacle:
+    if recording.obstacle or found is None:
         return None
-    routes.fix_layout(call.root)
-    return routes, Leftovers(after, left, inputs) if left else None
+    return routes, Layout(found), Leftovers(after, left, inputs) if left else None
 
 
 class TinyJit:
@@ -158,8 +163,8 @@ class TinyJit:
                 f"argument {changed[0]!r} keeps changing; pass a Variable, or Tensors of one shape"
                 if changed
                 else self._obstacle
-                or "tensors that it reads keep being replaced (use assign), or it needs the number "
-                "in a Variable, as for a length"
+                or "tensors that it reads keep being replaced (use assign) or joined by others, or "
+                "it needs the number in a Variable, as for a length"
             )
             name = getattr(self, "__name__", "a function")
             warnings.warn(f"TinyJit cannot replay {name}: {cause}", RuntimeWarning, stacklevel=3)

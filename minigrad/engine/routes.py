@@ -5,7 +5,6 @@ A replay runs no Python, so it must check that those names still lead where they
 
 from __future__ import annotations
 
-import contextlib
 import dis
 import functools
 import types
@@ -22,7 +21,6 @@ _MOST_LOOKS = 100_000  # so that a data set within reach costs a capture little 
 _LONGEST = 1000
 _SHORT = 16  # a longer list than this is data too, if it starts with a number or a word
 _OPAQUE = (int, float, str, bytes, type(None), type, types.ModuleType)
-_CONTAINERS = (dict, list, tuple, deque)
 # Objects of which only these attributes are followed.
 ATTRIBUTES: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
@@ -47,7 +45,7 @@ def _global_names(code: types.CodeType) -> list[str]:
     return list(dict.fromkeys(names + [name for each in inner for name in _global_names(each)]))
 
 
-def _ways_on(item: Any) -> list[tuple[Getter, Any]]:
+def ways_on(item: Any) -> list[tuple[Getter, Any]]:
     """None of these runs the user's code, as `isinstance` or a property could."""
     kind = type(item)
     if kind is types.FunctionType:
@@ -72,23 +70,6 @@ def _ways_on(item: Any) -> list[tuple[Getter, Any]]:
     return ways + [(object.__getattribute__, name) for name in slots]
 
 
-def _is_vacant(get: Getter, key: Any, item: Any) -> bool:
-    child = get(item, key)
-    return child is None or type(child) in _CONTAINERS and not child
-
-
-def _measures(item: Any) -> list[Callable[[Any], Any]]:
-    """What a new layer changes: a class, a length, or a place that is None or empty."""
-    measures: list[Any] = [each.__len__ for each in _CONTAINERS if issubclass(type(item), each)]
-    if type(item) not in _CONTAINERS:
-        measures.append(type)
-    for get, key in _ways_on(item):
-        with contextlib.suppress(Exception):  # as in a survey
-            if _is_vacant(get, key, item):
-                measures.append(functools.partial(_is_vacant, get, key))
-    return measures
-
-
 class _Link(NamedTuple):
     parent: int  # the link that leads to the object that this one leaves
     get: Getter
@@ -108,7 +89,7 @@ class Survey:
             if issubclass(type(item), Handle):
                 self.tensors[parent] = weakref.ref(item)
             elif self.links[parent].first == parent and looks < _MOST_LOOKS:
-                for get, key in _ways_on(item):
+                for get, key in ways_on(item):
                     looks += 1
                     try:
                         child = get(item, key)
@@ -156,18 +137,6 @@ class Routes:
         self.joins = [(number[p], number[other]) for p in number for other in others[p]]
         self.ends = [number[place] for place in tensors]
         self.tensors = [weakref.ref(tensor) for tensor in tensors.values()]
-        self.measured: list[int] = []
-        self.measures: list[Callable[[Any], Any]] = []
-        self.layout: list[Any] = []
-
-    def fix_layout(self, root: Any) -> None:
-        """From now on `hold` also sees additions along the way, which break no route."""
-        found, ends = self.follow(root) or [], set(self.ends)
-        for place, item in {id(each): (i, each) for i, each in enumerate(found)}.values():
-            for measure in () if place in ends else _measures(item):
-                self.measured.append(place)
-                self.measures.append(measure)
-                self.layout.append(measure(item))
 
     def follow(self, root: Any) -> list[Any] | None:
         """What each step leads to now, unless one is missing or two that met no longer do."""
@@ -179,16 +148,12 @@ class Routes:
             return None
         return None if any(found[one] is not found[other] for one, other in self.joins) else found
 
-    def hold(self, root: Any) -> bool:
+    def reach(self, root: Any) -> list[Any] | None:
+        """What `follow` finds, if the routes end at the tensors that they did."""
         if (found := self.follow(root)) is None:
-            return False
-        if not all(map(is_, map(found.__getitem__, self.ends), map(call, self.tensors))):
-            return False
-        try:
-            layout = list(map(call, self.measures, map(found.__getitem__, self.measured)))
-        except Exception:
-            return False
-        return layout == self.layout
+            return None
+        same = all(map(is_, map(found.__getitem__, self.ends), map(call, self.tensors)))
+        return found if same else None
 
 
 class Leftovers(Routes):
