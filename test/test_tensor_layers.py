@@ -31,6 +31,14 @@ def test_a_strided_transposed_convolution_multiplies_no_inserted_zeros():
     assert 0 < GlobalCounters.global_ops - before < 2 * (2 * 8 * 8 * weight.numel())
 
 
+def test_a_kernel_whose_small_array_gcc_12_misaligns():
+    shapes = (2, 16, 6, 6), (16, 16, 2, 3), (16,)
+    x, *parameters = (Tensor(np.ones(shape, np.uint8)) for shape in shapes)
+    options = dict(stride=(2, 1), dilation=(2, 1), padding=(3, 2))
+    expected = F.conv_transpose2d(*map(torch.ones, shapes), **options)
+    assert x.conv_transpose2d(*parameters, **options).tolist() == expected.tolist()
+
+
 def test_matmul_accumulates_in_the_dtype_asked_for():
     x, half = Tensor([100, 100], dtype="int8"), Tensor([300, 300], dtype="half")
     assert (x.dot(x, "int32").item(), half.dot(half, "float32").item()) == (20000, 180000)
@@ -67,6 +75,7 @@ def test_einsum(formula, shapes):
         ),
         ("conv_transpose2d", F.conv_transpose1d, [(2, 3, 4), (3, 2, 3)], dict(dilation=2)),
         ("conv_transpose2d", F.conv_transpose1d, [(2, 3, 4), (3, 2, 2)], dict(stride=3)),
+        ("conv_transpose2d", F.conv_transpose1d, [(2, 3, 4), (3, 2, 17)], dict(stride=2)),
         (
             "conv_transpose2d",
             F.conv_transpose2d,

@@ -50,7 +50,9 @@ def vector_bytes() -> int:
 def _machine_flags() -> list[str]:
     if platform.machine().lower() not in ("x86_64", "amd64"):
         return ["-mcpu=native", "-fsigned-char"]
-    return ["-march=native", *(["-mprefer-vector-width=512"] if vector_bytes() == 64 else [])]
+    # GCC 12 can put an array below the stack pointer unaligned, and then store to it as aligned.
+    flags = ["-march=native", "-mno-red-zone"]
+    return [*flags, *(["-mprefer-vector-width=512"] if vector_bytes() == 64 else [])]
 
 
 def find_compiler(setting: str, names: Sequence[str]) -> list[str]:

@@ -24,9 +24,11 @@ from minigrad.tensor.checks import (
 from minigrad.tensor.functions import wide_float
 from minigrad.tensor.joining import flipped, padded, pairs_from_last
 from minigrad.tensor.losses import Losses
-from minigrad.tensor.movement import all_positions
+from minigrad.tensor.movement import all_positions, inserted
 from minigrad.tensor.products import factors
 from minigrad.tensor.reductions import is_largest
+
+_MOST_WASTE = 8  # of memory or of work, as a factor, in a transposed convolution
 
 
 class _Sweep(NamedTuple):
@@ -80,6 +82,14 @@ def _windows(name: str, x: Node, sweeps: list[_Sweep], fill: float = 0) -> Node:
     for axis, sweep in enumerate(sweeps, lead):
         x = x.window(axis, sweep.size, sweep.stride, sweep.dilation)
     return x
+
+
+def _spaced(x: Node, axis: int, stride: int) -> Node:
+    """With `stride - 1` zeros between neighbours."""
+    length = x.shape[axis]
+    wide = x.reshape(inserted(x.shape, axis + 1)).pad_axis(axis + 1, 0, stride - 1)
+    wide = wide.reshape(resized(x.shape, axis, length * stride))
+    return wide.slice_axis(axis, range((length - 1) * stride + 1))
 
 
 def _convolved(
@@ -195,14 +205,21 @@ class Spatial(Losses):
         for length, s in zip(x.shape[2:], sweeps, strict=True):
             if not length or (length - 1) * s.stride + s.span <= s.before + s.after:
                 raise OperandError(f"{name}: padding={padding!r} leaves no output for {self!r}")
-        if any(sweep.stride > 1 for sweep in sweeps):
+        # Stamps take kernel / stride times the result's memory, and zeros `stride` times the work.
+        stride = math.prod(sweep.stride for sweep in sweeps)
+        if (
+            stride > _MOST_WASTE
+            or 1 < stride
+            and math.prod(weight.shape[2:]) <= _MOST_WASTE * stride
+        ):
             return self._biased(name, _stamped(x, filters, sweeps), bias)
-        # Without a stride it is a convolution, which stores nothing on the way.
         filters = flipped(filters.swap(1, 2), range(3, len(filters.shape)))
-        full = [
-            s._replace(before=s.span - 1 - s.before, after=s.span - 1 - s.after) for s in sweeps
-        ]
-        return self._biased(name, _convolved(name, x, filters, full, None), bias)
+        for i, s in enumerate(sweeps):
+            x = _spaced(x, 2 + i, s.stride)
+            sweeps[i] = s._replace(
+                stride=1, before=s.span - 1 - s.before, after=s.span - 1 - s.after
+            )
+        return self._biased(name, _convolved(name, x, filters, sweeps, None), bias)
 
     def _pooling(
         self, name: str, kernel_size: Sizes, stride: Sizes, dilation: Sizes, padding: Sizes
