@@ -19,9 +19,9 @@ def statistics(pairs: list[tuple[Tensor, Tensor]], weight: Tensor) -> tuple[Tens
     another token. Aiming at those would pull the weights to zero.
     """
     size = weight.shape[1]
-    hessian, drift, total = (
+    hessian, drift, totals = (
         Tensor.zeros(rows, size, dtype=dtypes.float32, device=weight.device)
-        for rows in (size, size, 1)
+        for rows in (size, size, 2)
     )
     differing, count = [], 0
     for x, exact in pairs:
@@ -29,17 +29,17 @@ def statistics(pairs: list[tuple[Tensor, Tensor]], weight: Tensor) -> tuple[Tens
             raise ValueError(f"it takes {size} inputs, and was given {x!r}")
         rows, count = x.reshape(-1, size), count + x.numel() // size
         hessian = hessian + rows.T.matmul(rows, dtype=dtypes.float32)
-        total = total + rows.float().sum(0)
-        hessian.realize(total)
+        totals = totals + Tensor.stack(*(e.reshape(-1, size).float().sum(0) for e in (x, exact)))
+        hessian.realize(totals)
         if x is not exact:
             differing.append((rows, exact.reshape(-1, size)))
     if not differing:
         return hessian, None
-    mean, diagonal = total / count, Tensor.arange(size, device=weight.device)
-    variance = (hessian[diagonal, diagonal] / count - mean.square()).maximum(0)
+    means, diagonal = totals / count, Tensor.arange(size, device=weight.device)
+    variance = (hessian[diagonal, diagonal] / count - means[0].square()).maximum(0)
     # Every feature counts alike, or a few huge ones would make all rows look the same.
-    weights = (1 / (variance + variance.mean() / 100 + 1e-30)).realize(mean)
-    distances = [_distance(rows, exact, mean, weights).realize() for rows, exact in differing]
+    weights = (1 / (variance + variance.mean() / 100 + 1e-30)).realize(means)
+    distances = [_distance(rows, exact, means, weights).realize() for rows, exact in differing]
     limit = _limit(np.concatenate([each.numpy() for each in distances]))
     farthest = Tensor([limit], weight.device, dtypes.float32)
     for (rows, exact), distance in zip(differing, distances, strict=True):
@@ -50,9 +50,9 @@ def statistics(pairs: list[tuple[Tensor, Tensor]], weight: Tensor) -> tuple[Tens
     return hessian, drift
 
 
-def _distance(rows: Tensor, exact: Tensor, mean: Tensor, weights: Tensor) -> Tensor:
-    """For each row: 0 if it is equal in both, and about 1 if the two are unrelated."""
-    one, other = exact.float() - mean, rows.float() - mean
+def _distance(rows: Tensor, exact: Tensor, means: Tensor, weights: Tensor) -> Tensor:
+    """For each row: 0 if the two are equal but for their means, and about 1 if unrelated."""
+    one, other = exact.float() - means[1], rows.float() - means[0]
     apart = ((one - other).square() * weights).sum(1, keepdim=True)
     return apart / (((one.square() + other.square()) * weights).sum(1, keepdim=True) + 1e-30)
 
