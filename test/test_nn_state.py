@@ -128,6 +128,24 @@ def test_tied_views_stay_tied_and_train(make, dtype):
     assert [view.tolist() for view in model.views] == [weight.T.tolist(), weight[2:].tolist()]
 
 
+def test_ties_survive_partial_and_inexact_loads_and_a_copy_with_the_optimizer():
+    def is_tied(model):
+        model.weight.assign(model.weight + 1)
+        return model.views[0].tolist() == model.weight.T.tolist()
+
+    load(model := Tied(), {"weight": Tensor.randn(4, 2)}, strict=False)
+    assert is_tied(model)
+    optimizer = nn.optim.SGD(nn.state.get_parameters(model))
+    load(
+        model,
+        {name: t.detach() + Tensor.rand(1) / 1e4 for name, t in get_state_dict(model).items()},
+    )
+    assert is_tied(model)
+    model, optimizer = copy.deepcopy((model, optimizer))
+    nn.training.Trainer(optimizer, dtype="bfloat16")
+    assert is_tied(model)
+
+
 def test_a_view_that_was_saved_apart_from_its_base_keeps_its_own_values():
     model = Tied()
     state = {name: Tensor.randn(*t.shape) for name, t in get_state_dict(model).items()}

@@ -135,6 +135,7 @@ def load_weights(model: LlamaForCausalLM, weights: Mapping[str, LazyArray]) -> N
                 continue
             weight = module.weight
             module.bias = Tensor.zeros(weight.shape[0], dtype=weight.dtype, device=weight.device)
+            module.bias._peers = weight._peers
         if getattr(module, "bias", None) is not None:
             _fill(module.bias, bias, left)
     if left:

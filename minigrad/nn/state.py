@@ -167,13 +167,13 @@ def load_state_dict(
     for name in given if consume else ():
         del state_dict[name]
     with Timing(f"loaded {len(chosen)} tensors in ", enabled=verbose):
-        bases = tied_views([targets[name] for name in chosen.values()])
+        bases = tied_views(list(targets.values()))
         for name in sorted(chosen.values(), key=lambda name: id(targets[name]) in bases):
             target, value = targets[name], copies.pop(name)
             if value.shape != target.shape:
                 value = Tensor(value.reshape(target.shape), value.device)
             in_use = target._cell.home is not None or target._view is not None
-            if id(target) in bases:
+            if id(target) in bases and id(bases[id(target)]) in chosen:
                 load_tied(target, bases[id(target)], value)
             elif in_use and target.dtype is value.dtype and value.dtype in dtypes.all:
                 target.assign(value)  # in place, so views and captured steps see the new value
@@ -182,4 +182,7 @@ def load_state_dict(
             del value
             for cell in stored_cells(target.realize()._cell) if realize else ():
                 cell.node.buffer.address  # noqa: B018 (reads it from the disk)
+    for view in (targets[name] for name in missing):
+        if id(view) in bases:
+            view._show(bases[id(view)])
     return [targets[name] for name in chosen.values()]

@@ -19,7 +19,8 @@ def load_tied(view: Tensor, base: Tensor, value: Tensor) -> None:
     view._show(base)
     if view.dtype is not value.dtype:
         view.replace(value)
-    elif active.recording:  # a jitted function cannot look at values
+    elif active.recording or any(each() is view for each in base._tied):
+        # A jitted function cannot look at values, and an optimizer relies on the tie.
         view.assign(value)
     elif not ((view == value) | (view != view) & (value != value)).all().item():
         view.replace(value)

@@ -177,7 +177,7 @@ class Trainer:
                 elif grad is not None:
                     grads[place] = widen(grad) if len(losses) > 1 else grad
             del grad
-        if not grads:
+        if not grads and not self.group:
             raise RuntimeError("Trainer: the loss depends on none of the optimizer's parameters")
         return mean, grads
 

@@ -6,6 +6,7 @@ import builtins
 import contextlib
 import copy
 import warnings
+import weakref
 from collections.abc import Sequence
 from typing import Any, NoReturn, Self, overload
 
@@ -164,11 +165,13 @@ class Tensor(Sharing):
         if self._view:
             waiting.append((self, result))
         else:
-            memo.setdefault((self._cell, "base"), result)
+            memo.setdefault((self._cell, "base"), (self, result))
         while waiting and (self._cell, "base") in memo:
             view, twin = waiting.pop()
             twin._cell, twin._view, twin._is_leaf = view._cell, view._view, view._is_leaf
-            twin._show(memo[self._cell, "base"])
+            base, base_twin = memo[self._cell, "base"]
+            twin._show(base_twin)
+            base_twin._tied += tuple(weakref.ref(twin) for each in base._tied if each() is view)
         if self._grad is not None:
             result.grad = copy.deepcopy(self.grad, memo)
         return result
