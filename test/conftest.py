@@ -1,10 +1,12 @@
 """Devices for tests. EMULATE_GPU=1 makes the emulated GPU the default for the whole run."""
 
 import signal
+import sys
 
 import pytest
 from support import emulator
 
+from minigrad import Tensor
 from minigrad.device import Device
 from minigrad.helpers import getenv
 
@@ -23,6 +25,9 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_real_gpu():
         pytest.skip("needs a real GPU")
+    Tensor.manual_seed(0)  # so that a failure can be repeated, whatever ran before
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session")
