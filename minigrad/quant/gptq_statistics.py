@@ -13,41 +13,42 @@ _NEAR = 0.25  # unrelated rows hardly ever come this close
 
 
 def statistics(pairs: list[tuple[Tensor, Tensor]], weight: Tensor) -> tuple[Tensor, Tensor | None]:
-    """Σ input inputᵀ and, if the two of a pair ever differ, Σ (float input - input) inputᵀ.
-
-    The second leaves out rows that are not the same thing in both, as where a router has chosen
-    another token. Aiming at those would pull the weights to zero.
-    """
+    """Σ input inputᵀ and, if the two of a pair ever differ, Σ (float input - input) inputᵀ."""
     size = weight.shape[1]
-    hessian, drift, totals = (
-        Tensor.zeros(rows, size, dtype=dtypes.float32, device=weight.device)
-        for rows in (size, size, 2)
-    )
-    differing, count = [], 0
-    for x, exact in pairs:
+    hessian = Tensor.zeros(size, size, dtype=dtypes.float32, device=weight.device)
+    for x, _ in pairs:
         if x.shape[-1] != size:
             raise ValueError(f"it takes {size} inputs, and was given {x!r}")
-        rows, count = x.reshape(-1, size), count + x.numel() // size
-        hessian = hessian + rows.T.matmul(rows, dtype=dtypes.float32)
-        totals = totals + Tensor.stack(*(e.reshape(-1, size).float().sum(0) for e in (x, exact)))
-        hessian.realize(totals)
+        rows = x.reshape(-1, size)
+        hessian = (hessian + rows.T.matmul(rows, dtype=dtypes.float32)).realize()
+    return hessian, _drift(pairs, hessian) if any(x is not exact for x, exact in pairs) else None
+
+
+def _drift(pairs: list[tuple[Tensor, Tensor]], hessian: Tensor) -> Tensor:
+    """Leaves out rows that are not the same thing in both, as where a router has chosen another
+    token. Aiming at those would pull the weights to zero."""
+    size, device = hessian.shape[0], hessian.device
+    drift, totals = hessian.zeros_like(), Tensor.zeros(2, size, dtype=dtypes.float32, device=device)
+    differing, count = [], 0
+    for x, exact in pairs:
+        both = x.reshape(-1, size), exact.reshape(-1, size)
+        totals = (totals + Tensor.stack(*(each.float().sum(0) for each in both))).realize()
+        count += both[0].shape[0]
         if x is not exact:
-            differing.append((rows, exact.reshape(-1, size)))
-    if not differing:
-        return hessian, None
-    means, diagonal = totals / count, Tensor.arange(size, device=weight.device)
+            differing.append(both)
+    means, diagonal = totals / count, Tensor.arange(size, device=device)
     variance = (hessian[diagonal, diagonal] / count - means[0].square()).maximum(0)
     # Every feature counts alike, or a few huge ones would make all rows look the same.
     weights = (1 / (variance + variance.mean() / 100 + 1e-30)).realize(means)
     distances = [_distance(rows, exact, means, weights).realize() for rows, exact in differing]
     limit = _limit(np.concatenate([each.numpy() for each in distances]))
-    farthest = Tensor([limit], weight.device, dtypes.float32)
+    farthest = Tensor([limit], device, dtypes.float32)
     for (rows, exact), distance in zip(differing, distances, strict=True):
         apart = ((exact - rows) * (distance < farthest)).contiguous()  # a product keeps a NaN
         drift = (drift + apart.T.matmul(rows, dtype=dtypes.float32)).realize()
     if not math.isfinite(drift.abs().max().item()):
         raise ValueError("its calibration inputs hold NaN or infinity, or are too large to square")
-    return hessian, drift
+    return drift
 
 
 def _distance(rows: Tensor, exact: Tensor, means: Tensor, weights: Tensor) -> Tensor:
