@@ -230,10 +230,8 @@ def main() -> bool:
     parser.add_argument("--warm", action="store_true", help="only compile, with one layer")
     options = parser.parse_args()
     name = options.type or workloads.float_types("BFLOAT16")[0]
-    dtype, quantized = (
-        getattr(torch, name),
-        llama_cases.peer_is_quantized(options.device == "cuda", name),
-    )
+    dtype = getattr(torch, name)
+    quantized = llama_cases.peer_is_quantized(options.device == "cuda", name)
     torch._inductor.config.coordinate_descent_tuning = True
     config = llama_cases.config()
     config = dataclasses.replace(config, num_hidden_layers=1) if options.warm else config

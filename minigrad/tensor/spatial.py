@@ -205,13 +205,10 @@ class Spatial(Losses):
         for length, s in zip(x.shape[2:], sweeps, strict=True):
             if not length or (length - 1) * s.stride + s.span <= s.before + s.after:
                 raise OperandError(f"{name}: padding={padding!r} leaves no output for {self!r}")
-        # Stamps take kernel / stride times the result's memory, and zeros `stride` times the work.
+        # Stamps take `overlap` times the result's memory, and zeros `stride` times the work.
         stride = math.prod(sweep.stride for sweep in sweeps)
-        if (
-            stride > _MOST_WASTE
-            or 1 < stride
-            and math.prod(weight.shape[2:]) <= _MOST_WASTE * stride
-        ):
+        overlap = math.prod(weight.shape[2:]) / stride
+        if stride > _MOST_WASTE or (stride > 1 and overlap <= _MOST_WASTE):
             return self._biased(name, _stamped(x, filters, sweeps), bias)
         filters = flipped(filters.swap(1, 2), range(3, len(filters.shape)))
         for i, s in enumerate(sweeps):
