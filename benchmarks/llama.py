@@ -32,14 +32,14 @@ from minigrad.helpers import SettingError
 from minigrad.quant import quantize_
 
 
-def load(dtype: str) -> LlamaForCausalLM:
+def load(dtype: str, quant: str) -> LlamaForCausalLM:
     """The model with its weights on the device. Random ones are made there, one at a time."""
     if llama_cases.model_name().upper() in llama_cases.SIZES:
         model = LlamaForCausalLM(llama_cases.config(), dtype=dtype)
     else:
         model = LlamaForCausalLM.from_pretrained(llama_cases.model_name(), dtype=dtype)
-    if getenv("QUANT", ""):
-        quantize_(model, quantized_linear.config())
+    if quant:
+        quantize_(model, quantized_linear.config(quant))
     for weight in nn.state.get_parameters(model):
         for cell in stored_cells(weight.realize()._cell):
             cell.node.buffer.address  # noqa: B018 (reads it from the disk)
@@ -157,7 +157,7 @@ def main() -> bool:
     int4 = workloads.wants_peer() and llama_cases.peer_is_quantized(on_gpu, dtype)
     peer = run_peer(dtype) if workloads.wants_peer() else {}
     with Context(DEFAULT_FLOAT="FLOAT32"):
-        start, model = time.perf_counter(), load(dtype)
+        start, model = time.perf_counter(), load(dtype, getenv("QUANT", ""))
         took = time.perf_counter() - start
         kind = model.model.layers[0].mlp.up_proj.weight.dtype.name
         print(f"{llama_cases.model_name()}: {kind} on {model.device}, loaded in {took:.1f} s")

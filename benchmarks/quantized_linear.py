@@ -58,8 +58,8 @@ class RandomBlocks(Config):
         return from_blocks(self.block, raw).tensor(weight.dtype, weight.device)
 
 
-def config() -> Config:
-    spec, blocks = getenv("QUANT", "int4"), {block.name: block for block in BLOCKS.values()}
+def config(spec: str) -> Config:
+    blocks = {block.name: block for block in BLOCKS.values()}
     if spec.upper() in blocks:
         return RandomBlocks(blocks[spec.upper()])
     try:
@@ -116,7 +116,8 @@ def peer_seconds(rows: int, size: int, copies: int, dtype: str) -> float:
 
 def main() -> bool:
     dtype = workloads.float_types("HALF" if Device.DEFAULT.startswith("CUDA") else "FLOAT32")[0]
-    size, copies, method = workloads.count("SIZE", 4096), workloads.count("COPIES", 16), config()
+    size, copies = workloads.count("SIZE", 4096), workloads.count("COPIES", 16)
+    method = config(getenv("QUANT", "int4"))
     counts = getenv("ROWS", "1,16,128,2048").split(",")
     if not all(word.strip().isdecimal() and int(word) for word in counts):
         raise SettingError(f"ROWS={','.join(counts)}: expected whole numbers of at least 1")

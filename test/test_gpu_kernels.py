@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 from support.emulator import A100, H100, Emulator
 
-from minigrad import Context, Device, Tensor, Variable
+from minigrad import Context, Device, Tensor, TinyJit, Variable
 from minigrad.engine.realize import Schedule
 from minigrad.ir.interpreter import evaluate
 from minigrad.runtime.cuda import check_resources
 from minigrad.runtime.cuda_compiler import compile_cubins
+from minigrad.schedule.tiles import choose_splits, choose_tile
 
 TOLERANCE = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}  # of the largest element
 WIDE_LOAD = r"ld\.global\S*\.(v4\.[bsuf]32|v2\.[bsu]64)|cp\.async"
@@ -77,7 +78,7 @@ def lookup(new, rows, columns):
     )
 
 
-@case("vector", odd=(131, 77), aligned=(256, 512))
+@case("vector", odd=(131, 77), odd_tall=(267, 70), aligned=(256, 512))
 def matrix_vector(new, rows, columns):
     x = new(1, columns).layernorm()
     return [(x @ new(rows, columns).T).silu() * (x @ new(rows, columns).T)]
@@ -87,6 +88,12 @@ def matrix_vector(new, rows, columns):
 def linear(new, rows, columns, depth):
     x, weight, bias = new(rows, depth), new(columns, depth), new(columns)
     return with_gradients(new, (x @ weight.T * 0.1 + bias).gelu(), x, weight, bias)
+
+
+@case("dot", odd=(3, 77, 1032), odd_taller=(72, 77, 520), aligned=(16, 256, 1024))
+def few_rows(new, rows, columns, depth):
+    x = new(rows, depth)
+    return [x @ new(columns, depth).T, (x @ new(depth, columns)).relu()]
 
 
 @case("dot", odd=(3, 19, 21, 5), aligned=(2, 64, 64, 2048))
@@ -193,6 +200,29 @@ def test_compiles(gpu, name, dtype, target):
         if name in QUICK and dtype != "float32" and program.name.startswith(CASES[name][0]):
             assert re.search(WIDE_LOAD, cubin.ptx), program.name
             assert "wgmma" in cubin.ptx or program.language != "triton" or target is A100
+
+
+@pytest.mark.parametrize("rows", [2, 8, 17, 40, 128])
+@pytest.mark.parametrize("columns, depth", [(14336, 4096), (5120, 13824), (2048, 8192)])
+def test_few_rows_fill_the_gpu_without_padding_much(rows, columns, depth):
+    splits = choose_splits((1, rows, columns, depth), 2, H100)
+    shape = (splits, rows, columns, depth // splits)
+    tile = choose_tile(shape, 2, H100)
+    assert tile.rows < max(2 * rows, 32) and tile.blocks(shape) >= 0.75 * H100.processors
+    assert tile.stages >= 3
+
+
+@pytest.mark.gpu
+def test_a_replay_multiplies_by_the_matrix_that_it_has_just_written():
+    matrix, x = Tensor.zeros(4096, 4096).contiguous().realize(), Tensor.ones(4096).contiguous()
+
+    @TinyJit
+    def step():
+        matrix.assign(matrix + 1).realize()
+        return matrix.flip(0) @ x
+
+    for count in range(1, 40):
+        assert (step().numpy() == 4096 * count).all()
 
 
 @pytest.mark.gpu

@@ -33,9 +33,11 @@ def test_changing_offsets_and_numbers_stop_compiling(plans):
 @pytest.mark.parametrize("name", ["uint8", "int32", "uint64", "float16", "bfloat16", "float64"])
 def test_numbers_passed_at_run_time_keep_their_bits(plans, name):
     dtype = getattr(dtypes, name)
-    for value in (1, dtype.min, dtype.max, *((-0.0, 0.1, math.nan) if dtype.is_float else (7,))):
+    for value in (1, dtype.min, dtype.max, *((-0.0, 0.1) if dtype.is_float else (7,))):
         found = Tensor.full((2,), value, dtype=dtype).data()
         assert found.tobytes() == np.full(2, value, dtype.numpy).tobytes()
+    if dtype.is_float:  # a GPU's conversions choose a NaN's bits for themselves
+        assert np.isnan(Tensor.full((2,), math.nan, dtype=dtype).numpy()).all()
     assert len(plans) == 2
 
 

@@ -1,4 +1,4 @@
-"""The benchmark of quantized layers, and the Llama benchmark's 4-bit peer."""
+"""The benchmarks of quantizing and of quantized layers, and the Llama benchmark's 4-bit peer."""
 
 import re
 import subprocess
@@ -51,3 +51,13 @@ def test_each_kernel_is_timed_and_agrees(monkeypatch):
     )
     assert [row[:2] for row in rows] == [(m, k) for m in "14" for k in ("default", "dequantize")]
     assert all(float(time) > 0 and float(decibels) > 50 for *_, time, decibels in rows)
+
+
+@pytest.mark.parametrize("method", ["hqq4", pytest.param("gptq", marks=pytest.mark.slow)])
+def test_quantizing_is_timed_by_block(monkeypatch, method):
+    for name, value in {"MODEL": "TINY", "BS": "4", "SEQ_LEN": "64", "QUANT": method}.items():
+        monkeypatch.setenv(name, value)
+    printed = subprocess.check_output([sys.executable, BENCHMARKS / "quantize_llama.py"], text=True)
+    names, times = zip(*re.findall(r"(.+): (\S+) s", printed), strict=True)
+    assert names == ("model.layers.0", "model.layers.1", "in all")
+    assert 0 < float(times[0]) <= float(times[2])

@@ -1,5 +1,7 @@
 """The GPU's kernels for quantized weights: their values, and the code that they compile to."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from support.emulator import A100, H100
@@ -42,6 +44,8 @@ CASES = [
     case("rtn3:g32", "bfloat16", 1, 17, 96),
     case("Q6_K", "float32", 1, 16, 256),
     case("Q4_K", "float16", 3, 24, 256),
+    case("int4", "bfloat16", 5, 24, 2304),
+    case("rtn5", "float16", 20, 40, 192),
     case("act-order", "bfloat16", 35, 40, 160),
     case("rtn4", "float16", 70, 40, 256),
     *(
@@ -59,6 +63,21 @@ def test_values(gpu, spec, dtype, rows, outputs, inputs):
     expected = x.numpy() @ expected.T + bias.numpy()
     with Context(QUANT_KERNEL="vector" if rows == 1 else "fused"):
         assert_close(x @ weight.T + bias, expected, TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("spec", ["int4", "int8", "rtn3", "rtn6:g32", "rtn2:zero=symmetric"])
+@pytest.mark.parametrize("dtype", ["float16", pytest.param("bfloat16", marks=pytest.mark.slow)])
+def test_a_few_rows_see_the_weights_that_dequantize_gives(gpu, spec, dtype):
+    weight, expected = weight_on(gpu, spec, 16, 128, dtype)
+    picked = Tensor(np.eye(128)[3::7], gpu, dtype) @ weight.T
+    np.testing.assert_array_equal(picked.numpy(), Tensor(expected.T[3::7], dtype=dtype).numpy())
+
+
+def test_blocks_that_take_unequal_numbers_of_turns(gpu):
+    weight, expected = weight_on(gpu, "int4", 4 * 53, 1024, "float32")
+    x = normal(1024, seed=1)
+    with targeting(gpu, dataclasses.replace(Device[gpu].target, processors=1)):
+        assert_close(Tensor(x) @ weight.T, x @ expected.T, 1e-5)
 
 
 def test_a_vector_of_any_magnitude(gpu):

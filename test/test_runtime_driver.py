@@ -112,6 +112,31 @@ def check_graphs():
     assert calls() == ["destroy"]
 
 
+def check_early_starts():
+    def edges(changes):
+        first, second = (Tensor.empty(256, 256).realize() for _ in range(2))
+        x = Tensor.empty(256).realize()
+
+        @TinyJit
+        def step():
+            (first if changes else second).assign(x.expand(256, 256)).realize()
+            return first @ (second @ x).contiguous()
+
+        step(), calls(), step()
+        return [line.split()[0] for line in calls() if line.startswith(("edge", "programmatic"))]
+
+    # A product loads its matrix before it waits, so it must not start beside the writer.
+    assert edges(changes=True) == ["programmatic", "edge"]
+    assert edges(changes=False) == ["edge", "programmatic"]
+
+    for resident in (1, 2, 3):
+        Device["CUDA"].launch(
+            dataclasses.replace(PLAIN, scratch_bytes=0, resident=resident), [1, 2]
+        )
+        taken = int(calls()[-1].split()[4]) + 1024  # the driver keeps that much for each block
+        assert (228 << 10) // taken == resident
+
+
 def check_nccl():
     sys.path.insert(0, os.environ["LD_LIBRARY_PATH"])  # ahead of any real wheel
     group = distributed.init()
@@ -194,6 +219,10 @@ def test_pycuda_as_the_driver(with_driver):
 def test_memory_launches_and_graphs(with_driver):
     script = f"import {__name__} as t; t.check_memory(); t.check_graphs(); t.check_launches()"
     assert with_driver(script).stderr == ""
+
+
+def test_which_kernels_start_early_and_how_many_fit(with_driver):
+    with_driver(f"import {__name__} as t; t.check_early_starts()")
 
 
 def test_graphs_before_hopper_have_plain_edges(with_driver):

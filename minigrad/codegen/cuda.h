@@ -5,6 +5,11 @@ template <class T, int N> struct __align__(N * sizeof(T) < 16 ? N * sizeof(T) : 
     T at[N];
 };
 
+template <class To, class From> INLINE To reinterpret(From value) {
+    union { From from; To to; } both = {value};
+    return both.to;
+}
+
 // The next kernel may start while this one runs, and waits here until this one's results are out.
 INLINE void let_next_start() {
 #if __CUDA_ARCH__ >= 900

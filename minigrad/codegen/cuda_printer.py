@@ -17,11 +17,11 @@ _ATOMIC_ADD = (dtypes.float32, dtypes.float64, dtypes.int32, dtypes.uint32)
 
 
 def _and_or(expr: Expr) -> tuple[Expr, ...] | None:
-    """`x & constant | constant` is one instruction, for which the compiler would take two."""
+    """`x & constant | y` is one instruction, for which the compiler may take two."""
     if expr.op is not Op.OR or expr.dtype is not dtypes.uint32 or expr.sources[0].op is not Op.AND:
         return None
     operands = (*expr.sources[0].sources, expr.sources[1])
-    return operands if all(each.op is Op.CONSTANT for each in operands[1:]) else None
+    return operands if operands[1].op is Op.CONSTANT else None
 
 
 class CUDAPrinter(CPrinter):
@@ -30,6 +30,7 @@ class CUDAPrinter(CPrinter):
     def __init__(self, kernel: Kernel, width: int = 1) -> None:
         super().__init__(parameter_names(kernel))
         self.kernel, self.width, self.lane = kernel, width, variable("lane", width)
+        self.early_reads: set[int] = set()  # the parameters that are read before the wait
 
     def pack(self, dtype: DType) -> str:
         return f"Pack<{c_type(dtype)}, {self.width}>"
@@ -113,7 +114,9 @@ class CUDAPrinter(CPrinter):
             write = f"atomically<{word}>({element}, {combine})"
         self.line(f"if ({condition} && {self(scatter.inside)}) {write};")
 
-    def program(self, name: str, blocks: int, threads: int, copies: int, target: Target) -> Program:
+    def program(
+        self, name: str, blocks: int, threads: int, copies: int, target: Target, resident: int = 0
+    ) -> Program:
         """`copies` of the kernel share the launch. Their outputs come first, then their inputs.
 
         No pointer is `__restrict__`: that would let loads move ahead of `wait_for_previous`.
@@ -129,9 +132,11 @@ class CUDAPrinter(CPrinter):
             for i, (kind, each) in enumerate(zip(types, declared, strict=True)):
                 step, first = (written, i) if i < written else (read, (copies - 1) * written + i)
                 opening += f"    {each} = ({kind})table.at[{step} * blockIdx.y + {first}];\n"
-        signature = f'extern "C" __global__ void __launch_bounds__({threads}) {name}({arguments})'
+        bounds = f"{threads}, {resident}" if resident else threads
+        signature = f'extern "C" __global__ void __launch_bounds__({bounds}) {name}({arguments})'
         code = f"{header}{signature} {{\n{opening}{self.text()}}}\n"
         kinds = [node.dtype for node in nodes]
+        places = [*range(written)] * copies + [*range(written, len(nodes))] * copies
         return Program(
             name,
             "cuda",
@@ -140,4 +145,6 @@ class CUDAPrinter(CPrinter):
             (blocks, copies, 1),
             threads,
             dependent_launch=target.capability >= 90,
+            early_reads=tuple(i for i, place in enumerate(places) if place in self.early_reads),
+            resident=resident,
         )

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from minigrad.codegen.cuda_loads import fetch, prefetch
+from minigrad.codegen.cuda_loads import Stream, fetch
 from minigrad.codegen.cuda_printer import CUDAPrinter
 from minigrad.codegen.program import Program, Target
-from minigrad.codegen.unpacking import cheaper_weight
+from minigrad.codegen.unpacking import cheaper_weight, paired_weights
 from minigrad.codegen.work import Work
 from minigrad.dtype import dtypes
 from minigrad.helpers import ceil_div, flatten
@@ -31,7 +31,7 @@ class Layout(NamedTuple):
 
 def choose_layout(shape: tuple[int, ...], depth: int) -> Layout:
     rows = min(ceil_div(shape[1], 8) * 8, 32)
-    return Layout(rows, 32, min(16 if rows <= 16 else 8, ceil_div(depth, 4 * RUN)))
+    return Layout(rows, 32, min(16, ceil_div(depth, 4 * RUN)))
 
 
 def render_thin_dot(kernel: Kernel, name: str, target: Target, copies: int) -> Program:
@@ -71,21 +71,28 @@ def render_thin_dot(kernel: Kernel, name: str, target: Target, copies: int) -> P
             return f"round_pair<{brain}>({out(low.sources[0])}, {out(high.sources[0])})"
         return f"join_pair({out(low)}, {out(high)})"
 
-    inputs = runs_of(0, "row", "top", tall)
-    weights = [list(map(cheaper_weight, each)) for each in runs_of(1, "column", "left", wide)]
-    own_runs = f"for (int run = threadIdx.x / 32 * 4 + t; run < {runs}; run += {4 * warps})"
-    with out.block(own_runs, "run"):
-        prefetch(out, flatten(weights), "run")
+    def weight_pair(low: Expr, high: Expr) -> str:
+        if not (paired := paired_weights(low, high)):
+            return pair(cheaper_weight(low), cheaper_weight(high))
+        text = out(paired[0])
+        for factor, addend in paired[1]:
+            text = f"scale_pair<{brain}>({text}, {out(factor)}, {out(addend)})"
+        return text
+
+    inputs, weights = runs_of(0, "row", "top", tall), runs_of(1, "column", "left", wide)
+    stream = Stream(out, flatten(weights), "run")
+    stream.start(f"4 * warp + t < {runs} ? 4 * warp + t : {runs - 1}")
     out.line("wait_for_previous();", f"f32 sums[{wide // 16}][{tall // 8}][4] = {{}};")
     loop = f"for (int first = 4 * warp; first < {runs}; first += {4 * warps})"
     with out.block(f"#pragma unroll 1\n{loop}"):
+        stream.advance(f"first + {4 * warps} + t", runs if runs > 4 * warps else 0)
         out.line(f"bool inside = {f'first + t < {runs}' if runs % 4 else 'true'};")
         out.define("run", f"int run = inside ? first + t : {runs - 1};")
         fetch(out, flatten(weights + inputs))
         for k in range(0, RUN, 4):
             for i in range(wide // 16):
                 parts = [
-                    pair(*row[at : at + 2])
+                    weight_pair(*row[at : at + 2])
                     for at in (k, k + 2)
                     for row in weights[2 * i : 2 * i + 2]
                 ]
@@ -119,4 +126,6 @@ def render_thin_dot(kernel: Kernel, name: str, target: Target, copies: int) -> P
         values = [out(store.value) for store in work.stores]
         for store, value in zip(work.stores, values, strict=True):
             out.line(f"{store.name}[{out(work.index)}] = {value};")
-    return out.program(name, batches * down * across, 32 * warps, copies, target)
+    blocks = batches * down * across
+    alone = blocks * copies <= target.processors
+    return out.program(name, blocks, 32 * warps, copies, target, resident=int(alone))

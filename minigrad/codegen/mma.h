@@ -30,6 +30,20 @@ INLINE u32 join_pair(u16 low, u16 high) {
 #endif
 }
 
+// Each half of a word times `factor` plus `addend`, rounded once.
+template <bool brain> INLINE u32 scale_pair(u32 pair, u16 factor, u16 addend) {
+#ifdef __CUDA_ARCH__
+    u32 factors = join_pair(factor, factor), addends = join_pair(addend, addend);
+    if (brain) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(factors), "r"(addends));
+    else asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(factors), "r"(addends));
+    return pair;
+#else
+    auto wide = [](u16 half) { return brain ? bf16_to_f32(half) : f16_to_f32(half); };
+    f32 times = wide(factor), plus = wide(addend);
+    return round_pair<brain>(wide(pair) * times + plus, wide(pair >> 16) * times + plus);
+#endif
+}
+
 // A warp adds a [16, 16] by [8, 16] product to its [16, 8] sums. Lane 4 * g + t brings the t-th
 // four elements of rows g (a0, a2) and g + 8 (a1, a3), and of row g of the other operand. It holds
 // columns 2 * t and 2 * t + 1 of those two rows of the sums.

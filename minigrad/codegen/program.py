@@ -37,3 +37,8 @@ class Program:
     scratch_bytes: int = 0  # c: memory for each thread; cuda: dynamic shared memory for each block
     # The kernel waits for its predecessor itself (griddepcontrol.wait), so it may start early.
     dependent_launch: bool = False
+    # The parameters that it reads even before that wait. No earlier kernel may be writing them.
+    early_reads: tuple[int, ...] = ()
+    # If not 0, the most blocks for each multiprocessor. Blocks that start early go wherever there
+    # is room, so without a limit they crowd onto the multiprocessors that finish first.
+    resident: int = 0

@@ -33,6 +33,7 @@ class Blocking(NamedTuple):
     step: int  # the rows that it takes in each turn of its loop
     warps: int
     stages: int
+    resident: int = 0  # see Program
 
 
 # By kernel, and by the most bytes in one head's vector.
@@ -52,9 +53,14 @@ _BLOCKINGS = {
 
 
 def choose_blocking(
-    family: str, held: int, looped: int, head: int, itemsize: int, target: Target
+    family: str, shape: tuple[int, int, int, int], itemsize: int, target: Target
 ) -> Blocking:
+    """`shape` is (batch, held rows, looped rows, head size)."""
+    batches, held, looped, head = shape
     size = head * itemsize * (2 if itemsize == 4 or target.shared_bytes < 150_000 else 1)
+    resident = ceil_div(batches, target.processors)
+    if family == "output" and held <= 16 and looped >= 128 and size <= 256 and resident <= 2:
+        return Blocking(16, 128, 8, 4 - resident, resident)  # decoding: few blocks, so large ones
     best = _BLOCKINGS[family][min(max(size, 128), 512)]
     rows = min(best.held, max(next_power_of_two(held), 16))
     step = min(best.step, max(next_power_of_two(looped), 16))
@@ -75,9 +81,8 @@ class _Attention:
         self.held, self.looped = (keys, queries) if self.by_key else (queries, keys)
         self.dtype = self.sources[_QUERY].dtype
         head = max(self.padded(_QUERY), self.padded(_VALUE))
-        self.blocking = choose_blocking(
-            self.family, self.held, self.looped, head, self.dtype.itemsize, target
-        )
+        shape = (self.batches, self.held, self.looped, head)
+        self.blocking = choose_blocking(self.family, shape, self.dtype.itemsize, target)
         self.blocks = ceil_div(self.held, self.blocking.held)
         # "row" numbers the held rows and "column" the looped ones, across the tile of scores.
         # "line" numbers the looped ones too, but down a tile of vectors.
@@ -263,5 +268,5 @@ def render_attention(kernel: Kernel, name: str, target: Target, copies: int) -> 
     {"output": writer.forward, "query": writer.query_gradient, "key": writer.key_gradient}[
         writer.family
     ]()
-    blocks = writer.batches * writer.blocks
-    return writer.out.program(name, blocks, writer.blocking.warps, writer.blocking.stages)
+    _, _, warps, stages, resident = writer.blocking
+    return writer.out.program(name, writer.batches * writer.blocks, warps, stages, 1, resident)

@@ -22,7 +22,7 @@ from minigrad.ir.ops import Op
 from minigrad.ir.scalar import conjuncts, convert
 from minigrad.schedule.kernel import Kernel
 from minigrad.schedule.packed import FUSED, fused_tile, unpacking_of
-from minigrad.schedule.tiles import Tile, choose_tile, one_pass
+from minigrad.schedule.tiles import Tile, choose_tile, is_short, one_pass
 
 _GROUP = 8  # rows of tiles that are worked through together, so that they share the L2 cache
 # With few rows, the start of each weight row is requested while the previous kernel finishes.
@@ -33,6 +33,7 @@ class Style(NamedTuple):
     tile: Tile
     persistent: bool
     parts: int  # the epilogue takes the tile in this many pieces, to save registers
+    brief: bool  # whether it starts while the previous kernel finishes
 
 
 class Matrix(NamedTuple):
@@ -50,16 +51,22 @@ class Matrix(NamedTuple):
 def choose_style(
     kernel: Kernel, shape: tuple[int, int, int, int], copies: int, target: Target
 ) -> Style:
-    itemsize = kernel.stages_of(Op.MATMUL)[0].sources[0].dtype.itemsize
-    tile = choose_tile((shape[0] * copies, *shape[1:]), itemsize, target)
-    if unpacking_of(kernel.stages_of(Op.MATMUL)[0].sources[1]) == FUSED:
-        tile = fused_tile(shape[1], itemsize)
+    left, right = kernel.stages_of(Op.MATMUL)[0].sources
+    itemsize, whole = left.dtype.itemsize, (shape[0] * copies, *shape[1:])
+    packed, short = unpacking_of(right) == FUSED, is_short(whole, itemsize, target)
+    tile = (fused_tile if packed else choose_tile)(whole, itemsize, target)
     depth = max(min(tile.depth * 2 // itemsize, next_power_of_two(shape[3])), 16)
     parts = max(tile.columns // 64, 1)
-    room = target.shared_bytes - 1024 - 4 * tile.rows * tile.columns // parts
+    persistent = target.capability >= 90 and one_pass(itemsize) and tile.rows >= 64 and not short
+    # A block that goes on to another tile cannot lend its stages to the epilogue.
+    room = target.shared_bytes - 1024 - (0 if short else 4 * tile.rows * tile.columns // parts)
     stages = min(tile.stages, room // ((tile.rows + tile.columns) * depth * itemsize))
-    persistent = target.capability >= 90 and one_pass(itemsize) and tile.rows >= 64
-    return Style(tile._replace(depth=depth, stages=max(stages, 2)), persistent, parts)
+    brief = short or packed or shape[1] < 128
+    return Style(tile._replace(depth=depth, stages=max(stages, 2)), persistent, parts, brief)
+
+
+def _flipped(tile: str) -> str:
+    return tile.removesuffix(".T") if tile.endswith(".T") else f"{tile}.T"
 
 
 class _Dot:
@@ -117,8 +124,8 @@ class _Dot:
         self.out.line(f"left = {tile} // {group} % {across} * {size.columns}")
 
     def write(self, name: str, copies: int) -> Program:
-        out, (tile, persistent, _) = self.out, self.style
-        batches, rows, columns, depth = self.shape
+        out, (tile, persistent, _, brief) = self.out, self.style
+        _, rows, columns, depth = self.shape
         lowering = self.kernel.lowering()
         row, column = variable("row", rows), variable("column", columns)
         left_k, right_k = variable("left_k", depth), variable("right_k", depth)
@@ -128,7 +135,10 @@ class _Dot:
             return lowering.value(self.dot.sources[1], (self.batch, column, k))
 
         right = right_at(right_k)
-        a = self.describe("a", left, (row, left_k), (tile.rows, tile.depth))
+        packed = unpacking_of(self.dot.sources[1]) == FUSED
+        # The copy engine makes up rows past the edge several times slower than it fetches them.
+        ragged = brief and not (persistent or packed) and rows % tile.rows
+        a = None if ragged else self.describe("a", left, (row, left_k), (tile.rows, tile.depth))
         b = self.describe("b", right, (right_k, column), (tile.depth, tile.columns))
         if (
             rows < 128
@@ -141,9 +151,9 @@ class _Dot:
             out.tile("column", "left", tile.columns, 1, columns)
             out.tile("line", "0", _AHEAD, 0, None)
             out.prefetch(right_at(variable("line", _AHEAD) * _LINE))
-        out.wait_for_previous(brief=rows < 128)
+        out.wait_for_previous(brief)
 
-        tiles = batches * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
+        tiles = tile.blocks(self.shape)
         room = max(self.target.processors // copies, 1)
         blocks = min(tiles, room) if persistent and a and b else tiles
         with contextlib.ExitStack() as stack:
@@ -158,20 +168,26 @@ class _Dot:
                 out.tile("row", "top", tile.rows, 0, rows)
             if not b:
                 out.tile("column", "left", tile.columns, 1, columns)
-            out.line(f"sums = tl.zeros(({tile.rows}, {tile.columns}), tl.float32)")
+            # Only the left operand can go from registers straight to the tensor cores.
+            shape = (tile.columns, tile.rows) if packed else (tile.rows, tile.columns)
+            out.line(f"sums = tl.zeros({shape}, tl.float32)")
             with out.block(f"for k in range(0, {depth}, {tile.depth})"):
                 first = self.operand(a, left, ("top", "k"), "left_k", (tile.rows, tile.depth))
                 second = unpacked_tile(out, right_at, depth, tile) or self.operand(
                     b, right, ("k", "left"), "right_k", (tile.depth, tile.columns)
                 )
-                out.line(f"sums = tl.dot({first}, {second}, sums{precision(left.dtype)})")
+                both = f"{_flipped(second)}, {_flipped(first)}" if packed else f"{first}, {second}"
+                out.line(f"sums = tl.dot({both}, sums{precision(left.dtype)})")
+            if packed:
+                out.line("sums = sums.T")
             if blocks < tiles:
                 out.line(f"finished += {blocks}")
                 self.locate("finished")
             if a:
                 out.tile("row", "top", tile.rows, 0, rows)
             self.epilogue(row)
-        return out.program(name, blocks, tile.warps, tile.stages, copies)
+        warps = tile.warps if a and b else max(tile.warps, 4)  # then the threads do the loading
+        return out.program(name, blocks, warps, tile.stages, copies, tile.resident)
 
     def operand(
         self,

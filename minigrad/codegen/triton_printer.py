@@ -199,7 +199,9 @@ class TritonPrinter(Printer):
         result = f"{x} * {y}" if op is Op.DIV else "0"
         return f"tl.where({special}, {result}, {x} {symbol} tl.where({special}, 1, {y}))"
 
-    def program(self, name: str, blocks: int, warps: int, stages: int, copies: int = 1) -> Program:
+    def program(
+        self, name: str, blocks: int, warps: int, stages: int, copies: int, resident: int
+    ) -> Program:
         """`copies` of the kernel share the launch. Their outputs come first, then their inputs."""
         written, arguments, choices = len(self.kernel.outputs), [], ""
         pairs = list(zip(self.parameters, self.kernel.parameters, strict=True))
@@ -213,5 +215,5 @@ class TritonPrinter(Printer):
                         )
         names, kinds = zip(*arguments, strict=True)
         source = f"{_HEADER}def {name}({', '.join(names)}):\n{choices}{self.text()}"
-        grid = (blocks, copies, 1)
-        return Program(name, "triton", source, kinds, grid, 32 * warps, stages, 0, self.early_start)
+        launch = (blocks, copies, 1), 32 * warps, stages, 0, self.early_start
+        return Program(name, "triton", source, kinds, *launch, resident=resident)

@@ -11,13 +11,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from minigrad.dtype import dtypes
+from minigrad.dtype import DType, dtypes
 from minigrad.ir.index import Expr, literal
 from minigrad.ir.ops import Op
 from minigrad.ir.scalar import apply, bitcast, convert, where
 
 _MANTISSA = 23
 _SHORTEST_RUN = 4
+_BOTH_HALVES = 0x10001
 
 
 class Field(NamedTuple):
@@ -102,7 +103,7 @@ def cheaper_weight(expr: Expr) -> Expr:
     bits, at = weight.fields[0].masked(_MANTISSA)
     raised = bitcast(apply(Op.OR, bits, _bits(127 + _MANTISSA - at << _MANTISSA)), dtypes.float32)
     base, zero = _real(1 << _MANTISSA - at), weight.zero
-    if zero and zero.op is Op.CAST and zero.sources[0].dtype is dtypes.uint8:
+    if zero and _is_byte(zero):
         base, zero = apply(Op.ADD, base, zero), None  # exact, as both are whole numbers
     value = apply(Op.SUB, raised, base)
     for op, operand in ((Op.SUB, zero), (Op.MUL, weight.scale), (Op.ADD, weight.offset)):
@@ -110,17 +111,56 @@ def cheaper_weight(expr: Expr) -> Expr:
     return convert(value, expr.dtype)
 
 
+def _widened(value: Expr, dtype: DType) -> Expr | None:
+    """What `value` is a cast of, if that has `dtype`."""
+    return value.sources[0] if value.op is Op.CAST and value.sources[0].dtype is dtype else None
+
+
+def _is_byte(value: Expr) -> bool:
+    constant = value.op is Op.CONSTANT and value.arg in range(256)
+    return constant or bool(_widened(value, dtypes.uint8))
+
+
+def paired_weights(low: Expr, high: Expr) -> tuple[Expr, list[tuple[Expr, Expr]]] | None:
+    """Two half-precision weights at once: a word of two halves, and the factors and addends to
+    apply to it in turn. Only the last of those steps rounds, as the weights themselves do."""
+    first, second, dtype = _rounded_weight(low), _rounded_weight(high), low.dtype
+    if first is None or not dtype.is_half:
+        return None
+    beside = tuple(field._replace(shift=field.shift + 16) for field in first.fields)
+    bits = max(field.place + field.mask.bit_length() for field in first.fields)
+    bias, mantissa = (127, 7) if dtype is dtypes.bfloat16 else (15, 10)
+    if second != first._replace(fields=beside) or bits > mantissa:
+        return None
+    word = _bits((bias + mantissa << mantissa) * _BOTH_HALVES)  # whose last bit is worth 1
+    for source, shift, mask, place in first.fields:
+        moved = apply(Op.SHL if place > shift else Op.SHR, source, _bits(abs(place - shift)))
+        word = apply(Op.OR, apply(Op.AND, moved, _bits((mask << place) * _BOTH_HALVES)), word)
+    one, nothing = literal(1.0, dtype), literal(-0.0, dtype)
+    steps = [(one, literal(-float(1 << mantissa), dtype))]
+    if first.zero:
+        if not _is_byte(first.zero):
+            return None
+        steps.append((one, convert(apply(Op.NEG, first.zero), dtype)))
+    scale = _widened(first.scale, dtype) if first.scale else one
+    offset = _widened(first.offset, dtype) if first.offset else nothing
+    return (word, [*steps, (scale, offset)]) if scale and offset else None
+
+
+def _factors(term: Expr) -> tuple[Weight, Expr] | None:
+    """The weight in a product, and what it multiplies."""
+    sources = term.sources if term.op is Op.MUL else ()
+    pairs = zip(sources, sources[::-1], strict=True)
+    return next(((weight, x) for one, x in pairs if (weight := _weight(one))), None)
+
+
 def cheaper_terms(terms: Sequence[Expr]) -> list[Expr]:
     """Terms with the same sum. Products with weights of one group become a single term."""
     runs: dict[Weight, list[tuple[Expr, Expr, tuple[Field, ...]]]] = defaultdict(list)
     for term in terms:
-        factors = term.sources if term.op is Op.MUL else ()
-        found = [
-            (w, x) for one, x in zip(factors, factors[::-1], strict=True) if (w := _weight(one))
-        ]
-        if not found:
+        if not (found := _factors(term)):
             return list(terms)
-        weight, x = found[0]
+        weight, x = found
         runs[weight._replace(fields=())].append((term, x, weight.fields))
     result = []
     for group, run in runs.items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 from collections import defaultdict
@@ -62,19 +63,28 @@ class Replay:
             if not device:
                 self.segments.append(run)
                 continue
-            launches: list[Launch | Call] = []
-            for step in run:
-                pointers = self._pointers(step)
-                if step.program:
-                    launches.append(Launch(step.program, pointers))
-                elif call := step.external:
-                    work = functools.partial(call.launch, Device[device], pointers[0], pointers[1:])
-                    launches.append(Call(work))
-            graph = Device[device].graph(launches)
+            graph = Device[device].graph(self._launches(run))
             self.segments.append(graph)
             for position, step in enumerate(run):
                 for slot in set(step.slots):
                     self.uses[slot].append((graph, position, step))
+
+    def _launches(self, steps: list[Step]) -> list[Launch | Call]:
+        launches: list[Launch | Call] = []
+        written: set[int] = set()
+        for step in steps:
+            pointers = self._pointers(step)
+            if program := step.program:
+                if any(pointers[place] in written for place in program.early_reads):
+                    program = dataclasses.replace(program, dependent_launch=False)
+                launches.append(Launch(program, pointers))
+            elif call := step.external:
+                backend = Device[step.device]
+                launches.append(
+                    Call(functools.partial(call.launch, backend, pointers[0], pointers[1:]))
+                )
+            written.update(pointers[: step.written])
+        return launches
 
     def _pointers(self, step: Step) -> list[int]:
         return [self.addresses[slot] for slot in step.slots]

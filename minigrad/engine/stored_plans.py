@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import hashlib
 import json
@@ -52,8 +51,9 @@ def store(key: str, steps: list[Step], temporaries: Temporaries) -> None:
 
 
 def _program(fields: dict[str, Any]) -> Program:
-    parameters = tuple(map(to_dtype, fields["parameters"]))
-    return dataclasses.replace(Program(**fields), parameters=parameters, grid=tuple(fields["grid"]))
+    fields |= {name: tuple(each) for name, each in fields.items() if isinstance(each, list)}
+    fields["parameters"] = tuple(map(to_dtype, fields["parameters"]))
+    return Program(**fields)
 
 
 def fetch(key: str) -> tuple[list[Step], Temporaries] | None:

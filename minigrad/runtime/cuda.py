@@ -160,6 +160,9 @@ class CUDABackend(Backend):
             return self._load(shallower, self._compiler.compile(shallower))
         check_resources(program, cubin, self.target)
         shared_bytes = cubin.dynamic_shared_bytes
+        if program.resident and self.target.capability >= 90:  # take so much that no more fit
+            share = self.target.shared_bytes // (program.resident + 1)
+            shared_bytes += max(share - cubin.shared_bytes, 0)
         try:
             function = self.driver.load_function(cubin.image, program.name, shared_bytes)
         except DeviceError as error:

@@ -216,7 +216,7 @@ class CUDACompiler:
             settings = triton_version(), program.parameters, program.stages
         else:
             settings = nvrtc_version(), _nvrtc_options(self.capability), program.scratch_bytes
-        launch = self.capability, program.name, program.threads
+        launch = self.capability, program.name, program.threads, program.resident
         return f"cubin 1\n{settings}\n{launch}\n{program.source}"
 
     def compile(self, program: Program) -> bytes:

@@ -23,9 +23,9 @@ from minigrad.schedule.tiles import Tile
 KERNELS = ("vector", "fused", "dequantize")
 # An UNPACKED node's arg becomes one of the first two, or (the last, which of its uses this is).
 VECTOR, FUSED, DEQUANTIZE = KERNELS
-_MOST_THIN_ROWS, _MOST_FUSED_ROWS = 32, 128
+_MOST_THIN_ROWS, _MOST_FUSED_ROWS = 32, 256
 _TILE = Tile(128, 64, 128, 4, 3)
-_BLOCKS = 1  # for each multiprocessor, at the most, when K is split
+_BLOCKS = 2  # for each multiprocessor, at the most, when K is split
 
 
 def is_thin(rows: int, depth: int, dtype: DType, target: Target) -> bool:
@@ -33,19 +33,20 @@ def is_thin(rows: int, depth: int, dtype: DType, target: Target) -> bool:
     return rows <= _MOST_THIN_ROWS and dtype.is_half and not depth % RUN and target.capability >= 80
 
 
-def fused_tile(rows: int, itemsize: int) -> Tile:
-    """Tall, since each tile of rows unpacks the matrix again."""
-    return _TILE._replace(rows=min(max(next_power_of_two(rows), 16), _TILE.rows * 2 // itemsize))
+def fused_tile(shape: tuple[int, int, int, int], itemsize: int, target: Target) -> Tile:
+    """Tall, since each tile of rows unpacks the matrix again. `shape` is (batch, M, N, K)."""
+    rows = min(max(next_power_of_two(shape[1]), 16), _TILE.rows * 2 // itemsize)
+    resident = ceil_div(_TILE._replace(rows=rows).blocks(shape), target.processors)
+    return _TILE._replace(rows=rows, resident=resident if resident <= _BLOCKS else 0)
 
 
 def fused_splits(shape: tuple[int, int, int, int], dtype: DType, target: Target) -> int:
     """Into how many parts to cut K so that a GPU is filled. `shape` is (batch, M, N, K)."""
-    batch, rows, columns, depth = shape
+    _, rows, _, depth = shape
     if target.kind != "cuda" or is_thin(rows, depth, dtype, target):
         return 1
-    tile = fused_tile(rows, dtype.itemsize)
-    tiles = batch * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
-    fitting = [n for n in (2, 4, 8) if n * tiles <= _BLOCKS * target.processors]
+    tile = fused_tile(shape, dtype.itemsize, target)
+    fitting = [n for n in (2, 4, 8) if n * tile.blocks(shape) <= _BLOCKS * target.processors]
     return max([n for n in fitting if depth % (n * tile.depth) == 0], default=1)
 
 
