@@ -91,6 +91,13 @@ def check_launches():
     _, first, second, rebound = (each[2] for each in arguments)
     assert abs(first - second) >= 5 * 128 and rebound == second
 
+    launch = backend.launcher(program)
+    for pointers in ([256, 512], [768, 1024]):
+        launch(pointers)
+        backend.launch(program, pointers)
+        quick, plain = (line.split() for line in calls())
+        assert quick[:-2] == plain[:-2] and int(quick[-2]) and not int(quick[-1])
+
 
 def check_graphs():
     backend = Device["CUDA"]

@@ -57,7 +57,9 @@ class Lead:
         """`arguments` has, by slot, the path to each tensor argument and its captured buffer.
         `keys` has the slots of random keys."""
         used = {slot for step in steps for slot in step.slots}
-        self.launches = [(Device[s.device].launch, s.program, s.slots) for s in steps if s.program]
+        self.launches = [
+            (Device[s.device].launcher(s.program), s.slots) for s in steps if s.program
+        ]
         keyed = (i for i, step in enumerate(steps) if any(slot in keys for slot in step.slots))
         self.first_keyed = next(keyed, None)
         self.addresses = {slot: addresses[slot] for slot in used}
@@ -81,8 +83,8 @@ class Lead:
                 addresses[slot] = buffer.address
         except (AttributeError, LookupError, TypeError):
             return None
-        for place, (launch, program, slots) in enumerate(self.launches):
+        for place, (launch, slots) in enumerate(self.launches):
             if place == self.first_keyed:
                 write_keys()
-            launch(program, [addresses[slot] for slot in slots])
+            launch([addresses[slot] for slot in slots])
         return addresses

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -73,6 +74,10 @@ class Backend(ABC):
 
     @abstractmethod
     def launch(self, program: Program, addresses: Sequence[int]) -> None: ...
+
+    def launcher(self, program: Program) -> Callable[[Sequence[int]], None]:
+        """`launch` for one program, made ready to be quick. One thread may use it at a time."""
+        return functools.partial(self.launch, program)
 
     @abstractmethod
     def graph(self, launches: Sequence[Any]) -> Graph:

@@ -48,14 +48,14 @@ class _Kernel(NamedTuple):
     scratch_bytes: int  # global memory for each block
 
 
-class _Arguments(threading.local):
+class _Arguments:
     """Slots for a kernel's arguments, and the table of their addresses that the driver reads.
 
     The slots are adjacent, so a kernel that takes one struct of pointers finds it at the first.
     """
 
-    def __init__(self) -> None:
-        self.slots = array("Q", [0] * (MOST_POINTERS + 2))
+    def __init__(self, count: int) -> None:
+        self.slots = array("Q", [0] * (count + 2))
         first = self.slots.buffer_info()[0]
         self.table = array("Q", range(first, first + 8 * len(self.slots), 8))
 
@@ -63,6 +63,23 @@ class _Arguments(threading.local):
         # Triton's kernels end with a pointer to scratch and an unused one for its profiler.
         self.slots[: len(addresses) + 2] = array("Q", (*addresses, scratch, 0))
         return self.table.buffer_info()[0]
+
+
+class _SharedArguments(_Arguments, threading.local):
+    """Each thread has its own."""
+
+
+class _Launcher:
+    def __init__(self, backend: CUDABackend, program: Program) -> None:
+        self._driver, blanks = backend.driver, [0] * len(program.parameters)
+        self._scratch = Buffer(backend, backend.scratch_bytes(program))
+        self._arguments, self._count = _Arguments(len(blanks)), len(blanks)
+        table = self._arguments.fill(blanks, self._scratch.address if self._scratch.nbytes else 0)
+        self._call = backend.bind(program, blanks, 0)._replace(parameters=table)
+
+    def run(self, addresses: Sequence[int]) -> None:
+        self._arguments.slots[: self._count] = array("Q", addresses)
+        self._driver.launch(self._call)
 
 
 class CUDABackend(Backend):
@@ -87,7 +104,7 @@ class CUDABackend(Backend):
         self.allocator = Allocator(name, driver.allocate, self._free, self.memory_info, idle_limit)
         self._compiler = CUDACompiler(capability)
         self._kernels = Loader(self._compiler, self._load)
-        self._arguments, self._scratch = _Arguments(), Buffer(self, 0)
+        self._arguments, self._scratch = _SharedArguments(MOST_POINTERS), Buffer(self, 0)
 
     def memory_info(self) -> tuple[int, int]:
         """The free and the total bytes. What the allocator has cached does not count as free."""
@@ -191,6 +208,9 @@ class CUDABackend(Backend):
             self.driver.launch(self.bind(program, addresses, scratch.address if nbytes else 0))
         except DeviceError as error:
             raise DeviceError(f"cannot launch {_describe(program)}: {error}") from None
+
+    def launcher(self, program: Program) -> Callable[[Sequence[int]], None]:
+        return super().launcher(program) if 0 in program.grid else _Launcher(self, program).run
 
     def graph(self, launches: Sequence[Any]) -> Graph:
         self.prepare([launch.program for launch in launches if isinstance(launch, Launch)])
