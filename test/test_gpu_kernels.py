@@ -202,6 +202,19 @@ def test_compiles(gpu, name, dtype, target):
             assert "wgmma" in cubin.ptx or program.language != "triton" or target is A100
 
 
+def test_rows_that_overflow_the_registers_are_loaded_in_their_turn(gpu):
+    random = np.random.default_rng(0)
+    x, gate, up = (random.standard_normal(shape) for shape in (8192, (16, 8192), (16, 8192)))
+    with targeting(gpu, H100):
+        vector = Tensor(x)
+        product = (vector @ Tensor(gate).T) * (vector @ Tensor(up).T)
+        (program,) = [step.program for step in Schedule([product._cell]) if step.program]
+    assert not compile_cubins([program], H100.capability)[0].spill_bytes
+    vector = Tensor(x, gpu)
+    product = (vector @ Tensor(gate, gpu).T) * (vector @ Tensor(up, gpu).T)
+    np.testing.assert_allclose(product.numpy(), (gate @ x) * (up @ x), rtol=1e-10)
+
+
 @pytest.mark.parametrize("rows", [2, 8, 17, 40, 128])
 @pytest.mark.parametrize("columns, depth", [(14336, 4096), (5120, 13824), (2048, 8192)])
 def test_few_rows_fill_the_gpu_without_padding_much(rows, columns, depth):

@@ -88,11 +88,11 @@ def test_a_vector_of_any_magnitude(gpu):
 
 
 @pytest.mark.parametrize("target", [H100, A100], ids=["sm_90", "sm_80"])
-@pytest.mark.parametrize("rows", [1, 16, 128])
+@pytest.mark.parametrize("rows", [1, 16, 32, 128])
 def test_codes_are_loaded_wide_and_never_converted(gpu, rows, target):
     with targeting(gpu, target), Context(QUANT_KERNEL="fused" if rows > 1 else ""):
-        weight = weight_on("NUMPY", "int4", 64, 1024, "float16")[0].to(gpu)
-        product = Tensor(normal(rows, 1024), dtype=dtypes.half) @ weight.T
+        weight = weight_on("NUMPY", "int4", 64, 2048, "float16")[0].to(gpu)
+        product = Tensor(normal(rows, 2048), dtype=dtypes.half) @ weight.T
         steps = Schedule([product._cell])
     program = next(step.program for step in steps if step.program)
     cubin = compile_cubin(program, target.capability)

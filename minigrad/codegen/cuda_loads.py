@@ -68,14 +68,17 @@ def prefetch(out: CUDAPrinter, values: Sequence[Expr]) -> None:
 class Stream:
     """The loads under `values` that move with a loop's variable `name`, made a turn early.
 
-    They are held as words, since a half would take a register to itself.
+    They are held as words, since a half would take a register to itself. Those beyond `room` words
+    are left to `fetch`.
     """
 
-    def __init__(self, out: CUDAPrinter, values: Sequence[Expr], name: str) -> None:
+    def __init__(
+        self, out: CUDAPrinter, values: Sequence[Expr], name: str, room: int = 256
+    ) -> None:
         self.out, self.name, self.words = out, name, 0
         self.packs: list[tuple[list[Expr], str, str]] = []  # each with its type and name as held
         for pack in _packs(values):
-            if name in pack[0].names and _is_direct(pack[0]):
+            if name in pack[0].names and _is_direct(pack[0]) and self.words < room:
                 words, rest = divmod(len(pack) * pack[0].dtype.itemsize, 4)
                 kind = _type(pack) if rest else f"Pack<u32, {words}>"
                 self.packs.append((pack, kind, out.fresh("next")))

@@ -31,7 +31,8 @@ class Layout(NamedTuple):
 
 def choose_layout(shape: tuple[int, ...], depth: int) -> Layout:
     rows = min(ceil_div(shape[1], 8) * 8, 32)
-    return Layout(rows, 32, min(16, ceil_div(depth, 4 * RUN)))
+    most = 16 if rows <= 16 else 8  # whose sums fit the 48 KiB of shared memory that any GPU has
+    return Layout(rows, 32, min(most, ceil_div(depth, 4 * RUN)))
 
 
 def render_thin_dot(kernel: Kernel, name: str, target: Target, copies: int) -> Program:

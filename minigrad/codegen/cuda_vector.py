@@ -67,13 +67,19 @@ def choose_layout(kernel: Kernel, groups: int, columns: int) -> Layout:
     return Layout(width, threads, 1 + doubled, densest <= 1)
 
 
+def spare_registers(layout: Layout, held: int) -> int:
+    """How many more a thread can have, with its block alone on a multiprocessor."""
+    return min(_REGISTERS // round_up(layout.threads, 4 * _WARP), 255) - _WORKING_REGISTERS - held
+
+
 def choose_turns(
     layout: Layout, bundles: int, sums: int, held: int, target: Target
 ) -> tuple[int, int]:
     """A block's turns, and `Program.resident`. A thread has `held` registers of data."""
     _, threads, pairs, packed = layout
     if not packed:  # many short blocks, which the GPU spreads evenly by itself
-        return 1 + (sums <= 4 and threads <= 512 and bundles >= 2 * target.processors), 0
+        light = sums <= 4 and threads <= 512 and spare_registers(layout, held) >= 0
+        return 1 + (light and bundles >= 2 * target.processors), 0
     # Packed rows are short, so it takes many of them to repay a block's work on the vector.
     room = _REGISTERS // (threads * min(_WORKING_REGISTERS + held, 256))
     resident = max(min(room, (512 if threads <= 256 else 768) // threads), 1)
@@ -98,8 +104,10 @@ class _Vector:
         self.steps = [[at * layout.width + i for i in range(layout.width)] for at in places]
         self.early = self.lower_prologue()
         self.totals, self.stores, self.scatters = self.lower_stages()
-        self.stream = Stream(self.out, _values(self.totals), "bundle")
-        work = len(self.totals) * layout.pairs, _hoisted(self.totals) + 2 * self.stream.words
+        hoisted = _hoisted(self.totals)
+        room = spare_registers(layout, hoisted * ceil_div(self.totals[0].stage.dtype.itemsize, 4))
+        self.stream = Stream(self.out, _values(self.totals), "bundle", room)
+        work = len(self.totals) * layout.pairs, hoisted + 2 * self.stream.words
         self.turns, self.resident = choose_turns(layout, self.bundles, *work, target)
         self.blocks = ceil_div(self.bundles, self.turns)
 

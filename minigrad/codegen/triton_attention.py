@@ -59,8 +59,9 @@ def choose_blocking(
     batches, held, looped, head = shape
     size = head * itemsize * (2 if itemsize == 4 or target.shared_bytes < 150_000 else 1)
     resident = ceil_div(batches, target.processors)
-    if family == "output" and held <= 16 and looped >= 128 and size <= 256 and resident <= 2:
-        return Blocking(16, 128, 8, 4 - resident, resident)  # decoding: few blocks, so large ones
+    decodes = family == "output" and held <= 16 and looped >= 128
+    if decodes and itemsize == 2 and size <= 256 and resident <= 2:
+        return Blocking(16, 128, 8, 4 - resident, resident)  # few blocks, so large ones
     best = _BLOCKINGS[family][min(max(size, 128), 512)]
     rows = min(best.held, max(next_power_of_two(held), 16))
     step = min(best.step, max(next_power_of_two(looped), 16))

@@ -70,7 +70,8 @@ def _kernel(weight: Node, other: Node, axis: int, target: Target) -> str:
         return VECTOR
     if target.kind == "cpu":  # its dot copies the operands in any case
         return FUSED
-    few = target.kind == "cuda" and rows <= _MOST_FUSED_ROWS and weight.shape[axis] % RUN == 0
+    most = _MOST_FUSED_ROWS * 2 // weight.dtype.itemsize  # two tiles
+    few = target.kind == "cuda" and rows <= most and weight.shape[axis] % RUN == 0
     return FUSED if few and _shares_loads(weight, axis) else DEQUANTIZE
 
 
