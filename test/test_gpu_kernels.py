@@ -9,6 +9,7 @@ import re
 import numpy as np
 import pytest
 from support.emulator import A100, H100, Emulator
+from support.hazards import overwritten_operands
 
 from minigrad import Context, Device, Tensor, TinyJit, Variable
 from minigrad.engine.realize import Schedule
@@ -195,6 +196,7 @@ def test_compiles(gpu, name, dtype, target):
         check_resources(program, cubin, target)
         if program.language == "triton":
             assert re.search(r"\b(wgmma|mma)\.", cubin.ptx), program.name
+            assert not overwritten_operands(cubin.image), program.name
         if name.endswith("aligned") and dtype != "float32":
             assert cubin.spill_bytes == 0, program.name
         if name in QUICK and dtype != "float32" and program.name.startswith(CASES[name][0]):

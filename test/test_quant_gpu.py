@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 from support.emulator import A100, H100
+from support.hazards import overwritten_operands
 from support.llama import assert_close
 from support.quant import gguf_blocks, gptq_layer, normal, values
 from test_gpu_kernels import targeting
@@ -99,7 +100,7 @@ def test_codes_are_loaded_wide_and_never_converted(gpu, rows, target):
     check_resources(program, cubin, target)
     assert not cubin.spill_bytes and "cvt.rn.f32.u32" not in cubin.ptx
     assert "ld.global.v4" in cubin.ptx or "ld.global.v2.u64" in cubin.ptx or "cp.async" in cubin.ptx
-    assert ("mma" in cubin.ptx) == (rows > 1)
+    assert ("mma" in cubin.ptx) == (rows > 1) and not overwritten_operands(cubin.image)
 
 
 @pytest.mark.gpu
@@ -114,3 +115,15 @@ def test_two_kernels_agree_on_2048_rows_and_the_default_is_the_faster():
             seconds.append(Device.default.measure(lambda step=step: [step(x) for _ in range(20)]))
     assert_close(*results, 2e-3)
     assert seconds[0] < seconds[1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("spec", ["int4", "int8", "rtn3"])
+def test_kernels_that_fill_the_gpu_are_right_in_every_replay(spec):
+    weight = to_config(spec).quantize(Tensor.randn(14336, 4096, dtype=dtypes.half) / 64).realize()
+    x = Tensor.randn(256, 4096, dtype=dtypes.half).realize()
+    expected = x.numpy().astype(np.float32) @ values(weight).astype(np.float32).T
+    for rows in (1, 16, 32, 64, 128, 256):
+        step, part = TinyJit(lambda part: part @ weight.T), x[:rows].contiguous().realize()
+        for _ in range(8):
+            assert_close(step(part), expected[:rows], 2e-3)

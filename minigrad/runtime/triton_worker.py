@@ -7,10 +7,12 @@ Python threads do not, and keep Triton's global settings and its crashes away fr
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.util
 import io
 import os
 import pickle
+import re
 import select
 import signal
 import sys
@@ -19,19 +21,43 @@ from pathlib import Path
 from typing import Any
 
 _IDLE_SECONDS = 60  # a worker holds a lot of memory, so it leaves when there is nothing to do
+_FED_BY_REGISTERS = re.compile(r"wgmma\.mma_async[^;]*\},\s*\{")
+_LAST_WAIT = re.compile(r"(.*wgmma\.wait_group\.sync\.aligned )\d+", re.DOTALL)
+
+
+def finish_products(ptx: str) -> str:
+    """Makes each block of code that feeds the tensor cores from registers wait for all of them.
+
+    Triton leaves such products running into a loop's next turn, which overwrites their operands.
+    The result is then wrong whenever the tensor cores fall behind.
+    """
+    blocks = re.split(r"(?=\$L__BB)", ptx)  # at labels, and at branches to them
+    for place, block in enumerate(blocks):
+        if (head := _LAST_WAIT.match(block)) and _FED_BY_REGISTERS.search(head[1]):
+            blocks[place] = f"{head[1]}0{block[head.end() :]}"
+    return "".join(blocks)
+
+
+@functools.cache
+def _amend_triton() -> None:
+    import triton.runtime.cache
+    from triton.backends.nvidia.compiler import CUDABackend
+
+    # Triton's own cache lasts for one compile, so it need not hash its installation for the key.
+    triton.runtime.cache.triton_key = str
+    make_ptx = CUDABackend.make_ptx
+    CUDABackend.make_ptx = lambda *arguments: finish_products(make_ptx(*arguments))
 
 
 def compile_source(
     folder: str, name: str, source: str, types: list[str], capability: int, warps: int, stages: int
 ) -> dict[str, Any]:
     import triton
-    import triton.runtime.cache
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    # Triton's own cache lasts for one compile, so it need not hash its installation for the key.
     os.environ["TRITON_CACHE_DIR"] = folder
-    triton.runtime.cache.triton_key = str
+    _amend_triton()
 
     path = Path(folder, "kernel.py")  # triton.jit reads a function's source from its file
     path.write_text(source, encoding="utf-8")
