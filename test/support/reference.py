@@ -337,8 +337,12 @@ class Reference:
                 allowed = mask != 0
             elif mask is not None:
                 scores = scores + mask
-            weights = torch.where(allowed, self.world.jitter(scores, self.dtype), -1e9).softmax(-1)
-            for each in (each for each in (scores, weights) if each.requires_grad):
+            masked = torch.where(allowed, self.world.jitter(scores, self.dtype), -1e9)
+            shifted = masked - masked.amax(-1, keepdim=True).detach() if masked.numel() else masked
+            # Fused attention finds this one's gradient from the output, so it is rounded apart.
+            total = shifted.logsumexp(-1, keepdim=True)
+            weights = (shifted - total).exp()
+            for each in (each for each in (scores, total, weights) if each.requires_grad):
                 each.register_hook(lambda gradient: self._passing(gradient, self.dtype))
             return self.world.jitter(weights * allowed, self.dtype) @ v
 
