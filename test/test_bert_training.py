@@ -105,15 +105,20 @@ def test_two_hundred_mixed_precision_steps_follow_pytorch_and_resume(start, dtyp
     ours = list(run(0, save_at=160))
     theirs, expected = torch_model(start), []
     torch_optimizer = torch.optim.AdamW(theirs.parameters(), 1e-4, fused=True)
+    # Half precision alone moves PyTorch's early losses by 1%, so it is compared like with like.
+    # The exception is float16 on a CPU, where PyTorch takes seconds for each step.
+    mixed = dtype == "bfloat16" or torch_device() == "cuda"
+    scaler = torch.amp.GradScaler(torch_device(), 256.0, enabled=mixed and dtype == "float16")
     for number, batch in enumerate(batches):
         torch_optimizer.param_groups[0]["lr"] = 1e-4 * min((number + 1) / 20, (200 - number) / 180)
         torch_optimizer.zero_grad()
-        # bfloat16 alone moves PyTorch's early losses by 1%, so it is compared like with like.
-        with torch.autocast(torch_device(), torch.bfloat16, enabled=dtype == "bfloat16"):
+        with torch.autocast(torch_device(), getattr(torch, dtype), enabled=mixed):
             loss = torch_loss(theirs, batch)
-        loss.backward()
+        scaler.scale(loss).backward()
+        scaler.unscale_(torch_optimizer)
         torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
-        torch_optimizer.step()
+        scaler.step(torch_optimizer)
+        scaler.update()
         expected.append(loss.item())
     print(f"largest gap: {np.abs(np.divide(ours, expected) - 1).max():.2%}")
     np.testing.assert_allclose(ours, expected, rtol=0.01)
