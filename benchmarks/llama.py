@@ -11,8 +11,6 @@ TOP_P, DEFAULT_FLOAT (BFLOAT16 on a GPU), BANDWIDTH (GB/s; a GPU reports its own
 
 from __future__ import annotations
 
-import json
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -114,10 +112,7 @@ def run_peer(dtype: str) -> dict[str, float]:
     script = Path(__file__).with_name("llama_peer.py")
     device = "cuda" if Device.DEFAULT.startswith("CUDA") else "cpu"
     command = [sys.executable, str(script), "--device", device, "--type", dtype]
-    finished = subprocess.run(command, stdout=subprocess.PIPE, text=True)
-    if finished.returncode:
-        print(f"the peer stopped early, with status {finished.returncode}", file=sys.stderr)
-    rows = [json.loads(line) for line in finished.stdout.splitlines() if line.startswith('{"case"')]
+    rows = workloads.peer_rows(command)
     return {row["case"]: row["seconds"] for row in sorted(rows, key=lambda row: -row["seconds"])}
 
 

@@ -112,16 +112,26 @@ def wants_peer() -> bool:
     return bool(peer)
 
 
+def peer_rows(command: Sequence[str]) -> list[dict[str, Any]]:
+    """The lines of JSON that a peer prints. Each is shown at once, as the next may take minutes."""
+    print("timing the peer, which compiles first", file=sys.stderr)
+    rows = []
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        for line in process.stdout or ():
+            if line.startswith('{"'):
+                rows.append(json.loads(line))
+                print(f"peer: {line}", end="", file=sys.stderr)
+    if process.returncode:
+        print(f"the peer stopped early, with status {process.returncode}", file=sys.stderr)
+    return rows
+
+
 def run_peer(works: Sequence[str], types: Sequence[str]) -> dict[tuple[str, str], dict[str, float]]:
     """PyTorch's figures by work and type, from a process of its own with the same settings."""
     script = Path(__file__).with_name("torch_peer.py")
     device = "cuda" if Device.DEFAULT.startswith("CUDA") else "cpu"
     command = [sys.executable, str(script), "--device", device, "--types", ",".join(types), *works]
-    finished = subprocess.run(command, stdout=subprocess.PIPE, text=True)
-    rows = [json.loads(line) for line in finished.stdout.splitlines() if line.startswith('{"work"')]
-    if finished.returncode:
-        print(f"the peer stopped early, with status {finished.returncode}", file=sys.stderr)
-    return {(row["work"], row["type"]): row for row in rows}
+    return {(row["work"], row["type"]): row for row in peer_rows(command)}
 
 
 def run_main(main: Callable[[], bool]) -> None:
