@@ -1,6 +1,7 @@
 """The GPU's kernels for quantized weights: their values, and the code that they compile to."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import pytest
@@ -103,18 +104,42 @@ def test_codes_are_loaded_wide_and_never_converted(gpu, rows, target):
     assert ("mma" in cubin.ptx) == (rows > 1) and not overwritten_operands(cubin.image)
 
 
-@pytest.mark.gpu
-def test_two_kernels_agree_on_2048_rows_and_the_default_is_the_faster():
+def test_no_product_that_reads_registers_outlasts_its_turn(gpu):
+    with targeting(gpu, H100):
+        weight = weight_on("NUMPY", "int4", 64, 4096, "float16")[0].to(gpu)
+        steps = Schedule([(Tensor(normal(128, 4096), dtype=dtypes.half) @ weight.T)._cell])
+    ptx = compile_cubin(next(step.program for step in steps if step.program), 90).ptx
+    last_product = ptx.rindex("wgmma.mma_async")
+    rest_of_turn = ptx[last_product : ptx.index("$L__BB", last_product)]
+    assert "wgmma.wait_group.sync.aligned 0;" in rest_of_turn
+
+
+def default_and_fused_products():
+    """Functions that each replay one kernel's product of the same 2,048 rows."""
     layer = nn.Linear(4096, 4096, bias=False)
     layer.weight = Int4WeightOnlyConfig().quantize(layer.weight.half()).realize()
-    x, results, seconds = Tensor.randn(1, 2048, 4096, dtype=dtypes.half).realize(), [], []
+    x = Tensor.randn(1, 2048, 4096, dtype=dtypes.half).realize()
     for kernel in ("", "fused"):
         with Context(QUANT_KERNEL=kernel):
-            step = TinyJit(layer.__call__)
-            results.append([step(x) for _ in range(3)][-1].numpy())
-            seconds.append(Device.default.measure(lambda step=step: [step(x) for _ in range(20)]))
-    assert_close(*results, 2e-3)
-    assert seconds[0] < seconds[1]
+            product = functools.partial(TinyJit(layer.__call__), x)
+            for _ in range(3):
+                product()
+            yield product
+
+
+@pytest.mark.gpu
+def test_two_kernels_agree_on_2048_rows():
+    assert_close(*[product().numpy() for product in default_and_fused_products()], 2e-3)
+
+
+@pytest.mark.gpu
+def test_the_default_kernel_is_the_faster_on_2048_rows():
+    # The least of many short timings, since other processes take turns on the GPU.
+    default, fused = [
+        min(Device.default.measure(lambda run=run: [run() for _ in range(3)]) for _ in range(30))
+        for run in default_and_fused_products()
+    ]
+    assert default < fused
 
 
 @pytest.mark.gpu
