@@ -22,7 +22,7 @@ from minigrad.ir.ops import Op
 from minigrad.ir.scalar import conjuncts, convert
 from minigrad.schedule.kernel import Kernel
 from minigrad.schedule.packed import FUSED, fused_tile, unpacking_of
-from minigrad.schedule.tiles import Tile, choose_tile, is_short, one_pass
+from minigrad.schedule.tiles import Shape, Tile, choose_tile, is_short, one_pass
 
 _GROUP = 8  # rows of tiles that are worked through together, so that they share the L2 cache
 # With few rows, the start of each weight row is requested while the previous kernel finishes.
@@ -48,9 +48,7 @@ class Matrix(NamedTuple):
         return f"[{'batch, ' * self.batched}{', '.join(starts)}]"
 
 
-def choose_style(
-    kernel: Kernel, shape: tuple[int, int, int, int], copies: int, target: Target
-) -> Style:
+def choose_style(kernel: Kernel, shape: Shape, copies: int, target: Target) -> Style:
     left, right = kernel.stages_of(Op.MATMUL)[0].sources
     itemsize, whole = left.dtype.itemsize, (shape[0] * copies, *shape[1:])
     packed, short = unpacking_of(right) == FUSED, is_short(whole, itemsize, target)

@@ -18,7 +18,7 @@ from minigrad.ir.node import Node, accumulator, toposort
 from minigrad.ir.ops import ELEMENTWISE, VIEWS, Op
 from minigrad.ir.packed import RUN, through_views, under_views, unrounded
 from minigrad.schedule.target import Target
-from minigrad.schedule.tiles import Tile
+from minigrad.schedule.tiles import Shape, Tile
 
 KERNELS = ("vector", "fused", "dequantize")
 # An UNPACKED node's arg becomes one of the first two, or (the last, which of its uses this is).
@@ -33,15 +33,15 @@ def is_thin(rows: int, depth: int, dtype: DType, target: Target) -> bool:
     return rows <= _MOST_THIN_ROWS and dtype.is_half and not depth % RUN and target.capability >= 80
 
 
-def fused_tile(shape: tuple[int, int, int, int], itemsize: int, target: Target) -> Tile:
-    """Tall, since each tile of rows unpacks the matrix again. `shape` is (batch, M, N, K)."""
+def fused_tile(shape: Shape, itemsize: int, target: Target) -> Tile:
+    """Tall, since each tile of rows unpacks the matrix again."""
     rows = min(max(next_power_of_two(shape[1]), 16), _TILE.rows * 2 // itemsize)
     resident = ceil_div(_TILE._replace(rows=rows).blocks(shape), target.processors)
     return _TILE._replace(rows=rows, resident=resident if resident <= _BLOCKS else 0)
 
 
-def fused_splits(shape: tuple[int, int, int, int], dtype: DType, target: Target) -> int:
-    """Into how many parts to cut K so that a GPU is filled. `shape` is (batch, M, N, K)."""
+def fused_splits(shape: Shape, dtype: DType, target: Target) -> int:
+    """Into how many parts to cut K so that a GPU is filled."""
     _, rows, _, depth = shape
     if target.kind != "cuda" or is_thin(rows, depth, dtype, target):
         return 1
