@@ -27,70 +27,64 @@ _UNSUPPORTED |= dict(
 _UNSUPPORTED |= {29: "IQ1_M", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4"}
 
 
-class Field(NamedTuple):
-    """Some bits of each of a block's codes: the byte that has them, and where in it."""
+Table = Callable[[Tensor], Tensor]  # from [blocks, bytes] to [blocks, entries]
 
-    byte: np.ndarray
-    shift: np.ndarray
+
+class Field(NamedTuple):
+    """Some bits of each of a block's codes, from byte `start` on.
+
+    The lowest bits of `run` bytes serve that many codes, then the next bits of the same bytes do.
+    """
+
+    start: int
     bits: int
+    run: int
+
+    def read(self, blocks: Tensor, weights: int) -> Tensor:
+        data = blocks[:, self.start : self.start + weights * self.bits // 8]
+        shifts = Tensor.arange(0, 8, self.bits, dtype=dtypes.uint8, device=blocks.device)
+        return data.reshape(-1, 1, self.run) >> shifts.reshape(-1, 1) & (1 << self.bits) - 1
 
 
 class Block(NamedTuple):
     name: str
     nbytes: int
+    weights: int
     group_size: int
     fields: tuple[Field, ...]  # the lowest bits first
-    tables: dict[str, Callable[[np.ndarray], np.ndarray]]  # each from [blocks, bytes]
-
-    @property
-    def weights(self) -> int:
-        return len(self.fields[0].byte)
+    tables: dict[str, Table]
 
 
-def _half(at: int, sign: int = 1) -> Callable[[np.ndarray], np.ndarray]:
-    return lambda blocks: sign * np.ascontiguousarray(blocks[:, at : at + 2]).view(np.float16)
+def _half(at: int) -> Table:
+    return lambda blocks: blocks[:, at : at + 2].bitcast(dtypes.float16)
 
 
-def _six_bits(at: int, nibble: int) -> Callable[[np.ndarray], np.ndarray]:
+def _six_bits(at: int, nibble: int) -> Table:
     """A K-quant's eight scales or minimums. The last four borrow the first four's top bits."""
 
-    def read(blocks: np.ndarray) -> np.ndarray:
+    def read(blocks: Tensor) -> Tensor:
         first, last = blocks[:, at : at + 4], blocks[:, 12:16] >> 4 * nibble & 15
-        return np.hstack([first & 63, last | first >> 6 << 4])
+        return (first & 63).cat(last | first >> 6 << 4, dim=1)
 
     return read
 
 
 def _block_types() -> dict[int, Block]:
-    i, (j, k) = np.arange(32), divmod(np.arange(256), 32)
-
-    def nibbles(at: int) -> Field:
-        return Field(at + i % 16, i // 16 * 4, 4)
-
-    def fifth(at: int) -> Field:
-        return Field(at + i // 8, i % 8, 1)
-
-    def long_nibbles(at: int) -> Field:
-        return Field(at + j // 2 * 32 + k, j % 2 * 4, 4)
-
     scaled = {"scales": _half(0)}
     shifted = {**scaled, "offsets": _half(2)}
     nested = {"scales": _six_bits(4, 0), "scales_step": _half(0)}
-    nested |= {"offsets": _six_bits(8, 1), "offsets_step": _half(2, -1)}
-    six = (
-        Field(j // 4 * 64 + j % 2 * 32 + k, j % 4 // 2 * 4, 4),
-        Field(128 + j // 4 * 32 + k, j % 4 * 2, 2),
-    )
-    signed = {"scales": lambda blocks: blocks[:, 192:208].view(np.int8), "scales_step": _half(208)}
+    nested |= {"offsets": _six_bits(8, 1), "offsets_step": lambda blocks: -_half(2)(blocks)}
+    signed = {"scales": lambda blocks: blocks[:, 192:208].bitcast(dtypes.int8)}
+    signed |= {"scales_step": _half(208)}
     return {
-        2: Block("Q4_0", 18, 32, (nibbles(2),), scaled),
-        3: Block("Q4_1", 20, 32, (nibbles(4),), shifted),
-        6: Block("Q5_0", 22, 32, (nibbles(6), fifth(2)), scaled),
-        7: Block("Q5_1", 24, 32, (nibbles(8), fifth(4)), shifted),
-        8: Block("Q8_0", 34, 32, (Field(2 + i, 0 * i, 8),), scaled),
-        12: Block("Q4_K", 144, 32, (long_nibbles(16),), nested),
-        13: Block("Q5_K", 176, 32, (long_nibbles(48), Field(16 + k, j, 1)), nested),
-        14: Block("Q6_K", 210, 16, six, signed),
+        2: Block("Q4_0", 18, 32, 32, (Field(2, 4, 16),), scaled),
+        3: Block("Q4_1", 20, 32, 32, (Field(4, 4, 16),), shifted),
+        6: Block("Q5_0", 22, 32, 32, (Field(6, 4, 16), Field(2, 1, 1)), scaled),
+        7: Block("Q5_1", 24, 32, 32, (Field(8, 4, 16), Field(4, 1, 1)), shifted),
+        8: Block("Q8_0", 34, 32, 32, (Field(2, 8, 32),), scaled),
+        12: Block("Q4_K", 144, 256, 32, (Field(16, 4, 32),), nested),
+        13: Block("Q5_K", 176, 256, 32, (Field(48, 4, 32), Field(16, 1, 32)), nested),
+        14: Block("Q6_K", 210, 256, 16, (Field(0, 4, 64), Field(128, 2, 32)), signed),
     }
 
 
@@ -98,39 +92,32 @@ BLOCKS = _block_types()
 
 
 def from_blocks(block: Block, raw: LazyArray) -> PackedArray:
-    """The matrix whose rows of blocks are the rows of bytes `raw`."""
+    """The matrix whose rows of blocks are the rows of bytes `raw`. The device takes them apart."""
     shape = (raw.shape[0], raw.shape[1] // block.nbytes * block.weights)
     bits = sum(field.bits for field in block.fields)
     zero = "float" if "offsets" in block.tables else "symmetric"
 
     def window(rows: range, columns: range, device: str) -> dict[str, Tensor]:
-        kept = covering(columns, block.weights)
+        kept, first = covering(columns, block.weights), columns.start % block.weights
         data = raw.run(0, rows).run(1, range(kept.start * block.nbytes, kept.stop * block.nbytes))
-        count, first = len(rows) * len(kept), columns.start % block.weights
-        blocks, fields, low = data.tensor(device=device).reshape(count, block.nbytes), [], 0
-        for byte, shift, width in block.fields:
-            shifts = Tensor(shift.astype(np.uint8), device)
-            field = blocks[:, Tensor(byte.astype(np.int32), device)] >> shifts & (1 << width) - 1
-            fields.append(field << low)
-            low += width
-        codes = fields[0] if len(fields) == 1 else fields[0] | fields[1]
+        blocks = data.tensor(device=device).reshape(-1, block.nbytes)
+        codes, *high = (
+            field.read(blocks, block.weights).reshape(len(rows), -1) for field in block.fields
+        )
+        codes = codes | high[0] << block.fields[0].bits if high else codes
         codes = codes ^ 128 if bits == 8 else codes  # these alone are stored signed
-        codes = codes.reshape(len(rows), -1)[:, first : first + len(columns)]
 
-        def table(read: Callable[[np.ndarray], np.ndarray]) -> Tensor:
-            one = read(np.zeros((1, block.nbytes), np.uint8))
-            span = block.weights // one.size
+        def table(entries: Tensor) -> Tensor:
+            span, every = block.weights // entries.shape[1], entries.reshape(len(rows), -1)
+            if len(columns) == len(kept) * block.weights:
+                return every
             # Where a cut goes through a block, its step is repeated for each of its pieces.
             piece = max(math.gcd(span, first, len(columns)), min(block.group_size, len(columns)))
-            places = np.arange(first, first + len(columns), piece) // span
+            places = np.arange(first, first + len(columns), piece, np.int32) // span
+            return every[:, Tensor(places, device)]
 
-            def entries() -> np.ndarray:
-                every = read(data.read().reshape(count, block.nbytes)).reshape(len(rows), -1)
-                return every.take(places, 1).reshape(-1)
-
-            return LazyArray(one.dtype, (len(rows) * len(places),), entries).tensor(device=device)
-
-        return pack_parts(bits, codes, {name: table(read) for name, read in block.tables.items()})
+        tables = {name: table(read(blocks)) for name, read in block.tables.items()}
+        return pack_parts(bits, codes[:, first : first + len(columns)], tables)
 
     kind = quantized_dtype(bits, block.group_size, "row", zero, False, dtypes.float32)
     return PackedArray.of(kind, shape, window)
