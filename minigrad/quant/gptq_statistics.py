@@ -12,14 +12,24 @@ from minigrad.tensor import Tensor
 _NEAR = 0.25  # unrelated rows hardly ever come this close
 
 
+def _zeros(rows: int, columns: int, device: str) -> Tensor:
+    """Stored, so that a sum's first step needs no kernel of its own."""
+    return Tensor.zeros(rows, columns, dtype=dtypes.float32, device=device).contiguous().realize()
+
+
+def _rows(x: Tensor) -> Tensor:
+    """In one layout, so that all inputs of a size share their kernels."""
+    return x.reshape(-1, x.shape[-1]).contiguous()
+
+
 def statistics(pairs: list[tuple[Tensor, Tensor]], weight: Tensor) -> tuple[Tensor, Tensor | None]:
     """Σ input inputᵀ and, if the two of a pair ever differ, Σ (float input - input) inputᵀ."""
     size = weight.shape[1]
-    hessian = Tensor.zeros(size, size, dtype=dtypes.float32, device=weight.device)
+    hessian = _zeros(size, size, weight.device)
     for x, _ in pairs:
         if x.shape[-1] != size:
             raise ValueError(f"it takes {size} inputs, and was given {x!r}")
-        rows = x.reshape(-1, size)
+        rows = _rows(x)
         hessian = (hessian + rows.T.matmul(rows, dtype=dtypes.float32)).realize()
     return hessian, _drift(pairs, hessian) if any(x is not exact for x, exact in pairs) else None
 
@@ -28,7 +38,7 @@ def _drift(pairs: list[tuple[Tensor, Tensor]], hessian: Tensor) -> Tensor:
     """Leaves out rows that are not the same thing in both, as where a router has chosen another
     token. Aiming at those would pull the weights to zero."""
     size, device = hessian.shape[0], hessian.device
-    drift, totals = hessian.zeros_like(), Tensor.zeros(2, size, dtype=dtypes.float32, device=device)
+    drift, totals = _zeros(size, size, device), _zeros(2, size, device)
     differing, count = [], 0
     for x, exact in pairs:
         both = x.reshape(-1, size), exact.reshape(-1, size)
@@ -45,7 +55,7 @@ def _drift(pairs: list[tuple[Tensor, Tensor]], hessian: Tensor) -> Tensor:
     farthest = Tensor([limit], device, dtypes.float32)
     for (rows, exact), distance in zip(differing, distances, strict=True):
         apart = ((exact - rows) * (distance < farthest)).contiguous()  # a product keeps a NaN
-        drift = (drift + apart.T.matmul(rows, dtype=dtypes.float32)).realize()
+        drift = (drift + apart.T.matmul(_rows(rows), dtype=dtypes.float32)).realize()
     if not math.isfinite(drift.abs().max().item()):
         raise ValueError("its calibration inputs hold NaN or infinity, or are too large to square")
     return drift
