@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -162,10 +162,10 @@ class Job:
                 chunks, self.done = [(length + self.done, 1, 1)], self.done + 1
                 yield logits
 
-    def read(self) -> tuple[np.ndarray, np.ndarray]:
+    def read(self, queue_more: Callable[[], object] | None = None) -> tuple[np.ndarray, np.ndarray]:
         """The new tokens so far, and for each whether its row has ended with or before it."""
-        length = self.prompts.shape[1]
-        new = self.tokens.numpy()[:, length : length + self.done]
+        length, done = self.prompts.shape[1], self.done
+        new = self.tokens._read(queue_more)[:, length : length + done]
         ended = np.logical_or.accumulate(np.isin(new, self.stops), axis=1)
         if (new[~ended] == UNKNOWN).any():
             raise FloatingPointError(
@@ -178,11 +178,11 @@ class Job:
         for number in range(self.count):
             if self.done == number:
                 next(steps)
-            new, ended = self.read()
+            # A GPU starts on the next tokens before it is known that they are wanted.
+            ahead = number >= _UNCAPTURED_STEPS
+            new, ended = self.read((lambda: next(steps, None)) if ahead else None)
             tokens = [int(t) if on else None for t, on in zip(new[:, -1], running, strict=True)]
             running = (~ended[:, -1]).tolist()
-            if any(running) and number >= _UNCAPTURED_STEPS:
-                next(steps, None)  # the device works while the caller deals with these tokens
             yield tokens
             if not any(running):
                 return

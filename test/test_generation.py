@@ -18,7 +18,7 @@ from support.llama import (
 from extra import decoder
 from extra.models.llama import LlamaForCausalLM
 from extra.sampling import Sampler
-from minigrad import GlobalCounters, Tensor, dtypes, nn
+from minigrad import Device, GlobalCounters, Tensor, dtypes, nn
 
 PROMPT = random_ids(9).tolist()
 SHORTER = random_ids(4, seed=1).tolist()
@@ -108,7 +108,7 @@ def test_teacher_forcing_and_scores(model, reference):
 def test_the_host_waits_once_without_end_tokens(model, monkeypatch):
     model.generate(PROMPT, 4)
     read, reads = Tensor._read, []
-    monkeypatch.setattr(Tensor, "_read", lambda tensor: reads.append(tensor) or read(tensor))
+    monkeypatch.setattr(Tensor, "_read", lambda *given: reads.append(given) or read(*given))
     model.generate(PROMPT, 30)
     assert len(reads) == 1
 
@@ -118,6 +118,22 @@ def test_streams_of_one_model_do_not_disturb_each_other(model, reference):
     both = list(zip(model.stream(PROMPT, 6), model.stream(SHORTER, 6), strict=True))
     for row, prompt in enumerate((PROMPT, SHORTER)):
         assert prompt + [step[row][0] for step in both] == reference_greedy(reference, prompt, 6)
+
+
+@pytest.mark.parametrize("end", [1, 2, 4, 7])
+def test_a_stream_that_runs_ahead_gives_no_extra_token(model, monkeypatch, end):
+    free = model.generate(PROMPT, 8).tolist()[0][len(PROMPT) :]
+    backend, ahead = Device[model.device], []
+    plain = backend.read_ahead
+
+    def read_ahead(address, into, queue_more):
+        plain(address, into, lambda: None)
+        ahead.append(queue_more())
+
+    monkeypatch.setattr(backend, "read_ahead", read_ahead)
+    streamed = [token for (token,) in model.stream(PROMPT, 8, eos_token_id=free[end])]
+    assert streamed == free[: free.index(free[end]) + 1]
+    assert len(ahead) == max(len(streamed) - 2, 0)
 
 
 def test_a_wrapped_layer_reads_its_python_values_anew_for_each_call(model):

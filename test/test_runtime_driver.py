@@ -63,7 +63,11 @@ def check_memory():
         assert calls() == []  # no write waits for the stream
         assert (copy.read(np.int32, (count,)) == values).all()
         calls()
-    del source, copy
+    later = functools.partial(backend.write, copy.address, np.full(3, -1, np.int32))
+    for expected in ([0, 1, 2], [-1, -1, -1]):
+        assert copy.read(np.int32, (3,), later).tolist() == expected
+        assert calls() == []  # it waits for its own copy, not for the stream
+    del source, copy, later
     with pytest.raises(MemoryError, match="CUDA .* 2.00 GiB.* 512.00 MiB of 1.00 GiB is free"):
         backend.allocate(2 << 30)
     assert calls() == ["synchronize", "free"] * 3

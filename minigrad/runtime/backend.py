@@ -64,6 +64,12 @@ class Backend(ABC):
     def read(self, address: int, into: np.ndarray) -> None:
         """Waits for earlier work, then fills a contiguous array."""
 
+    def read_ahead(self, address: int, into: np.ndarray, queue_more: Callable[[], object]) -> None:
+        """`read`. A device that would sit idle during it is first given the work of `queue_more`,
+        which the read neither sees nor waits for. Any other device does not call that.
+        """
+        self.read(address, into)
+
     @abstractmethod
     def copy(self, destination: int, source: int, nbytes: int) -> None:
         """Copies within this device."""

@@ -54,15 +54,19 @@ class Buffer:
     def is_allocated(self) -> bool:
         return self._address is not None
 
-    def read(self, dtype: DTypeLike, shape: Sequence[int]) -> np.ndarray:
-        """A fresh array copied from the start of the buffer."""
+    def read(
+        self, dtype: DTypeLike, shape: Sequence[int], queue_more: Callable[[], object] | None = None
+    ) -> np.ndarray:
+        """A fresh array copied from the start of the buffer. See `Backend.read_ahead`."""
         if (wanted := math.prod(shape) * np.dtype(dtype).itemsize) > self.nbytes:
             raise ValueError(
                 f"Buffer.read: {np.dtype(dtype)} of shape {tuple(shape)} takes {wanted} bytes, "
                 f"but the buffer has {self.nbytes}"
             )
         array = np.empty(shape, dtype)
-        if wanted:
+        if wanted and queue_more:
+            self.backend.read_ahead(self.address, array, queue_more)
+        elif wanted:
             self.backend.read(self.address, array)
         return array
 

@@ -10,12 +10,14 @@ import math
 import queue
 import threading
 from array import array
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from minigrad.codegen.program import Program, Target
+from minigrad.helpers import next_power_of_two
 from minigrad.runtime.allocator import Allocator
 from minigrad.runtime.backend import Backend, Call, Graph, Launch, LaunchList, check_arguments
 from minigrad.runtime.buffer import Buffer
@@ -105,6 +107,8 @@ class CUDABackend(Backend):
         self._compiler = CUDACompiler(capability)
         self._kernels = Loader(self._compiler, self._load)
         self._arguments, self._scratch = _SharedArguments(MOST_POINTERS), Buffer(self, 0)
+        # By size, idle pinned memory for `read_ahead`, each piece with an event.
+        self._landings: dict[int, list[tuple[int, Handle]]] = defaultdict(list)
 
     def memory_info(self) -> tuple[int, int]:
         """The free and the total bytes. What the allocator has cached does not count as free."""
@@ -161,6 +165,21 @@ class CUDABackend(Backend):
         if into.nbytes:
             self.driver.copy_out(array_address(into), address, into.nbytes)
         self.synchronize()
+
+    def read_ahead(self, address: int, into: np.ndarray, queue_more: Callable[[], object]) -> None:
+        size = next_power_of_two(into.nbytes)
+        try:
+            pinned, filled = self._landings[size].pop()
+        except IndexError:  # a copy to any other memory would block until it is done
+            pinned, filled = self.driver.allocate_pinned(size), self.driver.create_event(False)
+        try:
+            self.driver.copy_out(pinned, address, into.nbytes)
+            self.driver.record(filled)
+            queue_more()
+            self.driver.wait(filled)
+            ctypes.memmove(array_address(into), pinned, into.nbytes)
+        finally:
+            self._landings[size].append((pinned, filled))
 
     def copy(self, destination: int, source: int, nbytes: int) -> None:
         if nbytes:

@@ -274,8 +274,8 @@ class TensorCore(Handle):
                 return Cell(stored(buffer, node.dtype, node.shape, node.device))
         return Cell(node.mark(Op.DETACH))
 
-    def _read(self) -> np.ndarray:
-        """A copy of the elements, with bfloat16 as ml_dtypes has it."""
+    def _read(self, queue_more: Callable[[], object] | None = None) -> np.ndarray:
+        """A copy of the elements, with bfloat16 as ml_dtypes has it. See `Backend.read_ahead`."""
         if active.recording:
             active.recording.before_host_read()
         with lock:
@@ -284,7 +284,7 @@ class TensorCore(Handle):
                 return np.array(interpreter.evaluate([self.node])[0], order="C")
             cell = self._dense()
             realize([cell])
-            return cell.node.buffer.read(self.dtype.numpy, self.shape)
+            return cell.node.buffer.read(self.dtype.numpy, self.shape, queue_more)
 
     def numpy(self) -> np.ndarray:
         """A copy of the elements. bfloat16, which NumPy lacks, becomes float32."""

@@ -96,6 +96,10 @@ class Emulator(HostBackend):
         self._end_of_buffer("read", address, into.nbytes)
         super().read(address, into)
 
+    def read_ahead(self, address, into, queue_more):
+        self.read(address, into)
+        queue_more()
+
     def copy(self, destination, source, nbytes):
         for address in (destination, source):
             self._end_of_buffer("copy", address, nbytes)
