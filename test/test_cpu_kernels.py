@@ -168,3 +168,24 @@ def test_decoding_reads_only_the_open_keys(any_width, dtype, tolerance):
     seen = np.nan_to_num(exact(cache)).repeat(2, 1)
     weights = np.exp(exact(query) @ seen.swapaxes(2, 3) / math.sqrt(32) + exact(mask()))
     assert_close(found, weights / weights.sum(3, keepdims=True) @ seen, tolerance)
+
+
+@pytest.mark.parametrize("columns", [2, 3, 4, 9, 15])
+def test_many_short_rows(columns):
+    x = random.standard_normal((3, 2001, columns)).astype(np.float32)
+    x[0, 5, 0] = x[1, 7, -1] = np.nan
+    ours, weights = Tensor(x), np.exp(x.astype(np.float64))
+    np.testing.assert_array_equal(ours.max(2).numpy(), x.max(2))
+    np.testing.assert_array_equal(ours.permute(1, 0, 2).min(2).numpy(), x.min(2).T)
+    np.testing.assert_array_equal((ours > 0).sum(2).numpy(), (x > 0).sum(2))
+    ours.assign(ours.softmax(2))
+    np.testing.assert_allclose(ours.numpy(), weights / weights.sum(2, keepdims=True), rtol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(5, 3, 7, 11), (9, 4, 2, 1), (3, 2, 70, 3)])
+def test_rows_that_lie_in_pieces(shape):
+    x = normal(*shape)
+    wanted = exact(x) - exact(x).mean((0, 2, 3), keepdims=True)
+    assert_close(x.var((0, 2, 3), correction=0), (wanted**2).mean((0, 2, 3)))
+    channels = x.transpose(0, 1).flatten(1)
+    assert_close(channels - channels.mean(1, True), wanted.swapaxes(0, 1).reshape(shape[1], -1))

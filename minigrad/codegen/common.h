@@ -55,11 +55,15 @@ INLINE f32 max_f32(f32 x, f32 y) {
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
     return x;
 #else
-    return (x > y) | (x != x) ? x : y;
+    f32 larger = x > y ? x : y;  // GCC vectorizes a chain of these only with the two tests apart
+    return x != x ? x : larger;
 #endif
 }
 
-INLINE f32 min_f32(f32 x, f32 y) { return (x < y) | (x != x) ? x : y; }
+INLINE f32 min_f32(f32 x, f32 y) {
+    f32 smaller = x < y ? x : y;
+    return x != x ? x : smaller;
+}
 
 INLINE f64 max_f64(f64 x, f64 y) { return (x > y) | (x != x) ? x : y; }
 

@@ -49,8 +49,11 @@ class CPUPrinter(CPrinter):
         header = f"#pragma GCC unroll 32\nfor (i64 {name} = 0; {name} < {count}; {name}++)"
         return self.block(header, name)
 
-    def reduce_row(self, totals: Sequence[Result], columns: int) -> None:
-        """One pass over the variable `column`, after which each total has its name."""
+    def pieces(self, count: int) -> contextlib.AbstractContextManager[None]:
+        return self.loop("piece", 0, count) if count > 1 else contextlib.nullcontext()
+
+    def reduce_row(self, totals: Sequence[Result], columns: int, pieces: int = 1) -> None:
+        """One pass over the variables `piece` and `column`, after which each total has its name."""
         count = min(_MOST_TOTALS, 1 << columns.bit_length() - 1)
 
         def combine(total: Result, value: str) -> None:
@@ -61,7 +64,7 @@ class CPUPrinter(CPrinter):
             start = self.identity(stage.arg[0], stage.dtype)
             self.line(f"{c_type(stage.dtype)} {name}_of[{count}];")
             self.line(f"for (int part = 0; part < {count}; part++) {name}_of[part] = {start};")
-        with self.loop("at", 0, columns, count):
+        with self.pieces(pieces), self.loop("at", 0, columns, count):
             last = f"(at + {count} > {columns} ? {columns % count} : {count})"
             self.line(f"i64 count = {last if columns % count else count};")
             with self.loop("part", 0, "count", simd=True):

@@ -113,7 +113,7 @@ def from_blocks(block: Block, raw: LazyArray) -> PackedArray:
                 return every
             # Where a cut goes through a block, its step is repeated for each of its pieces.
             piece = max(math.gcd(span, first, len(columns)), min(block.group_size, len(columns)))
-            places = np.arange(first, first + len(columns), piece, np.int32) // span
+            places = np.arange(first, first + len(columns), piece, dtype=np.int32) // span
             return every[:, Tensor(places, device)]
 
         tables = {name: table(read(blocks)) for name, read in block.tables.items()}
