@@ -75,6 +75,33 @@ def test_a_few_rows_see_the_weights_that_dequantize_gives(gpu, spec, dtype):
     np.testing.assert_array_equal(picked.numpy(), Tensor(expected.T[3::7], dtype=dtype).numpy())
 
 
+@pytest.fixture(params=["CPU", "GPU"])
+def either_device(request):
+    return "CPU" if request.param == "CPU" else request.getfixturevalue("gpu")
+
+
+def skeletons(tensor):
+    return [step.program.name.split("_")[0] for step in Schedule([tensor._cell]) if step.program]
+
+
+@pytest.mark.parametrize("pick", [lambda x: x[-1], lambda x: x[Tensor([2], x.device)] * 2])
+def test_a_vector_cut_from_a_larger_tensor(either_device, pick):
+    weight, expected = weight_on(either_device, "int4", 256, 256, "float32")
+    x = Tensor(normal(5, 256, seed=1), either_device)
+    assert skeletons(pick(x) @ weight.T)[-1] == "vector"
+    assert_close(pick(x) @ weight.T, pick(x).numpy() @ expected.T, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_batch_of_vectors_each_with_its_own_matrix(either_device, dtype):
+    weight, expected = weight_on(either_device, "Q4_K", 3 * 24, 256, dtype)
+    x, experts = Tensor(normal(3, 1, 256, seed=1), either_device, dtype), weight.reshape(3, 24, 256)
+    assert "rows" not in skeletons(x @ experts.transpose(1, 2))
+    expected = x.numpy() @ expected.reshape(3, 24, 256).swapaxes(1, 2)
+    assert_close(x @ experts.transpose(1, 2), expected, TOLERANCE[dtype])
+    assert_close(experts @ x.transpose(1, 2), expected.swapaxes(1, 2), TOLERANCE[dtype])
+
+
 def test_blocks_that_take_unequal_numbers_of_turns(gpu):
     weight, expected = weight_on(gpu, "int4", 4 * 53, 1024, "float32")
     x = normal(1024, seed=1)

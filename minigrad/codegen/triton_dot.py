@@ -125,7 +125,8 @@ class _Dot:
         out, (tile, persistent, _, brief) = self.out, self.style
         _, rows, columns, depth = self.shape
         lowering = self.kernel.lowering()
-        row, column = variable("row", rows), variable("column", columns)
+        # A lone row needs its variable too, for the mask that leaves out the rest of the tile.
+        row, column = variable("row", max(rows, 2)), variable("column", columns)
         left_k, right_k = variable("left_k", depth), variable("right_k", depth)
         left = lowering.value(self.dot.sources[0], (self.batch, row, left_k))
 
@@ -135,7 +136,7 @@ class _Dot:
         right = right_at(right_k)
         packed = unpacking_of(self.dot.sources[1]) == FUSED
         # The copy engine makes up rows past the edge several times slower than it fetches them.
-        ragged = brief and not (persistent or packed) and rows % tile.rows
+        ragged = rows == 1 or (brief and not (persistent or packed) and rows % tile.rows)
         a = None if ragged else self.describe("a", left, (row, left_k), (tile.rows, tile.depth))
         b = self.describe("b", right, (right_k, column), (tile.depth, tile.columns))
         if (

@@ -10,14 +10,15 @@ from collections.abc import Sequence
 from minigrad.dtype import dtypes
 from minigrad.ir.index import stride_of, variable
 from minigrad.ir.lower import Lowering
-from minigrad.ir.node import Node, accumulator, inverse
-from minigrad.ir.ops import VIEWS, Op
+from minigrad.ir.node import Node, accumulator, inverse, toposort
+from minigrad.ir.ops import ELEMENTWISE, VIEWS, Op
 from minigrad.schedule.packed import FUSED, VECTOR, fused_splits, unpacking_of
 from minigrad.schedule.target import Target
 from minigrad.schedule.tiles import choose_splits
 
 # From this length on, padding a row to whole 16-byte packs costs next to nothing.
 LONG_ROW = 4096
+_LARGE_MATRIX = 1 << 16  # elements: worth a launch that copies its vector
 
 
 def fold(op: Op, nodes: Sequence[Node]) -> Node:
@@ -41,13 +42,28 @@ def _strides(node: Node) -> list[int | None]:
     return [None if index is None else stride_of(index, axis) for axis in axes]
 
 
+def _plain_vector(vector: Node) -> Node:
+    """The matrix-vector skeleton needs one that is read whole, not cut out of something larger."""
+
+    def below(node: Node) -> Sequence[Node]:
+        return node.sources if node.op in ELEMENTWISE or node.op is Op.RESHAPE else ()
+
+    ends = [n for n in toposort([vector], below) if n.size == vector.size and not below(n)]
+    cut = all(node.op in VIEWS or node.op is Op.GATHER for node in ends)
+    return vector.mark(Op.IDENTITY) if cut else vector
+
+
 def _summed_product(node: Node) -> Node:
     """A dot as plain ops, summed along the axis that suits how its larger operand is stored."""
-    wide = accumulator(node.sources[0].dtype)
-    left, right = (source.cast(wide) for source in node.sources)
-    strides = _strides(max(node.sources, key=lambda source: source.size))
+    large = max(node.sources, key=lambda source: source.size)
+    strides, wide = _strides(large), accumulator(node.sources[0].dtype)
     kept = [axis for axis in range(len(node.shape)) if axis not in node.arg]
     last = [axis for axis in kept if strides[axis] == 1]
+    depth = large.size // node.size if not last and large.size >= _LARGE_MATRIX else None
+    left, right = (
+        (_plain_vector(each) if each is not large and each.size == depth else each).cast(wide)
+        for each in node.sources
+    )
     order = [*(axis for axis in kept if axis not in last), *node.arg, *last]
     product = left.permute(order) * right.permute(order)
     return product.sum(*map(order.index, node.arg)).permute(inverse(order)).cast(node.dtype)
@@ -84,7 +100,10 @@ def to_matmul(node: Node, order: Sequence[int], target: Target) -> Node:
     depth, narrowest = extent(node.arg), min(extent(own[1]), extent(own[-1]))
     tiled = left.dtype.is_float and (target.kind != "cuda" or left.dtype is not dtypes.float64)
     tiled = tiled and VECTOR not in map(unpacking_of, node.sources)
-    if not tiled or narrowest == 1 or depth < 4 or node.size * depth <= 4096:
+    fused = [unpacking_of(source) == FUSED for source in node.sources]
+    # A batch of vectors times quantized matrices is a dot with one row: that unpacks far better.
+    vectors = narrowest == 1 and not (own[0] and any(fused) and own[-1 if fused[1] else 1])
+    if not tiled or vectors or depth < 4 or node.size * depth <= 4096:
         return _summed_product(node)
 
     # N is the last run of one operand's axes and M the run before it. Any axis further out counts
@@ -95,7 +114,6 @@ def to_matmul(node: Node, order: Sequence[int], target: Target) -> Node:
     roomy = all(extent(run) >= min(32, extent(own[side(run[0])])) for run in (rows, columns))
     if not (roomy and side(rows[0]) * side(columns[0]) == -1):
         rows, columns = own[-sign], own[sign]
-    fused = [unpacking_of(source) == FUSED for source in node.sources]
     if any(fused):  # kernels look for the quantized operand on the right
         sign = -1 if fused[1] else 1
         rows, columns = own[-sign], own[sign]

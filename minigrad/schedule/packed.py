@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 
 from minigrad.dtype import DType
 from minigrad.helpers import QUANT_KERNEL, SettingError, ceil_div, next_power_of_two
@@ -60,19 +61,19 @@ def _shares_loads(weight: Node, axis: int) -> bool:
     return len(lowering.loads) <= len(lowering.parameters) + 1
 
 
-def _kernel(weight: Node, other: Node, axis: int, target: Target) -> str:
+def _kernel(weight: Node, other: Node, axes: Sequence[int], target: Target) -> str:
     if forced := str(QUANT_KERNEL.value).lower():
         if forced not in KERNELS:
             raise SettingError(f"QUANT_KERNEL={forced}: expected one of {', '.join(KERNELS)}")
         return forced
-    rows = math.prod(n for n, own in zip(other.shape, weight.shape, strict=True) if own == 1)
-    if rows == 1:
+    if other.size == math.prod(other.shape[axis] for axis in axes):
         return VECTOR
     if target.kind == "cpu":  # its dot copies the operands in any case
         return FUSED
+    rows = math.prod(n for n, own in zip(other.shape, weight.shape, strict=True) if own == 1)
     most = _MOST_FUSED_ROWS * 2 // weight.dtype.itemsize  # two tiles
-    few = target.kind == "cuda" and rows <= most and weight.shape[axis] % RUN == 0
-    return FUSED if few and _shares_loads(weight, axis) else DEQUANTIZE
+    few = target.kind == "cuda" and rows <= most and weight.shape[axes[-1]] % RUN == 0
+    return FUSED if few and _shares_loads(weight, axes[-1]) else DEQUANTIZE
 
 
 def place_unpacking(dot: Node, target: Target, uses: Counter[Node]) -> Node | None:
@@ -82,7 +83,7 @@ def place_unpacking(dot: Node, target: Target, uses: Counter[Node]) -> Node | No
         if marker.op is not Op.UNPACKED or marker.arg is not None or not dot.arg:
             continue
         other = dot.sources[1 - place]
-        value, arg = marker.sources[0], _kernel(source, other, dot.arg[-1], target)
+        value, arg = marker.sources[0], _kernel(source, other, dot.arg, target)
         if arg == VECTOR and value.dtype.is_half:  # rounding each weight would only cost time
             value, other = unrounded(marker), other.cast(accumulator(other.dtype))
         # Each product gets a copy of its own: one kept from a forward pass for the backward pass
