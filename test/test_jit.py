@@ -309,6 +309,28 @@ def test_results_that_a_replay_could_not_make_afresh(wrap, cause):
     assert [x.item() for each in kept for x in each] == list(range(0, 34, 2))
 
 
+def test_an_iterator_that_is_passed_in_advances():
+    step, items = TinyJit(lambda items: next(items) * 2), iter([Tensor([i]) for i in range(17)])
+    with pytest.warns(RuntimeWarning, match="given an iterator"):
+        assert [step(items).item() for _ in range(17)] == list(range(0, 34, 2))
+
+
+@pytest.mark.parametrize("carried", [True, False])
+def test_state_that_would_carry_a_gradient_between_calls(carried, recwarn):
+    weight, state, total = Tensor([1.0], requires_grad=True), Tensor([0.0]), Tensor(0.0)
+
+    @TinyJit
+    def step():
+        weight.grad = None
+        loss = (weight + state * 2).sum().backward()
+        state.assign(weight * 3 if carried else (weight * 3).detach())
+        total.assign(total + loss)  # it has a history too, but no loss reads it
+        return weight.grad * 1
+
+    assert [step().item() for _ in range(4)] == [1] * 4
+    assert ["has a history" in str(each.message) for each in recwarn] == [True] * carried
+
+
 @TinyJit
 def doubled(x):
     return x * 2

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import copy
 import functools
+import io
 import sys
 import types
 import warnings
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
+from minigrad.engine.arguments import parts
 from minigrad.engine.call import Call
 from minigrad.engine.capture import Capture
 from minigrad.engine.cell import Cell, Handle, active, lock
@@ -63,6 +65,10 @@ class _Entry(NamedTuple):
         return self.capture.is_stale()
 
 
+def _is_data_iterator(argument: Any) -> bool:
+    return isinstance(argument, Iterator) and not isinstance(argument, io.IOBase)
+
+
 def _guards(
     call: Call, inputs: list[Cell], recording: Recording, before: Survey, outcome: Outcome
 ) -> tuple[Routes, Layout, Leftovers | None] | None:
@@ -77,6 +83,8 @@ def _guards(
     left = after.where(made)
     if (found := routes.reach(call.root)) is None:
         recording.obstacle = "it replaces tensors that it reads; use assign"
+    elif any(_is_data_iterator(each) for each in parts(call.root[1:])):
+        recording.obstacle = "it is given an iterator; pass the items instead"
     elif not after.paths(left) <= before.paths(before.tensors):
         recording.obstacle = "it keeps storing tensors in new places; return them instead"
     elif {*map(id, Survey(outcome).where(made).values())} - {*map(id, left.values())}:
@@ -190,6 +198,7 @@ class TinyJit:
         try:
             active.recording = recording
             outcome, outputs = run_on_stand_ins(call, inputs, copy_views, recording)
+            carried = recording.carried_history()
             recording.flush()
             active.recording = None
             for cell in (*recording.born, *recording.written):
@@ -199,6 +208,12 @@ class TinyJit:
             active.recording = None  # before any call, where Ctrl-C could strike
             for tensor in call.tensors:
                 tensor.node  # type: ignore[attr-defined]  # noqa: B018 (takes its node's gradient back)
+        if carried and capturing:
+            message = (
+                f"TinyJit: state of shape {carried.shape} is assigned a value that has a history. "
+                "Only without TinyJit would a gradient flow through it to earlier calls; detach it"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
         self._closure.update({*recording.state, *recording.born}.difference(outputs))
         views: Any = [(t, cell) for t, cell in zip(call.tensors, inputs, strict=True) if t._view]
         for view, cell in views:

@@ -33,6 +33,8 @@ class Recording:
         self.closure: dict[weakref.ref[Handle], int] = {}
         self.state: weakref.WeakSet[Cell] = weakref.WeakSet()
         self.histories: set[int] = set()  # serials of given values that a gradient would go beyond
+        self.differentiated: set[int] = set()  # serials of all that a loss was computed from
+        self.first_values: weakref.WeakKeyDictionary[Cell, int] = weakref.WeakKeyDictionary()
         self.ranges: dict[Any, tuple[Symbol, int, int]] = {}
         self.first_draw = random_stream.next
         # By id: the tensors whose `.grad` was set, and what was found in those read before that.
@@ -70,9 +72,10 @@ class Recording:
         _, least, most = self.ranges.get(key, (None, low, high))
         self.ranges[key] = Symbol(symbol.terms, 0), max(low, least), min(high, most)
 
-    def before_backward(self, nodes: Iterable[Node]) -> None:
-        for node in nodes:
-            if node.serial in self.histories and node.op is not Op.DETACH:
+    def before_backward(self, history: Iterable[Node]) -> None:
+        for node in history:
+            self.differentiated.add(node.serial)
+            if node.serial in self.histories and node.tracked and node.op is not Op.DETACH:
                 raise JitError(
                     f"TinyJit: a gradient would leave the jitted function through {node!r}, which "
                     "was computed from a parameter outside it; detach it, or compute it inside"
@@ -85,6 +88,7 @@ class Recording:
                 cell.home = None
         elif cell not in self.written and cell.home is not None:
             self.written.add(cell)
+            self.first_values[cell] = cell.node.serial
             older = [
                 reader
                 for reader in lazy_readers([cell.home], self.first_serial)
@@ -138,6 +142,15 @@ class Recording:
                 dataclasses.replace(step, slots=tuple([slots[slot] for slot in step.slots]))
                 for step in schedule
             ]
+
+    def carried_history(self) -> Node | None:
+        """State through which, without TinyJit, the next call's gradient would reach this one."""
+        for cell, first in self.first_values.items():
+            node = cell.node
+            if first in self.differentiated and node.tracked and node.op is not Op.DETACH:
+                if any(source.tracked for source in node.sources):
+                    return node
+        return None
 
     def flush(self) -> None:
         """Computes all that the call left pending, since no replay will run its Python again."""

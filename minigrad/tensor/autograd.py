@@ -95,7 +95,7 @@ class Autograd(TensorCore):
         if not owners:
             raise RuntimeError(f"backward: nothing that led to {self!r} has requires_grad set")
         if active.recording:
-            active.recording.before_backward(node for node in history if node.tracked)
+            active.recording.before_backward(history)
         found = differentiate(root, seed, owners)
         # Left until it is realized, a gradient that cannot be had would fail other work too.
         wanted = [total for node, total in found.items() if owners[node]._is_leaf]
