@@ -141,6 +141,15 @@ def test_clip_grad_norm():
         assert relative_error(got.grad, right.grad) < 1e-5
 
 
+@Tensor.train()
+def test_a_schedule_is_a_function_and_may_give_a_number():
+    weight = Tensor([1.0], requires_grad=True)
+    with pytest.raises(TypeError, match="schedule .* not 0.5"):
+        Trainer(optim.SGD([weight], 0.5), schedule=0.5)
+    Trainer(optim.SGD([weight], 0.5), schedule=lambda step: 0.5).step(weight.sum())
+    assert weight.item() == 0.75
+
+
 def test_schedules():
     steps = Tensor([0.0, 1, 2, 3, 6, 9])
     np.testing.assert_allclose(warmup_linear(2, 6)(steps).numpy(), [0.5, 1, 1, 0.75, 0, 0])

@@ -312,6 +312,13 @@ def test_a_skipped_weight_is_not_quantized_through_a_layer_that_shares_it():
         assert packed_names(model) == expected
 
 
+def test_more_adapters_leave_the_earlier_ones_trainable():
+    layers = [nn.Linear(8, 4), nn.Linear(8, 4)]
+    trained = add_lora(layers, 2, targets=["0"]) + add_lora(layers, 3, targets=["1"])
+    assert [each.requires_grad for each in trained] == [True] * 4
+    assert not any(layer.weight.requires_grad for layer in layers)
+
+
 def test_lora_refuses_a_bad_alpha_before_it_changes_anything():
     model = Network()
     for alpha in (float("nan"), "16"):

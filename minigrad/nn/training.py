@@ -35,7 +35,7 @@ __all__ = ["LossScale", "Trainer", "clip_grad_norm_", "warmup_cosine", "warmup_l
 CHECKPOINT_VERSION = 1
 
 # From the number of updates made so far, a float32 scalar, to the factor on the learning rate.
-Schedule = Callable[[Tensor], Tensor]
+Schedule = Callable[[Tensor], Tensor | float]
 
 
 def _warmup(warmup_steps: int, total_steps: int, final: float, decay: Schedule) -> Schedule:
@@ -109,6 +109,8 @@ class Trainer:
             check_max_norm(max_grad_norm)
         if not isinstance(loss_scale, LossScale | bool | None):
             raise TypeError(f"Trainer: loss_scale must be a LossScale or bool, not {loss_scale!r}")
+        if schedule and not callable(schedule):
+            raise TypeError(f"Trainer: schedule must be a function of the step, not {schedule!r}")
         if group and any(param._peers for param in optimizer.params):
             raise ValueError("Trainer: group is for copies of a model, and this one is a shard")
         self.optimizer, self.max_grad_norm, self.schedule = optimizer, max_grad_norm, schedule
@@ -205,7 +207,8 @@ class Trainer:
         if self.schedule:
             share = self.schedule(self.steps.reshape(()).float())
             for each, rate in zip(_leaves(self.optimizer), self.rates, strict=True):
-                rate.assign((each.lr * share.to(rate.device)).cast(rate.dtype))
+                own = share.to(rate.device) if isinstance(share, Tensor) else share
+                rate.assign((each.lr * own).cast(rate.dtype))
 
         pairs = [(self.params[place], self.masters[place]) for place in grads]
         for param, master in pairs:

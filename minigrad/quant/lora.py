@@ -52,8 +52,11 @@ def add_lora(
     for name, layer in chosen.values():
         if type(layer) is not Linear:
             raise ValueError(f"add_lora: {name} is a {type(layer).__name__}, not a plain Linear")
+    earlier = [each for each in layers.values() if isinstance(each, LoraLinear)]
+    adapters = {id(tensor) for each in earlier for tensor in (each.lora_a, each.lora_b)}
     for tensor in get_parameters(model):
-        tensor.requires_grad = False
+        if id(tensor) not in adapters:
+            tensor.requires_grad = False
     trained = []
     for _, layer in chosen.values():
         layer.__class__ = LoraLinear  # in place, wherever the model refers to it
