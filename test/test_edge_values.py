@@ -8,10 +8,11 @@ import pytest
 
 from minigrad import Context, Tensor, Variable, dtypes
 from minigrad.ir.interpreter import evaluate
-from minigrad.ir.ops import BITWISE, ELEMENTWISE, FLOAT_ONLY, Op
+from minigrad.ir.ops import ELEMENTWISE, FLOAT_ONLY, Op
 
 FLOATS = [0.0, -0.0, 1, -1, 0.5, -2.5, 3, 255.5, -129, 65504, 2**31, -(2**63), 2**64, 1e-7]
 FLOATS += [math.inf, -math.inf, math.nan]
+BITWISE = {Op.NOT, Op.AND, Op.OR, Op.XOR, Op.SHL, Op.SHR}
 UNARY = {op for op in ELEMENTWISE if op < Op.ADD}
 
 

@@ -369,6 +369,13 @@ def test_quantize_refuses_in_one_line(words, message, run, source, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_quantized_model_saved_as_floats_loads_in_transformers(source, tmp_path):
+    model, ids = LlamaForCausalLM.from_pretrained(source, quant="rtn3:g32"), random_ids(1, 6)
+    model.save_pretrained(tmp_path / "floats", format="float")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "floats")
+    assert_close(model(ids), reference_logits(theirs.requires_grad_(False), ids))
+
+
 def test_a_model_with_adapters_is_not_saved_as_a_checkpoint_that_cannot_load(source, tmp_path):
     add_lora(model := LlamaForCausalLM.from_pretrained(source))
     with pytest.raises(ValueError, match="lora_state_dict"):

@@ -274,7 +274,7 @@ class LlamaForCausalLM(Generative):
     def save_pretrained(self, folder: Source, *, format: str = "minigrad") -> None:
         """Writes config.json and model.safetensors, which transformers can load too.
 
-        For quantized weights that holds only with `format="gptq"`.
+        For quantized weights that holds only with `format="gptq"`, or `"float"` to unpack them.
         """
         if self.group and self.group.size > 1:
             raise ValueError("save_pretrained: this rank holds only a shard of the model")

@@ -159,12 +159,17 @@ def _fill(tensor: Tensor, name: str, left: dict[str, LazyArray]) -> None:
     tensor.replace(array.tensor(tensor.dtype, tensor.device)).realize()
 
 
+def _unpacked(weight: Tensor, dtype: DType) -> LazyArray:
+    """Lazily, so that only one is in memory at a time."""
+    return LazyArray(dtype.numpy, weight.shape, lambda: weight.dequantize(dtype)._read())
+
+
 def save_checkpoint(
     model: LlamaForCausalLM, folder: Path, form: str = "minigrad", source: Checkpoint | None = None
 ) -> None:
     """`form` is that of quantized weights. The others are copied from `source`, if it is given."""
-    if form not in ("minigrad", "gptq"):
-        raise ValueError(f"the format {form!r} is not supported, only minigrad, gptq")
+    if form not in ("minigrad", "gptq", "float"):
+        raise ValueError(f"the format {form!r} is not supported, only minigrad, gptq, float")
     if lora_state_dict(model):
         raise ValueError(
             "save_pretrained: a checkpoint has no place for LoRA adapters; save the model before "
@@ -181,6 +186,8 @@ def save_checkpoint(
         weights |= {name: source.weights[name] for name in floats}
     if form == "gptq":
         weights, settings["quantization_config"] = export_gptq(weights)
+    elif form == "float":
+        weights |= {name: _unpacked(weights[name], dtype) for name in weights.keys() - floats}
     elif len(floats) < len(weights):
         settings["quantization_config"] = OWN_SETTINGS
     text = json.dumps(settings, indent=2, default=lambda number: number.item())

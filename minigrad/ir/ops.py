@@ -97,7 +97,6 @@ VIEWS = frozenset(op for op in Op if Op.RESHAPE <= op <= Op.WINDOW)
 MARKERS = frozenset(op for op in Op if Op.IDENTITY <= op <= Op.COMPOSITE)
 COMPARISONS = frozenset({Op.LT, Op.LE, Op.EQ})
 FLOAT_ONLY = frozenset(op for op in Op if Op.TRUNC <= op <= Op.ERF) | {Op.POW}
-BITWISE = frozenset({Op.NOT, Op.AND, Op.OR, Op.XOR, Op.SHL, Op.SHR})
 
 
 @dataclass(frozen=True)
