@@ -59,7 +59,8 @@ def choose_style(kernel: Kernel, shape: Shape, copies: int, target: Target) -> S
     # A block that goes on to another tile cannot lend its stages to the epilogue.
     room = target.shared_bytes - 1024 - (0 if short else 4 * tile.rows * tile.columns // parts)
     stages = min(tile.stages, room // ((tile.rows + tile.columns) * depth * itemsize))
-    brief = short or packed or shape[1] < 128
+    one_wave = itemsize == 2 and tile.blocks(whole) <= target.processors
+    brief = short or packed or one_wave or shape[1] < 128
     return Style(tile._replace(depth=depth, stages=max(stages, 2)), persistent, parts, brief)
 
 
