@@ -182,6 +182,8 @@ def main():
             print(f"{done} programs, {failed} failed", file=sys.stderr, flush=True)
         if failed >= options.failures or time.monotonic() - start > options.seconds:
             break
+    if options.jobs > 1:
+        pool.terminate()
     print(f"{options.device}: {done} programs, {failed} failed, {time.monotonic() - start:.0f} s")
     return bool(failed)
 
