@@ -17,10 +17,10 @@ import numpy as np
 import workloads
 
 from minigrad import Context, Device, Tensor, TinyJit, getenv
+from minigrad.formats.gguf_file import BLOCKS, Block, from_blocks
+from minigrad.formats.lazy_array import LazyArray
+from minigrad.formats.packed_array import parts_of
 from minigrad.helpers import SettingError
-from minigrad.nn.gguf_file import BLOCKS, Block, from_blocks
-from minigrad.nn.lazy_array import LazyArray
-from minigrad.nn.packed_array import parts_of
 from minigrad.quant import RoundingConfig, compute_error
 from minigrad.quant.api import to_config
 from minigrad.quant.layers import Config

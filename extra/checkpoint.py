@@ -9,8 +9,8 @@ from typing import Any
 
 from extra.text_files import read_json
 from minigrad.engine.scalars import random_stream
-from minigrad.nn.lazy_array import CheckpointError, LazyArray
-from minigrad.nn.safetensors_file import read_safetensors
+from minigrad.formats.lazy_array import CheckpointError, LazyArray
+from minigrad.formats.safetensors_file import read_safetensors
 from minigrad.nn.state import get_state_dict
 
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
@@ -58,7 +58,7 @@ def find_gguf(path: Path) -> Path | None:
 
 def _read_file(path: Path) -> dict[str, LazyArray]:
     if path.suffix in _SUFFIXES[1:]:
-        from minigrad.nn.torch_file import read_torch
+        from minigrad.formats.torch_file import read_torch
 
         return read_torch(path)
     return read_safetensors(path)

@@ -16,7 +16,7 @@ from extra.tokenizer_formats import (
     byte_level_bpe,
     sentencepiece_model,
 )
-from minigrad.nn.gguf_file import read_gguf
+from minigrad.formats.gguf_file import read_gguf
 
 _WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?[^\s\p{L}\p{N}]+"
 _LLAMA_3_NAMES = ("llama-bpe", "llama3", "llama-v3")

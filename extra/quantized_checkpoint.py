@@ -11,9 +11,9 @@ import numpy as np
 
 from extra.text_files import read_json
 from minigrad import Tensor
+from minigrad.formats.lazy_array import CheckpointError, LazyArray
+from minigrad.formats.packed_array import VERSION, PackedArray
 from minigrad.helpers import ceil_div
-from minigrad.nn.lazy_array import CheckpointError, LazyArray
-from minigrad.nn.packed_array import VERSION, PackedArray
 from minigrad.quant import QuantizedDType, to_gptq
 from minigrad.quant.formats import GPTQ_BITS, GPTQ_FORMATS, awq_array, gptq_array, gptq_zeros
 from minigrad.quant.layers import check_choice, check_count

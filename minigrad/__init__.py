@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from minigrad import moved as _moved  # noqa: F401 (it keeps old import paths working)
 from minigrad.device import Device
 from minigrad.dtype import dtypes
 from minigrad.engine import debug as _debug  # noqa: F401 (it follows its settings)

@@ -18,9 +18,9 @@ from minigrad import Device
 from minigrad.distributed import nccl
 from minigrad.helpers import cache_folder
 from minigrad.runtime.allocator import format_bytes
-from minigrad.runtime.c_compiler import CCompiler
-from minigrad.runtime.cuda_compiler import nvrtc_version, triton_version
-from minigrad.runtime.cuda_driver import gpu_count
+from minigrad.runtime.cpu.compiler import CCompiler
+from minigrad.runtime.cuda.compiler import nvrtc_version, triton_version
+from minigrad.runtime.cuda.driver import gpu_count
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -18,8 +18,8 @@ from extra.tokenizer import TOKENIZER_FILES
 from minigrad import Tensor, dtypes
 from minigrad.distributed.placement import DeviceMap, Limits, place_weights, weight_bytes
 from minigrad.dtype import DTypeLike, to_dtype
+from minigrad.formats.lazy_array import CheckpointError, LazyArray
 from minigrad.helpers import atomic_write
-from minigrad.nn.lazy_array import CheckpointError, LazyArray
 from minigrad.nn.state import get_state_dict, safe_save
 
 _ENCODER = ("embeddings.", "encoder.")

@@ -28,8 +28,8 @@ from extra.quantized_checkpoint import (
 from extra.text_files import read_json
 from minigrad import Device, Tensor, nn
 from minigrad.dtype import DType, dtypes
+from minigrad.formats.lazy_array import CheckpointError, LazyArray
 from minigrad.helpers import atomic_write, dedup
-from minigrad.nn.lazy_array import CheckpointError, LazyArray
 from minigrad.nn.state import get_state_dict, safe_save
 from minigrad.quant import lora_state_dict
 

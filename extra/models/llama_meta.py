@@ -13,9 +13,9 @@ import numpy as np
 from extra.checkpoint import read_weights
 from extra.models.llama_config import LlamaConfig
 from extra.text_files import read_json
+from minigrad.formats.lazy_array import CheckpointError, LazyArray
+from minigrad.formats.packed_array import covering
 from minigrad.helpers import round_up
-from minigrad.nn.lazy_array import CheckpointError, LazyArray
-from minigrad.nn.packed_array import covering
 
 # Hugging Face's name, and the axis along which Meta shards it (None: each shard has all of it).
 _MODULES = {

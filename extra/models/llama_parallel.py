@@ -10,9 +10,9 @@ from extra.models.llama_checkpoint import weighted_modules
 from minigrad import Tensor
 from minigrad.distributed import Group
 from minigrad.distributed.sharding import Shard, check_groups
+from minigrad.formats.lazy_array import LazyArray
+from minigrad.formats.packed_array import PackedArray
 from minigrad.helpers import ceil_div
-from minigrad.nn.lazy_array import LazyArray
-from minigrad.nn.packed_array import PackedArray
 from minigrad.quant import GPTQConfig, RoundingConfig
 from minigrad.quant.api import to_config
 from minigrad.quant.layers import Config, Layer, chosen_layers

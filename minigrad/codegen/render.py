@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from minigrad.codegen import (
-    cpu_attention,
-    cpu_dot,
-    cpu_rows,
-    cpu_vector,
-    cuda_rows,
-    cuda_thin_dot,
-    cuda_vector,
-    scan,
-    triton_attention,
-    triton_dot,
-)
+from minigrad.codegen import scan
+from minigrad.codegen.cpu import attention as cpu_attention
+from minigrad.codegen.cpu import dot as cpu_dot
+from minigrad.codegen.cpu import rows as cpu_rows
+from minigrad.codegen.cpu import vector as cpu_vector
+from minigrad.codegen.cuda import rows as cuda_rows
+from minigrad.codegen.cuda import thin_dot as cuda_thin_dot
+from minigrad.codegen.cuda import vector as cuda_vector
 from minigrad.codegen.program import Program, Target
+from minigrad.codegen.triton import attention as triton_attention
+from minigrad.codegen.triton import dot as triton_dot
 from minigrad.ir.ops import Op
 from minigrad.schedule.kernel import Kernel
 from minigrad.schedule.packed import FUSED, is_thin, unpacking_of

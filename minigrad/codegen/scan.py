@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from minigrad.codegen.c_printer import CPrinter, c_type
-from minigrad.codegen.cpu_printer import CPUPrinter
-from minigrad.codegen.cuda_printer import CUDAPrinter
+from minigrad.codegen.cpu.printer import CPUPrinter
+from minigrad.codegen.cuda.printer import CUDAPrinter
 from minigrad.codegen.program import Program, Target
 from minigrad.dtype import dtypes
 from minigrad.helpers import ceil_div

@@ -20,7 +20,7 @@ from minigrad.helpers import CPU, DEV, THREADS
 from minigrad.ir.composite import composite, gradient_of
 from minigrad.ir.node import Node, resized
 from minigrad.ir.ops import Op
-from minigrad.runtime.cuda_driver import gpu_count
+from minigrad.runtime.cuda.driver import gpu_count
 from minigrad.runtime.devices import Device
 from minigrad.runtime.errors import DeviceError
 from minigrad.tensor import Tensor

@@ -9,13 +9,13 @@ from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 from minigrad.dtype import DType
-from minigrad.nn.lazy_array import LazyArray
-from minigrad.nn.packed_array import PackedArray
+from minigrad.formats.lazy_array import LazyArray
+from minigrad.formats.packed_array import PackedArray
 from minigrad.nn.state import get_state_dict
 from minigrad.quant.api import to_config
 from minigrad.quant.layers import chosen_layers, tag_of
 from minigrad.runtime.allocator import format_bytes
-from minigrad.runtime.cuda_driver import gpu_count
+from minigrad.runtime.cuda.driver import gpu_count
 from minigrad.runtime.devices import Device
 from minigrad.tensor import Tensor
 

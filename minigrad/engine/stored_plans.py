@@ -25,8 +25,8 @@ def _compiler_version() -> str:
         "*.py",
         "ir/*.py",
         "schedule/*.py",
-        "codegen/*.py",
-        "codegen/*.h",
+        "codegen/**/*.py",
+        "codegen/**/*.h",
         "engine/*.py",
     ):
         for path in sorted(package.glob(pattern)):

@@ -15,11 +15,11 @@ from typing import Any, TypeVar
 from minigrad.dtype import dtypes
 from minigrad.engine.cell import stored_cells
 from minigrad.engine.jit import TinyJit
+from minigrad.formats import safetensors_file, torch_file
+from minigrad.formats.gguf_file import gguf_load
+from minigrad.formats.lazy_array import CheckpointError
+from minigrad.formats.safetensors_file import FilePath, safe_save
 from minigrad.helpers import DEBUG, Timing
-from minigrad.nn import safetensors_file, torch_file
-from minigrad.nn.gguf_file import gguf_load
-from minigrad.nn.lazy_array import CheckpointError
-from minigrad.nn.safetensors_file import FilePath, safe_save
 from minigrad.nn.ties import load_tied, tied_views
 from minigrad.tensor import Tensor
 

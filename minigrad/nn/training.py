@@ -12,6 +12,8 @@ from typing import Any
 
 from minigrad.dtype import DType, DTypeLike, dtypes, to_dtype
 from minigrad.engine.scalars import random_stream
+from minigrad.formats.lazy_array import CheckpointError
+from minigrad.formats.safetensors_file import FilePath, safe_load, safe_load_metadata, safe_save
 from minigrad.ir.node import Node, toposort
 from minigrad.ir.random import mix
 from minigrad.nn.gradients import (
@@ -24,9 +26,7 @@ from minigrad.nn.gradients import (
     total_norm,
     widen,
 )
-from minigrad.nn.lazy_array import CheckpointError
 from minigrad.nn.optim import Optimizer, OptimizerGroup, allocate
-from minigrad.nn.safetensors_file import FilePath, safe_load, safe_load_metadata, safe_save
 from minigrad.nn.state import get_parameters, get_state_dict, load_state_dict
 from minigrad.tensor import Tensor
 

@@ -16,7 +16,7 @@ from minigrad.ir.node import iota
 from minigrad.ir.ops import Op
 from minigrad.runtime.buffer import Buffer
 from minigrad.runtime.cache import DiskCache
-from minigrad.runtime.cpu import THREADS
+from minigrad.runtime.cpu.backend import THREADS
 from minigrad.runtime.devices import Device
 
 # Sizes are tried in turn, until one takes long enough that the next would be slow. A GPU skips

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from minigrad.dtype import DTypeLike, dtypes, from_numpy
+from minigrad.formats.lazy_array import CheckpointError, LazyArray
+from minigrad.formats.packed_array import PackedArray, covering, pack_parts, parts_of
 from minigrad.helpers import ceil_div
 from minigrad.ir import packed
 from minigrad.ir.packed import QuantizedDType, quantized_dtype
-from minigrad.nn.lazy_array import CheckpointError, LazyArray
-from minigrad.nn.packed_array import PackedArray, covering, pack_parts, parts_of
 from minigrad.quant.layers import check_choice, check_count
 from minigrad.tensor import Tensor
 

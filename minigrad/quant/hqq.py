@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from minigrad.dtype import dtypes
+from minigrad.formats.packed_array import from_codes
 from minigrad.helpers import ceil_div, dedup
-from minigrad.nn.packed_array import from_codes
 from minigrad.quant.layers import (
     Config,
     Layer,

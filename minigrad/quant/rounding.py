@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from minigrad.dtype import DType, dtypes
+from minigrad.formats.packed_array import from_codes
 from minigrad.ir import packed
 from minigrad.ir.packed import ZEROS, QuantizedDType, check_bits, quantized_dtype
-from minigrad.nn.packed_array import from_codes
 from minigrad.quant.layers import Config, check_choice, check_count, check_switches
 from minigrad.tensor import Tensor
 

@@ -15,13 +15,13 @@ from minigrad.runtime.host import NumpyBackend
 
 
 def _open_cpu(name: str) -> Backend:
-    from minigrad.runtime.cpu import CPUBackend
+    from minigrad.runtime.cpu.backend import CPUBackend
 
     return CPUBackend(name)
 
 
 def _open_cuda(name: str) -> Backend:
-    from minigrad.runtime.cuda import CUDABackend
+    from minigrad.runtime.cuda.backend import CUDABackend
 
     return CUDABackend(name)
 

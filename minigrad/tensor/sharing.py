@@ -210,7 +210,7 @@ class Sharing(Patterns):
     @classmethod
     def from_cuda_array(cls, x: Any, *, copy: bool | None = None) -> Self:
         """A tensor over the memory of an object with `__cuda_array_interface__`."""
-        from minigrad.runtime.cuda_driver import ordinal_of
+        from minigrad.runtime.cuda.driver import ordinal_of
 
         if (about := getattr(x, "__cuda_array_interface__", None)) is None:
             raise TypeError(f"from_cuda_array: a {type(x).__name__} has no CUDA array interface")

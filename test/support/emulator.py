@@ -15,8 +15,8 @@ from minigrad.codegen.program import Target
 from minigrad.device import Device
 from minigrad.helpers import getenv
 from minigrad.runtime.backend import Call, LaunchList, check_arguments
-from minigrad.runtime.cuda import MOST_POINTERS, check_resources
-from minigrad.runtime.cuda_compiler import compile_cubins
+from minigrad.runtime.cuda.backend import MOST_POINTERS, check_resources
+from minigrad.runtime.cuda.compiler import compile_cubins
 from minigrad.runtime.errors import DeviceError
 from minigrad.runtime.host import HostBackend
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from minigrad.codegen.program import Program
-from minigrad.runtime.c_compiler import CCompiler, find_compiler, load_library
+from minigrad.runtime.cpu.compiler import CCompiler, find_compiler, load_library
 from minigrad.runtime.errors import DeviceError
 from minigrad.runtime.loader import Loader
 

@@ -24,7 +24,7 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from triton.runtime.jit import JITFunction
 
-from minigrad.runtime.cuda_compiler import triton_pointer_type
+from minigrad.runtime.cuda.compiler import triton_pointer_type
 from minigrad.runtime.errors import DeviceError
 
 _stock_numpy_type = interpreter._get_np_dtype

@@ -1,0 +1,1 @@
+"""Skeletons for CPUs, in C."""

@@ -1,0 +1,110 @@
+"""Wide loads for kernels that are written out element by element, with no loop over lanes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from minigrad.codegen.c_printer import c_type
+from minigrad.codegen.cuda.printer import CUDAPrinter
+from minigrad.ir.index import TRUE, Expr, alignment, terms_of
+from minigrad.ir.node import toposort
+from minigrad.ir.ops import Op
+
+
+def _packs(values: Sequence[Expr]) -> list[list[Expr]]:
+    """The loads under `values`, in runs that one aligned access can fetch."""
+    runs: dict[object, dict[int, Expr]] = defaultdict(dict)
+    for load in (expr for expr in toposort(values) if expr.op is Op.LOAD):
+        offset = terms_of(load.sources[0])[1]
+        runs[load.arg, load.sources[0] - offset, load.sources[1]][offset] = load
+    packs = []
+    for run in runs.values():
+        while run:
+            first = min(run)
+            size, aligned = 16 // run[first].dtype.itemsize, alignment(run[first].sources[0])
+            while aligned % size or any(first + i not in run for i in range(size)):
+                size //= 2
+            packs.append([run.pop(first + i) for i in range(size)])
+    return packs
+
+
+def _type(pack: list[Expr]) -> str:
+    return f"Pack<{c_type(pack[0].dtype)}, {len(pack)}>"
+
+
+def _address(out: CUDAPrinter, load: Expr) -> str:
+    return f"{out.parameters[load.arg]} + {out(load.sources[0])}"
+
+
+def fetch(out: CUDAPrinter, values: Sequence[Expr]) -> None:
+    """Issues every load whose address is known."""
+    for pack in _packs(values):
+        first, mask = pack[0], pack[0].sources[1]
+        if not first.names <= out.scopes[-1].names or out.known(first):
+            continue
+        if len(pack) == 1 or mask is not TRUE:
+            out(first)
+            continue
+        kind, name = _type(pack), out.fresh("pack")
+        address, scope = _address(out, first), out.scope_for(first.names)
+        scope.lines.append(f"{kind} {name} = *(const {kind} *)({address});")
+        scope.values.update({load: f"{name}.at[{i}]" for i, load in enumerate(pack)})
+
+
+def _is_direct(load: Expr) -> bool:
+    """Whether it is made whatever memory holds, so that it can be made at any time."""
+    index, mask = load.sources
+    return mask is TRUE and not any(expr.op is Op.LOAD for expr in toposort([index]))
+
+
+def prefetch(out: CUDAPrinter, values: Sequence[Expr]) -> None:
+    """Asks the L2 cache for every load whose address is known."""
+    for first, *_ in _packs(values):
+        if first.names <= out.scopes[-1].names and _is_direct(first):
+            out.line(f"prefetch({_address(out, first)});")
+
+
+class Stream:
+    """The loads under `values` that move with a loop's variable `name`, made a turn early.
+
+    They are held as words, since a half would take a register to itself. Those beyond `room` words
+    are left to `fetch`.
+    """
+
+    def __init__(
+        self, out: CUDAPrinter, values: Sequence[Expr], name: str, room: int = 256
+    ) -> None:
+        self.out, self.name, self.words = out, name, 0
+        self.packs: list[tuple[list[Expr], str, str]] = []  # each with its type and name as held
+        for pack in _packs(values):
+            if name in pack[0].names and _is_direct(pack[0]) and self.words < room:
+                words, rest = divmod(len(pack) * pack[0].dtype.itemsize, 4)
+                kind = _type(pack) if rest else f"Pack<u32, {words}>"
+                self.packs.append((pack, kind, out.fresh("next")))
+                self.words += words + bool(rest)
+
+    def start(self, first: str) -> None:
+        """Makes the first turn's loads. This goes before the wait for the previous kernel."""
+        self.out.line(*(f"{kind} {own};" for _, kind, own in self.packs))
+        self.out.early_reads.update(pack[0].arg for pack, _, _ in self.packs)
+        self._request("", first)
+
+    def _request(self, header: str, value: str) -> None:
+        out = self.out
+        with out.block(header):
+            out.define(self.name, f"int {self.name} = {value};")
+            for (load, *_), kind, own in self.packs:
+                out.line(f"{own} = *(const {kind} *)({_address(out, load)});")
+
+    def advance(self, following: str, limit: int) -> None:
+        """Gives a turn its loads, and makes the `following` one's if that is below `limit`."""
+        out = self.out
+        values: dict[object, str] = {}
+        for pack, _, own in self.packs:
+            name = out.fresh("pack")
+            out.line(f"{_type(pack)} {name} = reinterpret<{_type(pack)}>({own});")
+            values |= {load: f"{name}.at[{i}]" for i, load in enumerate(pack)}
+        if limit:
+            self._request(f"if ({following} < {limit})", following)
+        out.scopes[-1].values |= values

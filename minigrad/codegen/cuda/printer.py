@@ -1,0 +1,150 @@
+"""CUDA C: wide loads, and the frame around a kernel's body."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from minigrad.codegen.c_printer import CPrinter, c_type, with_prelude
+from minigrad.codegen.program import Program, Target
+from minigrad.codegen.work import Result, Scattered, parameter_names
+from minigrad.dtype import DType, dtypes
+from minigrad.ir.index import TRUE, Expr, alignment, stride_of, variable
+from minigrad.ir.ops import Op
+from minigrad.schedule.kernel import Kernel
+
+_ATOMIC_ADD = (dtypes.float32, dtypes.float64, dtypes.int32, dtypes.uint32)
+
+
+def _and_or(expr: Expr) -> tuple[Expr, ...] | None:
+    """`x & constant | y` is one instruction, for which the compiler may take two."""
+    if expr.op is not Op.OR or expr.dtype is not dtypes.uint32 or expr.sources[0].op is not Op.AND:
+        return None
+    operands = (*expr.sources[0].sources, expr.sources[1])
+    return operands if operands[1].op is Op.CONSTANT else None
+
+
+class CUDAPrinter(CPrinter):
+    """A thread takes `width` neighbouring elements at a time, numbered by the variable `lane`."""
+
+    def __init__(self, kernel: Kernel, width: int = 1) -> None:
+        super().__init__(parameter_names(kernel))
+        self.kernel, self.width, self.lane = kernel, width, variable("lane", width)
+        self.early_reads: set[int] = set()  # the parameters that are read before the wait
+
+    def pack(self, dtype: DType) -> str:
+        return f"Pack<{c_type(dtype)}, {self.width}>"
+
+    @contextlib.contextmanager
+    def lanes(self) -> Iterator[None]:
+        with self.block(f"#pragma unroll\nfor (int lane = 0; lane < {self.width}; lane++)", "lane"):
+            yield
+
+    def pack_start(self, index: Expr, mask: Expr, dtype: DType) -> Expr | None:
+        """The index of lane 0, if one aligned access can serve all the lanes."""
+        if self.width == 1 or "lane" in mask.names or stride_of(index, self.lane) != 1:
+            return None
+        start = index - self.lane
+        return None if alignment(start) % min(self.width, 16 // dtype.itemsize) else start
+
+    def load_start(self, load: Expr) -> tuple[Expr, Expr] | None:
+        """Where a load's pack starts, and the mask for all of it, if it can be one access."""
+        index, mask = load.sources
+        # A pack that is certainly inside its buffer can be read whole, and masked afterwards.
+        if (
+            "lane" in mask.names
+            and 0 <= index.low
+            and index.high < self.kernel.parameters[load.arg].size
+        ):
+            mask = TRUE
+        start = self.pack_start(index, mask, load.dtype)
+        return None if start is None else (start, mask)
+
+    def formula(self, expr: Expr) -> str:
+        if operands := _and_or(expr):
+            return f"and_or({', '.join(map(self, operands))})"
+        return super().formula(expr)
+
+    def operands(self, expr: Expr) -> tuple[Expr, ...]:
+        if operands := _and_or(expr):
+            return operands
+        return () if expr.op is Op.LOAD and self.load_start(expr) else expr.sources
+
+    def fetch_pack(self, load: Expr, start: Expr, mask: Expr) -> str:
+        scope, key = self.scope_for(start.names | mask.names), ("pack", load.arg, start, mask)
+        if key not in scope.values:
+            name, pack = self.fresh("pack"), self.pack(load.dtype)
+            fetch = f"*(const {pack} *)({self.parameters[load.arg]} + {self(start)})"
+            guard = "" if mask is TRUE else f"{{}}; if ({self(mask)}) {name} = "
+            scope.lines.append(f"{pack} {name} = {guard}{fetch};")
+            scope.values[key] = name
+        return scope.values[key]
+
+    def load(self, expr: Expr) -> str:
+        if not (packed := self.load_start(expr)):
+            return super().load(expr)
+        element = f"{self.fetch_pack(expr, *packed)}.at[lane]"
+        return (
+            element if packed[1] is expr.sources[1] else f"{self(expr.sources[1])} ? {element} : 0"
+        )
+
+    def shuffle(self, totals: list[Result], threads: int) -> None:
+        if threads == 1:
+            return
+        with self.block(f"#pragma unroll\nfor (int gap = {threads // 2}; gap; gap /= 2)"):
+            for stage, _, name in totals:
+                value = name if stage.dtype.itemsize >= 4 else f"(int){name}"
+                other = f"{c_type(stage.dtype)} {name}_other"
+                self.line(f"{other} = __shfl_xor_sync(~0u, {value}, gap);")
+                total = self.combined(stage.arg[0], stage.dtype, name, f"{name}_other")
+                self.line(f"{name} = {total};")
+
+    def scatter(self, scatter: Scattered, condition: str) -> None:
+        dtype, op = scatter.stage.dtype, scatter.stage.arg
+        element, value = f"{scatter.name} + {self(scatter.place)}", self(scatter.value)
+        if op is None:
+            write = f"*({element}) = {value}"
+        elif op is Op.ADD and dtype in _ATOMIC_ADD:
+            write = f"atomicAdd({element}, {value})"
+        else:
+            kind, word = c_type(dtype), "u64" if dtype.itemsize == 8 else "u32"
+            combine = (
+                f"[=]({kind} old) {{ return ({kind})({self.combined(op, dtype, 'old', value)}); }}"
+            )
+            write = f"atomically<{word}>({element}, {combine})"
+        self.line(f"if ({condition} && {self(scatter.inside)}) {write};")
+
+    def program(
+        self, name: str, blocks: int, threads: int, copies: int, target: Target, resident: int = 0
+    ) -> Program:
+        """`copies` of the kernel share the launch. Their outputs come first, then their inputs.
+
+        No pointer is `__restrict__`: that would let loads move ahead of `wait_for_previous`.
+        """
+        nodes, written = self.kernel.parameters, len(self.kernel.outputs)
+        types = [f"{'const ' * (i >= written)}{c_type(n.dtype)} *" for i, n in enumerate(nodes)]
+        declared = [kind + each for kind, each in zip(types, self.parameters, strict=True)]
+        header, arguments, opening = "", ", ".join(declared), ""
+        if copies > 1:
+            read = len(nodes) - written
+            header = f"struct Table {{ void *at[{copies * len(nodes)}]; }};\n"
+            arguments = "const __grid_constant__ Table table"
+            for i, (kind, each) in enumerate(zip(types, declared, strict=True)):
+                step, first = (written, i) if i < written else (read, (copies - 1) * written + i)
+                opening += f"    {each} = ({kind})table.at[{step} * blockIdx.y + {first}];\n"
+        bounds = f"{threads}, {resident}" if resident else threads
+        signature = f'extern "C" __global__ void __launch_bounds__({bounds}) {name}({arguments})'
+        code = f"{header}{signature} {{\n{opening}{self.text()}}}\n"
+        kinds = [node.dtype for node in nodes]
+        places = [*range(written)] * copies + [*range(written, len(nodes))] * copies
+        return Program(
+            name,
+            "cuda",
+            with_prelude(code, "cuda/base.h", "common.h", "math.h", "cuda/mma.h"),
+            (*kinds[:written] * copies, *kinds[written:] * copies),
+            (blocks, copies, 1),
+            threads,
+            dependent_launch=target.capability >= 90,
+            early_reads=tuple(i for i, place in enumerate(places) if place in self.early_reads),
+            resident=resident,
+        )

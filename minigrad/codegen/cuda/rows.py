@@ -1,0 +1,276 @@
+"""The rows skeleton on a GPU: elementwise work, reductions along rows, and sums down columns.
+
+A block is a grid of threads, `across` a row and `down` several rows. Each thread takes `steps`
+packs of `width` elements from its row. When that covers the row, it stays in registers from one
+reduction to the next; otherwise each reduction loops over it again.
+
+Threads past an edge repeat the last row or pack and discard what they compute, so that every load
+is in bounds and every thread reaches every barrier.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from minigrad.codegen.c_printer import c_type
+from minigrad.codegen.cuda.printer import CUDAPrinter
+from minigrad.codegen.program import Program, Target
+from minigrad.codegen.work import Result, Work
+from minigrad.dtype import dtypes
+from minigrad.helpers import ceil_div, next_power_of_two
+from minigrad.ir.index import TRUE, Expr, stride_of, variable
+from minigrad.ir.node import toposort
+from minigrad.ir.ops import Op
+from minigrad.schedule.kernel import Kernel
+
+_WARP = 32
+_MOST_STEPS = 8
+
+
+class Layout(NamedTuple):
+    width: int
+    across: int
+    down: int
+    steps: int
+
+
+def _transposing_length(kernel: Kernel) -> int | None:
+    """The row length of elementwise work that reads a large input down its columns."""
+    columns = (kernel.stages[-1].shape or (1,))[-1]
+    if columns < _WARP or kernel.size < _WARP * columns or kernel.stages_of(Op.SCATTER):
+        return None
+    column = variable("column", columns)
+    work = Work(kernel, variable("row", kernel.size // columns), column, columns)
+    for load in (expr for expr in toposort(work.last_pass()) if expr.op is Op.LOAD):
+        if "row" in load.names and abs(stride_of(load.sources[0], column) or 0) >= _WARP:
+            return columns
+    return None
+
+
+def choose_layout(kernel: Kernel, rows: int, columns: int, target: Target) -> Layout:
+    # The type that moves the most bytes gets the 16-byte accesses.
+    moved: Counter[int] = Counter()
+    for node in kernel.parameters:
+        moved[node.dtype.itemsize] += min(node.size, kernel.size) * node.dtype.itemsize
+    width = min(16 // max(moved, key=moved.__getitem__), 8, columns & -columns)
+    packs = columns // width
+    chunks = kernel.stages_of(Op.CHUNK)
+    run = chunks[0].arg[1] if chunks else rows
+    if kernel.stages_of(Op.REDUCE):
+        # Fewer threads to a row spend less on reducing, if there are rows enough to fill the GPU.
+        plenty = rows >= 8 * target.processors and len(kernel.parameters) * width <= 128
+        per_thread = 1 if rows < target.processors or len(chunks) > 3 else 4 if plenty else 2
+        across = next_power_of_two(
+            ceil_div(packs, min(per_thread * max(4 // width, 1), _MOST_STEPS))
+        )
+        across = min(max(across, min(next_power_of_two(packs), 8)), 512 if chunks else 1024)
+        across = min(across, 256) if plenty and packs > 1024 and not chunks else across
+        down = min(max(128 // across, 2 if chunks and across < 512 else 1), next_power_of_two(run))
+        return Layout(
+            width, across, max(down, _WARP // across), min(ceil_div(packs, across), _MOST_STEPS)
+        )
+    if rows > 1 and not chunks:  # a square of elements, so that both orders use whole cache lines
+        return Layout(width, 8, 32, 1)
+    if chunks:
+        # Threads go down the rows only as far as it takes to make enough of them.
+        wanted = 1024 * target.processors // (ceil_div(rows, run) * packs)
+        down = min(next_power_of_two(wanted), max(next_power_of_two(run) // 4, 1), 64)
+        across = min(next_power_of_two(packs), max(256 // down, 4))
+        return Layout(width, max(across, _WARP // down), down, 1)
+    across = min(max(next_power_of_two(packs), _WARP), 128 if packs < 1 << 16 else 256)
+    return Layout(width, across, 1, 1 if width >= 4 or packs < 1 << 18 else 4)
+
+
+class _Rows:
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        self.columns = kernel.columns or _transposing_length(kernel) or kernel.size
+        self.rows = kernel.size // self.columns
+        self.layout = layout = choose_layout(kernel, self.rows, self.columns, target)
+        self.out = CUDAPrinter(kernel, layout.width)
+        self.packs = self.columns // layout.width
+        self.row = variable("row", self.rows)
+        self.places = [variable(f"place{step}", self.packs) for step in range(layout.steps)]
+        self.works = [
+            Work(kernel, self.row, place * layout.width + self.out.lane, self.columns)
+            for place in self.places
+        ]
+        self.work = self.works[0]
+        self.span = layout.across * layout.steps
+        self.loops = bool(self.work.reductions) and self.span < self.packs
+        assert not (self.loops and self.work.chunks), "column sums need the row in registers"
+        self.tiles = 1 if self.work.reductions else ceil_div(self.packs, self.span)
+        self.run = self.work.chunks[0].stage.arg[1] if self.work.chunks else layout.down
+        self.integer = "i32" if kernel.size < 1 << 30 else "i64"
+        self.blocks = ceil_div(self.rows, self.run) * self.tiles
+
+    def define_places(self, start: str) -> None:
+        for step in range(self.layout.steps):
+            wanted = f"{start} + {step * self.layout.across} + x"
+            exact = self.packs % self.span == 0
+            self.out.line(f"bool inside{step} = {'true' if exact else f'{wanted} < {self.packs}'};")
+            line = f"{self.integer} place{step} = inside{step} ? {wanted} : {self.packs - 1};"
+            self.out.define(f"place{step}", line)
+
+    @contextlib.contextmanager
+    def pass_over_row(self) -> Iterator[None]:
+        if not self.loops:
+            yield
+            return
+        with self.out.block(f"for ({self.integer} at = 0; at < {self.packs}; at += {self.span})"):
+            self.define_places("at")
+            yield
+
+    def fetch(self, values: list[Expr]) -> None:
+        """Issues every wide load that can be issued, so that all are in flight before any use."""
+        known = self.out.scopes[-1].names | {"lane"}
+        for expr in toposort(values):
+            if expr.op is Op.LOAD and expr.names <= known and (packed := self.out.load_start(expr)):
+                self.out.fetch_pack(expr, *packed)
+
+    def prefetch(self, values: list[Expr]) -> None:
+        """Asks for the next turn's rows now, so that they arrive while this turn's are reduced."""
+        out, down = self.out, self.layout.down
+        with out.block(f"if ((turn + 1) * {down} < {self.run} && row + {down} < {self.rows})"):
+            for load in (expr for expr in toposort(values) if expr.op is Op.LOAD):
+                start = out.pack_start(load.sources[0], load.sources[1], load.dtype)
+                stride = stride_of(start, self.row) if start and load.sources[1] is TRUE else 0
+                if start and stride and start.names <= out.scopes[-1].names:
+                    ahead = out(start + stride * down)
+                    out.line(f"prefetch({out.parameters[load.arg]} + {ahead});")
+
+    def reduce(self, phase: list[int]) -> None:
+        out, totals = self.out, [self.work.reductions[place] for place in phase]
+        for stage, _, name in totals:
+            out.line(f"{c_type(stage.dtype)} {name} = {out.identity(stage.arg[0], stage.dtype)};")
+        with self.pass_over_row():
+            self.fetch([work.reductions[place].value for work in self.works for place in phase])
+            for step, work in enumerate(self.works):
+                with out.lanes():
+                    for stage, value, name in (work.reductions[place] for place in phase):
+                        total = out.combined(stage.arg[0], stage.dtype, name, out(value))
+                        out.line(f"if (inside{step}) {name} = {total};")
+        self.share(totals)
+        out.scopes[-1].names.update(total.name for total in totals)
+
+    def share(self, totals: list[Result]) -> None:
+        """Leaves every thread of a row with the reduction over all of them."""
+        out, warps = self.out, self.layout.across // _WARP
+        out.shuffle(totals, min(self.layout.across, _WARP))
+        if warps <= 1:
+            return
+        # A turn may start while slower warps still read the last, so turns alternate buffers.
+        slots = "[turn & 1][y]"
+        for stage, _, name in totals:
+            out.line(f"__shared__ {c_type(stage.dtype)} {name}_of[2][{self.layout.down}][{warps}];")
+            out.line(f"if (x % {_WARP} == 0) {name}_of{slots}[x / {_WARP}] = {name};")
+        out.line("__syncthreads();")
+        out.line(*(f"{name} = {name}_of{slots}[x % {warps}];" for _, _, name in totals))
+        out.shuffle(totals, warps)
+
+    def finish(self, step: int, work: Work) -> None:
+        out, condition = self.out, f"live && inside{step}"
+        packed = [(store, work.index - out.lane, TRUE) for store in work.stores]
+        single = []
+        for scatter in work.scatters:
+            start = out.pack_start(scatter.place, scatter.inside, scatter.stage.dtype)
+            adds = scatter.stage.arg is Op.ADD and scatter.stage.dtype is dtypes.float32
+            if start is None or (scatter.stage.arg and not (adds and out.width >= 4)):
+                single.append(scatter)
+            else:
+                packed.append((Result(*scatter[:3]), start, scatter.inside))
+        out.line(*(f"{out.pack(each.stage.dtype)} {each.name}_{step};" for each, _, _ in packed))
+        with out.lanes():
+            for (_, value, name), _, _ in packed:
+                out.line(f"{name}_{step}.at[lane] = {out(value)};")
+            for stage, value, name in work.chunks:
+                element = f"{name}_sum[{step}].at[lane]"
+                total = out.combined(stage.arg[0], stage.dtype, element, out(value))
+                out.line(f"if (live) {element} = {total};")
+            for scatter in single:
+                out.scatter(scatter, condition)
+        for (stage, _, name), start, inside in packed:
+            target = f"*({out.pack(stage.dtype)} *)({name} + {out(start)})"
+            also = "" if inside is TRUE else f" && {out(inside)}"
+            write = f"{target} = {name}_{step}"
+            if stage.op is Op.SCATTER and stage.arg:
+                write = f"add_atomically({name} + {out(start)}, {name}_{step})"
+            out.line(f"if ({condition}{also}) {write};")
+
+    def one_row(self) -> None:
+        out, layout = self.out, self.layout
+        offset = f"turn * {layout.down} + y"
+        exact = self.rows % self.run == 0 and self.run % layout.down == 0
+        live = "true" if exact else f"{offset} < {self.run} && first_row + {offset} < {self.rows}"
+        out.line(f"bool live = {live};")
+        out.define("row", f"{self.integer} row = live ? first_row + {offset} : {self.rows - 1};")
+        everything = [each.value for work in self.works for each in work.reductions]
+        everything += [value for work in self.works for value in work.last_pass()]
+        self.fetch(everything)
+        if self.work.reductions and self.run > layout.down:
+            self.prefetch(everything)
+        for phase in self.work.phases():
+            self.reduce(phase)
+        if self.work.last_pass():
+            with self.pass_over_row():
+                self.fetch([value for work in self.works for value in work.last_pass()])
+                for step, work in enumerate(self.works):
+                    self.finish(step, work)
+        for value in self.work.per_row():
+            out(value)
+        if self.work.per_row() and out.kernel.aliases:
+            out.line("__syncthreads();")  # the row's other threads may yet read the old value
+        for _, value, name in self.work.row_stores:
+            out.line(f"if (live && x == 0) {name}[{out(self.row)}] = {out(value)};")
+        for scatter in self.work.row_scatters:
+            out.scatter(scatter, "live && x == 0")
+
+    def store_chunks(self) -> None:
+        """Combines the threads that went down the rows, halving their number each time."""
+        out, (width, across, down, steps) = self.out, self.layout
+        size = max(each.stage.dtype.itemsize for each in self.work.chunks) * width
+        out.line(f"__shared__ Pack<u64, {ceil_div(size, 16) * 2}> exchange[{across * down}];")
+        for stage, _, name in self.work.chunks:
+            pack = out.pack(stage.dtype)
+            for step in range(steps):
+                own, slot = f"{name}_sum[{step}]", f"*({pack} *)(exchange + threadIdx.x"
+                with out.block(f"for (int half = {down // 2}; half; half /= 2)"):
+                    out.line(f"if (y >= half && y < 2 * half) {slot}) = {own};", "__syncthreads();")
+                    with out.block("if (y < half)"):
+                        out.line(f"{pack} other = {slot} + half * {across});")
+                        with out.lanes():
+                            pair = (f"{own}.at[lane]", "other.at[lane]")
+                            total = out.combined(stage.arg[0], stage.dtype, *pair)
+                            out.line(f"{pair[0]} = {total};")
+                place = f"(first_row / {self.run}) * {self.columns} + place{step} * {width}"
+                out.line(f"if (y == 0 && inside{step}) *({pack} *)({name} + {place}) = {own};")
+                out.line("__syncthreads();")
+
+    def write(self) -> None:
+        out, layout, integer = self.out, self.layout, self.integer
+        out.line("let_next_start();", "wait_for_previous();")
+        out.line(f"int x = threadIdx.x % {layout.across}, y = threadIdx.x / {layout.across};")
+        out.line(f"{integer} first_row = ({integer})(blockIdx.x / {self.tiles}) * {self.run};")
+        if not self.loops:
+            self.define_places(f"({integer})(blockIdx.x % {self.tiles}) * {self.span}")
+        for stage, _, name in self.work.chunks:
+            start = out.identity(stage.arg[0], stage.dtype)
+            out.line(f"{out.pack(stage.dtype)} {name}_sum[{layout.steps}];")
+            with out.lanes():
+                out.line(*(f"{name}_sum[{i}].at[lane] = {start};" for i in range(layout.steps)))
+        turns = ceil_div(self.run, layout.down)
+        unroll = 1 if self.work.reductions else 4
+        with out.block(f"#pragma unroll {unroll}\nfor (int turn = 0; turn < {turns}; turn++)"):
+            self.one_row()
+        if self.work.chunks:
+            self.store_chunks()
+
+
+def render_rows(kernel: Kernel, name: str, target: Target, copies: int) -> Program:
+    rows = _Rows(kernel, target)
+    rows.write()
+    return rows.out.program(
+        name, rows.blocks, rows.layout.across * rows.layout.down, copies, target
+    )

@@ -1,0 +1,132 @@
+"""A few rows times a quantized matrix, on a GPU's tensor cores.
+
+The work is to stream the matrix, so it goes from memory to the tensor cores through registers
+alone. A thread unpacks a run of 32 weights from each of its rows: the order in which a product's
+terms are added is free, so long as both operands agree. A block's warps divide K between them.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from minigrad.codegen.cuda.loads import Stream, fetch
+from minigrad.codegen.cuda.printer import CUDAPrinter
+from minigrad.codegen.program import Program, Target
+from minigrad.codegen.unpacking import cheaper_weight, paired_weights
+from minigrad.codegen.work import Work
+from minigrad.dtype import dtypes
+from minigrad.helpers import ceil_div, flatten
+from minigrad.ir.index import Expr, placeholder, variable
+from minigrad.ir.ops import Op
+from minigrad.ir.packed import RUN
+from minigrad.ir.scalar import convert
+from minigrad.schedule.kernel import Kernel
+
+
+class Layout(NamedTuple):
+    rows: int  # of the other operand, that a block takes: a multiple of 8
+    columns: int  # rows of the quantized one: a multiple of 16
+    warps: int
+
+
+def choose_layout(shape: tuple[int, ...], depth: int) -> Layout:
+    rows = min(ceil_div(shape[1], 8) * 8, 32)
+    most = 16 if rows <= 16 else 8  # whose sums fit the 48 KiB of shared memory that any GPU has
+    return Layout(rows, 32, min(most, ceil_div(depth, 4 * RUN)))
+
+
+def render_thin_dot(kernel: Kernel, name: str, target: Target, copies: int) -> Program:
+    (dot,) = kernel.stages_of(Op.MATMUL)
+    (batches, rows, columns), depth = dot.shape, dot.sources[0].shape[2]
+    tall, wide, warps = choose_layout(dot.shape, depth)
+    down, across, runs = ceil_div(rows, tall), ceil_div(columns, wide), depth // RUN
+    out, lowering = CUDAPrinter(kernel), kernel.lowering()
+    batch, run = variable("batch", batches), variable("run", runs)
+    brain = "true" if dot.sources[0].dtype is dtypes.bfloat16 else "false"
+
+    out.line(
+        "let_next_start();",
+        "int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;",
+    )
+    out.define("batch", f"int batch = blockIdx.x / {down * across};")
+    out.line(
+        f"int top = blockIdx.x % {down} * {tall}, left = blockIdx.x / {down} % {across} * {wide};"
+    )
+
+    def runs_of(side: int, stem: str, start: str, count: int) -> list[list[Expr]]:
+        """A run from each of this thread's rows. Past an edge the last row is repeated."""
+        limit, found = dot.shape[1 + side], []
+        for place in range(count // 8):
+            own, wanted = f"{stem}{place}", f"{start} + {8 * place} + g"
+            out.define(own, f"int {own} = {wanted} < {limit} ? {wanted} : {limit - 1};")
+            at = (batch, variable(own, limit))
+            found.append(
+                [lowering.value(dot.sources[side], (*at, run * RUN + i)) for i in range(RUN)]
+            )
+        return found
+
+    def pair(low: Expr, high: Expr) -> str:
+        if all(
+            each.op is Op.CAST and each.sources[0].dtype is dtypes.float32 for each in (low, high)
+        ):
+            return f"round_pair<{brain}>({out(low.sources[0])}, {out(high.sources[0])})"
+        return f"join_pair({out(low)}, {out(high)})"
+
+    def weight_pair(low: Expr, high: Expr) -> str:
+        if not (paired := paired_weights(low, high)):
+            return pair(cheaper_weight(low), cheaper_weight(high))
+        text = out(paired[0])
+        for factor, addend in paired[1]:
+            text = f"scale_pair<{brain}>({text}, {out(factor)}, {out(addend)})"
+        return text
+
+    inputs, weights = runs_of(0, "row", "top", tall), runs_of(1, "column", "left", wide)
+    stream = Stream(out, flatten(weights), "run")
+    stream.start(f"4 * warp + t < {runs} ? 4 * warp + t : {runs - 1}")
+    out.line("wait_for_previous();", f"f32 sums[{wide // 16}][{tall // 8}][4] = {{}};")
+    loop = f"for (int first = 4 * warp; first < {runs}; first += {4 * warps})"
+    with out.block(f"#pragma unroll 1\n{loop}"):
+        stream.advance(f"first + {4 * warps} + t", runs if runs > 4 * warps else 0)
+        out.line(f"bool inside = {f'first + t < {runs}' if runs % 4 else 'true'};")
+        out.define("run", f"int run = inside ? first + t : {runs - 1};")
+        fetch(out, flatten(weights + inputs))
+        for k in range(0, RUN, 4):
+            for i in range(wide // 16):
+                parts = [
+                    weight_pair(*row[at : at + 2])
+                    for at in (k, k + 2)
+                    for row in weights[2 * i : 2 * i + 2]
+                ]
+                names = [out.fresh("a") for _ in parts]
+                out.line(*(f"u32 {own} = {part};" for own, part in zip(names, parts, strict=True)))
+                for j, row in enumerate(inputs):
+                    others = [f"inside ? {pair(*row[at : at + 2])} : 0" for at in (k, k + 2)]
+                    out.line(f"multiply_add<{brain}>(sums[{i}][{j}], {', '.join(names + others)});")
+
+    out.line(f"__shared__ f32 parts[{warps}][{tall}][{wide + 4}];")  # padded, to spread the banks
+    with out.block(f"#pragma unroll\nfor (int i = 0; i < {wide * tall // 32}; i++)"):
+        out.line(f"int a = i / {tall // 2}, b = i / 4 % {tall // 8};")
+        out.line(
+            "parts[warp][8 * b + 2 * t + i % 2][16 * a + g + i / 2 % 2 * 8] = sums[a][b][i % 4];"
+        )
+    out.line("__syncthreads();")
+    with out.block(f"for (int i = threadIdx.x; i < {tall * wide}; i += {32 * warps})"):
+        out.line(f"if (top + i / {wide} >= {rows} || left + i % {wide} >= {columns}) continue;")
+        out.define("row", f"int row = top + i / {wide};")
+        out.define("column", f"int column = left + i % {wide};")
+        out.define("product", "f32 product = 0;")
+        out.line(f"for (int w = 0; w < {warps}; w++) product += parts[w][i / {wide}][i % {wide}];")
+        product = convert(placeholder("product", dtypes.float32), dot.dtype)
+        work = Work(
+            kernel,
+            batch * rows + variable("row", rows),
+            variable("column", columns),
+            columns,
+            product,
+        )
+        values = [out(store.value) for store in work.stores]
+        for store, value in zip(work.stores, values, strict=True):
+            out.line(f"{store.name}[{out(work.index)}] = {value};")
+    blocks = batches * down * across
+    alone = blocks * copies <= target.processors
+    return out.program(name, blocks, 32 * warps, copies, target, resident=int(alone))

@@ -1,0 +1,239 @@
+"""The matrix-vector skeleton on a GPU.
+
+A block's threads divide the vector between them and keep it in registers. The block then takes a
+few pairs of rows in turn. Each turn's rows are loaded during the turn before, and the first's while
+the previous kernel finishes. The warps meet after the last turn, and each pair's epilogue then has
+a thread.
+
+Everything is written out element by element, so that work on the vector alone leaves the loop over
+rows, and the shifts that unpack a quantized matrix are constants.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from minigrad.codegen.c_printer import c_type
+from minigrad.codegen.cuda.loads import Stream, fetch, prefetch
+from minigrad.codegen.cuda.printer import CUDAPrinter
+from minigrad.codegen.program import Program, Target
+from minigrad.codegen.unpacking import cheaper_terms
+from minigrad.codegen.work import Result, Scattered, expressions, parameter_names
+from minigrad.helpers import ceil_div, flatten, next_power_of_two, round_up
+from minigrad.ir.index import TRUE, ZERO, Expr, placeholder, variable
+from minigrad.ir.node import Node, toposort
+from minigrad.ir.ops import Op
+from minigrad.schedule.kernel import Kernel
+from minigrad.schedule.vectors import paired_rows
+
+Terms = list[list[Expr]]  # what one thread adds up for one row, at each step
+_WARP = 32
+_REGISTERS = 65536  # in a multiprocessor
+_WORKING_REGISTERS = 16  # about what a thread needs besides its vector and two turns of rows
+_MOST_SUMS = 4096  # that a block's warps leave in shared memory
+
+
+class Layout(NamedTuple):
+    width: int  # neighbouring columns that a thread takes at each step
+    threads: int
+    pairs: int  # of rows, in each turn
+    packed: bool
+
+
+class _Total(NamedTuple):
+    stage: Node
+    name: str
+    pairs: list[Terms]
+
+
+def _values(totals: list[_Total]) -> list[Expr]:
+    return flatten(flatten(flatten(total.pairs for total in totals)))
+
+
+def _hoisted(totals: list[_Total]) -> int:
+    """How many values are computed before the loop over rows, and used in it."""
+    inner = [each for each in toposort(_values(totals)) if "bundle" in each.names]
+    used = {source for each in inner for source in each.sources}
+    return sum(bool(each.names) and "bundle" not in each.names for each in used)
+
+
+def choose_layout(kernel: Kernel, groups: int, columns: int) -> Layout:
+    densest = max(node.nbytes for node in kernel.inputs) / kernel.size  # bytes for each element
+    width = min(next_power_of_two(max(int(16 / max(densest, 0.25)), 1)), 32, columns & -columns)
+    packs, matrices = columns // width, len(kernel.stages_of(Op.REDUCE))
+    steps = max(min(16 // width, packs // _WARP), ceil_div(packs, 768), 1)
+    threads = round_up(ceil_div(packs, steps), _WARP)
+    doubled = densest <= 1 and matrices * steps == 1 and threads <= 256 and groups % 2 == 0
+    return Layout(width, threads, 1 + doubled, densest <= 1)
+
+
+def spare_registers(layout: Layout, held: int) -> int:
+    """How many more a thread can have, with its block alone on a multiprocessor."""
+    return min(_REGISTERS // round_up(layout.threads, 4 * _WARP), 255) - _WORKING_REGISTERS - held
+
+
+def choose_turns(
+    layout: Layout, bundles: int, sums: int, held: int, target: Target
+) -> tuple[int, int]:
+    """A block's turns, and `Program.resident`. A thread has `held` registers of data."""
+    _, threads, pairs, packed = layout
+    if not packed:  # many short blocks, which the GPU spreads evenly by itself
+        light = sums <= 4 and threads <= 512 and spare_registers(layout, held) >= 0
+        return 1 + (light and bundles >= 2 * target.processors), 0
+    # Packed rows are short, so it takes many of them to repay a block's work on the vector.
+    room = _REGISTERS // (threads * min(_WORKING_REGISTERS + held, 256))
+    resident = max(min(room, (512 if threads <= 256 else 768) // threads), 1)
+    turns = ceil_div(bundles, resident * target.processors)
+    most = max(min(threads // pairs, _MOST_SUMS // (sums * threads // _WARP)), 1)
+    return ceil_div(turns, ceil_div(turns, most)), resident
+
+
+class _Vector:
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        self.kernel, self.out, self.lowering = kernel, CUDAPrinter(kernel), kernel.lowering()
+        self.columns = kernel.columns or 1
+        rows = kernel.size // self.columns
+        self.distance = kernel.pair_distance or 1
+        self.rows = (variable("band", rows),) if rows % 2 else paired_rows(rows, self.distance)
+        groups = rows // len(self.rows)
+        self.layout = layout = choose_layout(kernel, groups, self.columns)
+        self.bundles, self.packs = groups // layout.pairs, self.columns // layout.width
+        self.warps = layout.threads // _WARP
+        steps = range(ceil_div(self.packs, layout.threads))
+        places = [variable(f"place{step}", self.packs) for step in steps]
+        self.steps = [[at * layout.width + i for i in range(layout.width)] for at in places]
+        self.early = self.lower_prologue()
+        self.totals, self.stores, self.scatters = self.lower_stages()
+        hoisted = _hoisted(self.totals)
+        room = spare_registers(layout, hoisted * ceil_div(self.totals[0].stage.dtype.itemsize, 4))
+        self.stream = Stream(self.out, _values(self.totals), "bundle", room)
+        work = len(self.totals) * layout.pairs, hoisted + 2 * self.stream.words
+        self.turns, self.resident = choose_turns(layout, self.bundles, *work, target)
+        self.blocks = ceil_div(self.bundles, self.turns)
+
+    def terms(self, stage: Node, row: Expr) -> Terms:
+        source, start = stage.sources[0], row * self.columns
+        return [cheaper_terms([self.lowering.at(source, start + c) for c in s]) for s in self.steps]
+
+    def row_of(self, pair: int, side: int) -> Expr:
+        """A turn's pairs are evenly spaced through the matrix, as rows are that share scales."""
+        group = variable("bundle", self.bundles) + pair * self.bundles
+        first = group // self.distance * (len(self.rows) * self.distance) + group % self.distance
+        return first + side * self.distance
+
+    def lower_prologue(self) -> list[_Total]:
+        totals = []
+        for stage in self.kernel.prologue:
+            if stage.op is Op.REDUCE:
+                totals.append(_Total(stage, self.out.fresh("total"), [self.terms(stage, ZERO)]))
+                self.lowering.computed[stage] = placeholder(totals[-1].name, stage.dtype)
+        return totals
+
+    def lower_stages(self) -> tuple[list[_Total], list[Scattered], list[Scattered]]:
+        """The products, the stores and the scatters."""
+        kernel, lowering = self.kernel, self.lowering
+        totals, stores, scatters = [], [], []
+        names = dict(zip(kernel.outputs, parameter_names(kernel), strict=False))
+        for stage in kernel.stages:
+            for side, row in enumerate(self.rows):
+                if stage.op is Op.SCATTER:
+                    value, place, inside = lowering.scattered(stage, row)
+                    scatters.append(Scattered(stage, value, names[stage], place, inside))
+                    continue
+                if stage.op is Op.REDUCE:
+                    rows = [self.row_of(pair, side) for pair in range(self.layout.pairs)]
+                    pairs = [self.terms(stage, each) for each in rows]
+                    totals.append(_Total(stage, self.out.fresh("total"), pairs))
+                    value = placeholder(totals[-1].name, stage.dtype)
+                else:
+                    value = lowering.at(stage, row)
+                lowering.computed_at[stage, row] = value
+                if stage in names:
+                    stores.append(Scattered(stage, value, names[stage], row, TRUE))
+        return totals, stores, scatters
+
+    def define_places(self) -> None:
+        """This thread's columns, and the pair of rows whose epilogue is left to it."""
+        out, threads, pairs = self.out, self.layout.threads, self.layout.pairs
+        for step in range(len(self.steps)):
+            wanted, whole = f"x + {step * threads}", (step + 1) * threads <= self.packs
+            out.line(f"bool inside{step} = {'true' if whole else f'{wanted} < {self.packs}'};")
+            place = f"inside{step} ? {wanted} : {self.packs - 1}"
+            out.define(f"place{step}", f"int place{step} = {place};")
+        out.line(
+            f"int own = blockIdx.x + x / {pairs} * {self.blocks};",
+            f"bool finishes = x < {self.turns * pairs} && own < {self.bundles};",
+            f"int group = finishes ? own + x % {pairs} * {self.bundles} : 0;",
+        )
+
+    def declare(self, totals: list[_Total], count: int) -> None:
+        for stage, name, _ in totals:
+            self.out.line(f"__shared__ {c_type(stage.dtype)} {name}_of[{self.warps}][{count}];")
+
+    def reduce(self, totals: list[_Total], turn: str) -> None:
+        """Reduces each pair's terms within each warp, and leaves the results for `gather`."""
+        out, partials = self.out, []
+        for stage, total, pairs in totals:
+            op, dtype, kind = stage.arg[0], stage.dtype, c_type(stage.dtype)
+            for pair, steps in enumerate(pairs):
+                name, slot = f"{total}_{pair}", f"[x / {_WARP}][{turn} * {len(pairs)} + {pair}]"
+                partials.append((Result(stage, ZERO, name), f"{total}_of{slot}"))
+                out.line(f"{kind} {name} = {out.identity(op, dtype)};")
+                for step, values in enumerate(steps):
+                    texts, part = [out(value) for value in values], f"{name}_{step}"
+                    out.line(f"{kind} {part} = {texts[0]};")
+                    out.line(*(f"{part} = {out.combined(op, dtype, part, t)};" for t in texts[1:]))
+                    out.line(f"if (inside{step}) {name} = {out.combined(op, dtype, name, part)};")
+        out.shuffle([partial for partial, _ in partials], _WARP)
+        with out.block(f"if (x % {_WARP} == 0)"):
+            out.line(*(f"{slot} = {partial.name};" for partial, slot in partials))
+
+    def gather(self, totals: list[_Total], place: str) -> None:
+        out = self.out
+        for stage, name, _ in totals:
+            total = out.combined(stage.arg[0], stage.dtype, name, f"{name}_of[i][{place}]")
+            out.define(name, f"{c_type(stage.dtype)} {name} = {name}_of[0][{place}];")
+            out.line(f"for (int i = 1; i < {self.warps}; i++) {name} = {total};")
+
+    def write(self) -> None:
+        out, early, totals, stream = self.out, self.early, self.totals, self.stream
+        products, epilogue = _values(totals), expressions(self.stores + self.scatters)
+
+        out.line("let_next_start();", "int x = threadIdx.x;")
+        self.define_places()
+        stream.start("blockIdx.x")
+        with out.block("if (blockIdx.x == 0)"):
+            prefetch(out, products + _values(early))  # such as a norm's gain
+        out.line("wait_for_previous();")
+        out.define("band", f"int band = group / {self.distance};")
+        out.define("offset", f"int offset = group % {self.distance};")
+        fetch(out, products + _values(early) + epilogue)
+        for total in early:
+            self.declare([total], 1)
+            self.reduce([total], "0")
+            out.line("__syncthreads();")
+            self.gather([total], "0")
+        self.declare(totals, self.turns * self.layout.pairs)
+        more = f"at < {self.bundles}" if self.turns > 1 else "turn < 1"
+        loop = f"for (int turn = 0, at = blockIdx.x; {more}; turn++, at += {self.blocks})"
+        with out.block(f"#pragma unroll 1\n{loop}"):
+            stream.advance(f"at + {self.blocks}", self.bundles if self.turns > 1 else 0)
+            out.define("bundle", "int bundle = at;")
+            fetch(out, products)
+            self.reduce(totals, "turn")
+        out.line("__syncthreads();")
+        with out.block("if (finishes)"):
+            self.gather(totals, "x")
+            for value in epilogue:  # all are computed first, as one may replace an input
+                out(value)
+            for _, value, name, row, _ in self.stores:
+                out.line(f"{name}[{out(row)}] = {out(value)};")
+            for scatter in self.scatters:
+                out.scatter(scatter, "true")
+
+
+def render_vector(kernel: Kernel, name: str, target: Target, copies: int) -> Program:
+    writer = _Vector(kernel, target)
+    writer.write()
+    launch = writer.blocks, writer.layout.threads, copies, target, writer.resident
+    return writer.out.program(name, *launch)

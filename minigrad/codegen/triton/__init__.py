@@ -1,0 +1,1 @@
+"""Skeletons for NVIDIA GPUs, in Triton."""

@@ -1,0 +1,273 @@
+"""Fused attention on a GPU: the scores exist only a tile at a time, in registers.
+
+There are three kernels. The forward one and that of the queries' gradient hold a tile of queries
+and loop over keys; that of the keys' and values' gradients holds keys and loops over queries. So
+each result has one writer, and needs no atomics.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from minigrad.codegen.program import Program, Target
+from minigrad.codegen.triton.printer import TritonPrinter, precision, triton_type
+from minigrad.helpers import ceil_div, next_power_of_two
+from minigrad.ir import scalar
+from minigrad.ir.attention import EMPTY_SUM
+from minigrad.ir.index import TRUE, ZERO, Expr, flatten, stride_of, unflatten, variable
+from minigrad.ir.node import toposort
+from minigrad.ir.ops import Op
+from minigrad.schedule.kernel import Kernel
+
+_LOG2_E = math.log2(math.e)
+_QUERY, _KEY, _VALUE, _ALLOWED, _BIAS, _KEEP, _GRADIENT, _LARGEST, _LOG2_SUM, _ROW_SUM = range(10)
+
+
+class Blocking(NamedTuple):
+    held: int  # the rows that a block owns
+    step: int  # the rows that it takes in each turn of its loop
+    warps: int
+    stages: int
+    resident: int = 0  # see Program
+
+
+# By kernel, and by the most bytes in one head's vector.
+_BLOCKINGS = {
+    "output": {
+        128: Blocking(64, 64, 4, 2),
+        256: Blocking(64, 64, 4, 3),
+        512: Blocking(64, 32, 4, 2),
+    },
+    "query": {
+        128: Blocking(64, 64, 4, 3),
+        256: Blocking(64, 32, 4, 2),
+        512: Blocking(32, 32, 4, 1),
+    },
+    "key": {128: Blocking(64, 32, 4, 3), 256: Blocking(64, 32, 4, 2), 512: Blocking(32, 32, 4, 1)},
+}
+
+
+def choose_blocking(
+    family: str, shape: tuple[int, int, int, int], itemsize: int, target: Target
+) -> Blocking:
+    """`shape` is (batch, held rows, looped rows, head size)."""
+    batches, held, looped, head = shape
+    size = head * itemsize * (2 if itemsize == 4 or target.shared_bytes < 150_000 else 1)
+    resident = ceil_div(batches, target.processors)
+    decodes = family == "output" and held <= 16 and looped >= 128
+    if decodes and itemsize == 2 and size <= 256 and resident <= 2:
+        return Blocking(16, 128, 8, 4 - resident, resident)  # few blocks, so large ones
+    best = _BLOCKINGS[family][min(max(size, 128), 512)]
+    rows = min(best.held, max(next_power_of_two(held), 16))
+    step = min(best.step, max(next_power_of_two(looped), 16))
+    return Blocking(rows, step, best.warps, best.stages if rows == best.held else 2)
+
+
+class _Attention:
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        self.out, self.lowering = TritonPrinter(kernel, target), kernel.lowering()
+        self.results = {node.arg.part: (f"out{i}", node) for i, node in enumerate(kernel.outputs)}
+        self.sources, self.arg = kernel.stages[0].sources, kernel.stages[0].arg
+        part = self.arg.part
+        self.family = {"query": "query", "key": "key", "value": "key"}.get(part, "output")
+        *batch, queries, keys = self.sources[_ALLOWED].shape
+        self.batches = math.prod(batch)
+        self.batch = unflatten(variable("batch", self.batches), batch)
+        self.by_key = self.family == "key"
+        self.held, self.looped = (keys, queries) if self.by_key else (queries, keys)
+        self.dtype = self.sources[_QUERY].dtype
+        head = max(self.padded(_QUERY), self.padded(_VALUE))
+        shape = (self.batches, self.held, self.looped, head)
+        self.blocking = choose_blocking(self.family, shape, self.dtype.itemsize, target)
+        self.blocks = ceil_div(self.held, self.blocking.held)
+        # "row" numbers the held rows and "column" the looped ones, across the tile of scores.
+        # "line" numbers the looped ones too, but down a tile of vectors.
+        self.row = variable("row", max(self.held, 2))
+        self.column, self.line = (
+            variable(name, max(self.looped, 2)) for name in ("column", "line")
+        )
+        pair = (self.column, self.row) if self.by_key else (self.row, self.column)
+        self.allowed, self.bias, self.keep = (
+            self.at(place, *pair) for place in (_ALLOWED, _BIAS, _KEEP)
+        )
+        self.allowed, self.bias = scalar.without_hidden(self.allowed, self.bias)
+        # Without a bias, scaling and the change to base two fold into one multiply-add.
+        self.folded = self.bias.op is Op.CONSTANT and self.bias.arg == 0 and self.arg.scale > 0
+
+    def padded(self, place: int) -> int:
+        return max(next_power_of_two(self.sources[place].shape[-1]), 16)
+
+    def at(self, place: int, first: Expr, second: Expr) -> Expr:
+        return self.lowering.value(self.sources[place], (*self.batch, first, second))
+
+    def feature(self, place: int) -> Expr:
+        name = "width" if place in (_VALUE, _GRADIENT) else "depth"
+        return variable(name, max(self.sources[place].shape[-1], 2))
+
+    def vectors(self, name: str, place: int, rows: Expr) -> None:
+        count = self.blocking.held if rows is self.row else self.blocking.step
+        feature = self.feature(place)
+        tile = self.out.operand(
+            self.at(place, rows, feature), (count, self.padded(place)), rows.arg, feature.arg
+        )
+        self.out.line(f"{name} = {tile}")
+
+    def product(self, left: str, right: str, total: str = "None") -> str:
+        return f"tl.dot({left}, {right}, {total}{precision(self.dtype)})"
+
+    def narrowed(self, value: str) -> str:
+        return f"tl.cast({value}, {triton_type(self.dtype)})"
+
+    def start(self) -> None:
+        out, size = self.out, self.blocking.held
+        out.wait_for_previous(brief=size < 64)
+        out.define("batch", f"batch = tl.program_id(0) // {self.blocks}")
+        # Under a causal mask the last queries have the most keys, so they start first.
+        block = f"tl.program_id(0) % {self.blocks}"
+        out.define(
+            "top", f"top = ({block if self.by_key else f'{self.blocks - 1} - {block}'}) * {size}"
+        )
+        out.tile("row", "top", size, 0, self.held)
+        for place in (_QUERY, _VALUE):
+            out.tile(
+                self.feature(place).arg, "0", self.padded(place), 1, self.sources[place].shape[-1]
+            )
+
+    @contextlib.contextmanager
+    def loop(self) -> Iterator[None]:
+        """Visits only the tiles that the mask's linear conditions leave open."""
+        out, size, step = self.out, self.blocking.held, self.blocking.step
+        top = variable("top", self.blocks * size)
+        start, end = "0", str(self.looped)
+        limit: int | str = self.looped
+        for excess in scalar.linear_limits(self.allowed):
+            slope, tilt = stride_of(excess, self.column), stride_of(excess, self.row)
+            if not slope or tilt is None:
+                continue
+            least = (
+                excess - self.column * slope + (top - self.row) * tilt + min(tilt, 0) * (size - 1)
+            )
+            if slope < 0:
+                start = f"tl.maximum({start}, {out(least // -slope + 1)})"
+            else:
+                end = f"tl.minimum({end}, {out((least * -1 - 1) // slope + 1)})"
+                # What lies past a position given at run time may be stale, and 0 times NaN is NaN.
+                limit = "end" if any(e.op is Op.LOAD for e in toposort([least])) else limit
+        if end != str(self.looped):
+            out.line(f"end = tl.cast(tl.maximum({end}, 0), tl.int32)")
+            end = "end"
+        if start != "0":
+            start = f"tl.cast(tl.minimum({start}, {self.looped}), tl.int32) // {step} * {step}"
+        with out.block(f"for first in range({start}, {end}, {step})"):
+            out.line(f"start = tl.multiple_of(tl.cast(first, tl.int32), {step})")
+            out.tile("column", "start", step, 1, limit)
+            out.tile("line", "start", step, 0, limit)
+            yield
+
+    def scores(self, left: str, right: str) -> None:
+        out = self.out
+        scaled = "" if self.folded else f" * {self.arg.scale} + {out(self.bias)}"
+        out.line(f"scores = {self.product(left, f'{right}.T')}{scaled}")
+        tests = [out.mask(["column"])] + [out(self.allowed)] * (self.allowed is not TRUE)
+        if test := " & ".join(filter(None, tests)):
+            out.line(f'scores = tl.where({test}, scores, float("-inf"))')
+
+    def kept(self, value: str) -> str:
+        return value if self.keep is TRUE else f"tl.where({self.out(self.keep)}, {value}, 0.0)"
+
+    def store(self, part: str, value: str, feature: Expr) -> None:
+        if part in self.results:
+            name, node = self.results[part]
+            place = (*self.batch, self.row, feature)
+            index = flatten([place[axis] for axis in node.arg.order], node.shape)
+            self.out.store(name, index, f"tl.cast({value}, {triton_type(node.dtype)})")
+
+    def forward(self) -> None:
+        out, size, factor = self.out, self.blocking.held, self.arg.scale * _LOG2_E
+        floor = -1e37 if self.folded else float(np.finfo(np.float32).min)
+        self.vectors("queries", _QUERY, self.row)
+        out.line(f"largest = tl.full(({size},), {floor}, tl.float32)")
+        out.line(f"total = tl.zeros(({size},), tl.float32)")
+        out.line(f"result = tl.zeros(({size}, {self.padded(_VALUE)}), tl.float32)")
+        with self.loop():
+            self.vectors("keys", _KEY, self.line)
+            self.scores("queries", "keys")
+            if self.folded:
+                out.line(f"raised = tl.maximum(largest, tl.max(scores, 1) * {factor})")
+                out.line(f"weights = tl.exp2(scores * {factor} - raised[:, None])")
+                out.line("fade = tl.exp2(largest - raised)")
+            else:
+                out.line("raised = tl.maximum(largest, tl.max(scores, 1))")
+                out.line(f"weights = tl.exp2((scores - raised[:, None]) * {_LOG2_E})")
+                out.line(f"fade = tl.exp2((largest - raised) * {_LOG2_E})")
+            out.line("total = total * fade + tl.sum(weights, 1)", "largest = raised")
+            self.vectors("values", _VALUE, self.line)
+            weights = self.narrowed(self.kept("weights"))
+            out.line(f"result = {self.product(weights, 'values', 'result * fade[:, None]')}")
+        out.line(f"floored = tl.where(total == 0, {EMPTY_SUM}, total)[:, None]")
+        total = "floored" if self.arg.empty == "zero" else "total[:, None]"
+        self.store("output", f"result * ({self.arg.keep_scale} / {total})", self.feature(_VALUE))
+        self.store("largest", f"largest[:, None] * {1 / _LOG2_E if self.folded else 1.0}", ZERO)
+        self.store("log2_sum", "tl.log2(floored)", ZERO)
+
+    def score_gradient(self, query: Expr, spread: str) -> None:
+        """From `scores` to `weights` and `slopes`, which lacks the two scales."""
+        out = self.out
+        largest, log2_sum, row_sum = (
+            out(self.at(p, query, ZERO)) for p in (_LARGEST, _LOG2_SUM, _ROW_SUM)
+        )
+        if self.folded:
+            exponent = f"scores * {self.arg.scale * _LOG2_E} - ({largest} * {_LOG2_E} + {log2_sum})"
+        else:
+            exponent = f"(scores - {largest}) * {_LOG2_E} - {log2_sum}"
+        out.line(f"weights = tl.exp2({exponent})")
+        out.line(
+            f"slopes = weights * ({self.kept(spread)} - {row_sum} * {1 / self.arg.keep_scale})"
+        )
+
+    def query_gradient(self) -> None:
+        out = self.out
+        self.vectors("queries", _QUERY, self.row)
+        self.vectors("gradient", _GRADIENT, self.row)
+        out.line(f"result = tl.zeros(({self.blocking.held}, {self.padded(_QUERY)}), tl.float32)")
+        with self.loop():
+            self.vectors("keys", _KEY, self.line)
+            self.vectors("values", _VALUE, self.line)
+            self.scores("queries", "keys")
+            self.score_gradient(self.row, self.product("gradient", "values.T"))
+            out.line(f"result = {self.product(self.narrowed('slopes'), 'keys', 'result')}")
+        self.store(
+            "query", f"result * {self.arg.scale * self.arg.keep_scale}", self.feature(_QUERY)
+        )
+
+    def key_gradient(self) -> None:
+        out = self.out
+        self.vectors("keys", _KEY, self.row)
+        self.vectors("values", _VALUE, self.row)
+        for name, place in (("for_keys", _KEY), ("for_values", _VALUE)):
+            out.line(f"{name} = tl.zeros(({self.blocking.held}, {self.padded(place)}), tl.float32)")
+        with self.loop():
+            self.vectors("queries", _QUERY, self.line)
+            self.vectors("gradient", _GRADIENT, self.line)
+            self.scores("keys", "queries")
+            self.score_gradient(self.column, self.product("values", "gradient.T"))
+            weights = self.narrowed(self.kept("weights"))
+            out.line(f"for_values = {self.product(weights, 'gradient', 'for_values')}")
+            out.line(f"for_keys = {self.product(self.narrowed('slopes'), 'queries', 'for_keys')}")
+        self.store("key", f"for_keys * {self.arg.scale * self.arg.keep_scale}", self.feature(_KEY))
+        self.store("value", f"for_values * {self.arg.keep_scale}", self.feature(_VALUE))
+
+
+def render_attention(kernel: Kernel, name: str, target: Target, copies: int) -> Program:
+    writer = _Attention(kernel, target)
+    writer.start()
+    {"output": writer.forward, "query": writer.query_gradient, "key": writer.key_gradient}[
+        writer.family
+    ]()
+    _, _, warps, stages, resident = writer.blocking
+    return writer.out.program(name, writer.batches * writer.blocks, warps, stages, 1, resident)

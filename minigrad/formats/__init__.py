@@ -1,0 +1,1 @@
+"""Files of tensors: safetensors, GGUF and PyTorch's."""
