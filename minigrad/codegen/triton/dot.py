@@ -221,6 +221,8 @@ class _Dot:
         for place, piece in enumerate(pieces):
             column = variable(f"column{place}", columns)
             out.tile(f"column{place}", f"left + {place * width}", width, 1, columns)
+            if columns % tile.columns:
+                out.limits[f"column{place}"] = columns
             out.scopes[-1].names.add(piece)
             product = convert(placeholder(piece, dtypes.float32), self.dot.dtype)
             work = Work(self.kernel, self.batch * rows + row, column, columns, product)
