@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from extra.sampling import Sampler
 from minigrad import Tensor, TinyJit, Variable, dtypes
+from minigrad.engine.modes import ModeBlock
 from minigrad.helpers import next_power_of_two, round_up
 from minigrad.nn.state import members_of
 
@@ -90,7 +91,7 @@ class Decoder:
         position = Variable("start", 0, self.capacity - length).bind(start)
         last = Variable("last", 0, length - 1).bind(real - 1) if length > 1 else 0
         step = self._captured_step if graph else self._plain_step
-        with Tensor.test():
+        with ModeBlock(no_grad=True):
             return step(tokens, padding, sampler, position, length, last, keep_scores)
 
 

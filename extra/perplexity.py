@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from minigrad import Tensor, TinyJit
+from minigrad.engine.modes import ModeBlock
 
 
 def split_windows(
@@ -41,7 +42,7 @@ def window_losses(
         logits = model(ids)[:, :-1].float()
         return logits.sparse_categorical_crossentropy(ids[:, 1:].to(logits.device))
 
-    with Tensor.test():
+    with ModeBlock(no_grad=True):
         rows = tqdm(windows, unit="window", leave=False, disable=None if progress else True)
         return [loss(Tensor(window[None], device)).item() for window in rows]
 

@@ -11,9 +11,12 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from minigrad.engine.modes import ModeBlock
 from minigrad.engine.scalars import Draw, random_stream
 from minigrad.nn import Linear
 from minigrad.tensor import Tensor
+
+_evaluating = ModeBlock(no_grad=True, training=False)
 
 
 class _Abandoned(BaseException):
@@ -40,7 +43,8 @@ class Run(threading.Thread):
     def run(self) -> None:
         try:
             self._wait()
-            self.call()
+            with _evaluating:
+                self.call()
         except BaseException as error:
             self._error = error
         self.layer = self.x = None
@@ -97,7 +101,7 @@ def _watched(kind: Any) -> type:
 @contextlib.contextmanager
 def watching(layers: Iterable[Linear], runs: list[Run]) -> Iterator[None]:
     kinds = [(layer, type(layer)) for layer in layers]
-    with Tensor.test(), Tensor.train(False):
+    with _evaluating:
         try:
             for layer, kind in kinds:
                 layer.__class__ = _watched(kind)

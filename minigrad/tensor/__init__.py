@@ -1,9 +1,8 @@
-"""The user's API, one topic a file. Each topic's class extends the one before it."""
+"""The user's API, one topic a file. `Tensor` joins the topics."""
 
 from __future__ import annotations
 
 import builtins
-import contextlib
 import copy
 import warnings
 import weakref
@@ -14,43 +13,61 @@ import numpy as np
 
 from minigrad.dtype import DTypeLike, dtypes, to_dtype
 from minigrad.engine.cell import Handle, PackedCell
+from minigrad.engine.modes import ModeBlock
 from minigrad.ir import packed
 from minigrad.ir.node import Shape
 from minigrad.ir.ops import Op
 from minigrad.runtime.devices import Device
+from minigrad.tensor.arithmetic import Arithmetic
+from minigrad.tensor.autograd import Autograd
 from minigrad.tensor.checks import OperandError, to_axis
+from minigrad.tensor.creation import Creation
+from minigrad.tensor.functions import Functions
+from minigrad.tensor.indexing import Indexing
+from minigrad.tensor.joining import Joining
+from minigrad.tensor.layers import Layers
+from minigrad.tensor.losses import Losses
+from minigrad.tensor.movement import Movement
+from minigrad.tensor.patterns import Patterns
+from minigrad.tensor.products import Products
+from minigrad.tensor.reductions import Reductions
+from minigrad.tensor.sampling import Sampling
 from minigrad.tensor.sharing import Sharing
+from minigrad.tensor.sorting import Sorting
+from minigrad.tensor.spatial import Spatial
 
 __all__ = ["OperandError", "Tensor"]
 
 
-class _Mode(contextlib.ContextDecorator):
-    """Sets an attribute of `Tensor` itself, which is where programs read and write it."""
-
-    def __init__(self, name: str, value: bool) -> None:
-        self.name, self.value = name, value
-        self.earlier: list[bool] = []
-
-    def __enter__(self) -> None:
-        self.earlier.append(getattr(Tensor, self.name))
-        setattr(Tensor, self.name, self.value)
-
-    def __exit__(self, *exception: object) -> None:
-        setattr(Tensor, self.name, self.earlier.pop())
-
-
-class Tensor(Sharing):
+class Tensor(
+    Autograd,
+    Creation,
+    Movement,
+    Arithmetic,
+    Functions,
+    Indexing,
+    Joining,
+    Reductions,
+    Sorting,
+    Sampling,
+    Products,
+    Layers,
+    Losses,
+    Spatial,
+    Patterns,
+    Sharing,
+):
     """A lazy array. Operations build a graph, which runs when a value is needed."""
 
     @staticmethod
-    def train(mode: builtins.bool = True) -> _Mode:
+    def train(mode: builtins.bool = True) -> ModeBlock:
         """Sets `Tensor.training` for a block or a function."""
-        return _Mode("training", mode)
+        return ModeBlock(shared=True, training=mode)
 
     @staticmethod
-    def test(mode: builtins.bool = True) -> _Mode:
+    def test(mode: builtins.bool = True) -> ModeBlock:
         """Sets `Tensor.no_grad` for a block or a function."""
-        return _Mode("no_grad", mode)
+        return ModeBlock(shared=True, no_grad=mode)
 
     @overload
     def size(self, dim: None = None) -> Shape: ...

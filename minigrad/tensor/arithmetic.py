@@ -6,23 +6,17 @@ import math
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
-import numpy as np
-
-from minigrad.dtype import DType, DTypeLike, dtypes, least_upper_dtype, least_upper_float, to_dtype
-from minigrad.engine.scalars import Symbol
-from minigrad.ir.node import Node, constant, iota
+from minigrad.dtype import DTypeLike, dtypes, least_upper_dtype, to_dtype
+from minigrad.ir.node import Node, iota
 from minigrad.ir.ops import COMPARISONS, Op
 from minigrad.tensor.checks import OperandError, common_shape, describe, one_of
 from minigrad.tensor.core import TensorCore
-from minigrad.tensor.creation import plain_number
-from minigrad.tensor.movement import Movement
+from minigrad.tensor.operands import OPERAND_TYPES, Operand, Topic
 
-Operand = Any  # a Tensor, a number, a Variable, or an array or list of numbers
 T = TypeVar("T", bound="Arithmetic")
 
 _ON_BOOLS = {Op.ADD: Op.OR, Op.MUL: Op.AND, Op.MAX: Op.OR, Op.MIN: Op.AND}
 _UNSIGNED = {dtype.itemsize: dtype for dtype in dtypes.uints}
-_OPERANDS = (TensorCore, int, float, Symbol, np.generic, np.ndarray, list, tuple)
 
 
 def is_nan(x: Node) -> Node:
@@ -99,7 +93,9 @@ def _copy_sign(x: Node, sign: Node) -> Node:
 
 def as_operator(method: Callable[..., Any], **options: Any) -> Callable[[T, Operand], T]:
     def apply(self: T, other: Operand) -> T:
-        return method(self, other, **options) if isinstance(other, _OPERANDS) else NotImplemented
+        return (
+            method(self, other, **options) if isinstance(other, OPERAND_TYPES) else NotImplemented
+        )
 
     return apply
 
@@ -117,11 +113,7 @@ def in_place(method: Callable[..., Any], **options: Any) -> Callable[[T, Operand
     return apply
 
 
-class Arithmetic(Movement):
-    def cast(self, dtype: DTypeLike) -> Self:
-        dtype = to_dtype(dtype)
-        return self if dtype is self.dtype else self._computed(self.node.cast(dtype))
-
+class Arithmetic(Topic):
     def bitcast(self, dtype: DTypeLike) -> Self:
         """The same bytes as another dtype. If its size differs, so does the last axis."""
         dtype, node = to_dtype(dtype), self.node
@@ -142,58 +134,6 @@ class Arithmetic(Movement):
                 node = (parts.cast(_UNSIGNED[new]) << shifts).sum(-1)
             node = node.reshape((*shape[:-1], shape[-1] * old // new))
         return self._computed(truth(node) if dtype is dtypes.bool else node.bitcast(dtype))
-
-    def _operand(self, operation: str, value: Operand) -> Node:
-        """A node on this tensor's device."""
-        if not isinstance(value, TensorCore):
-            if not isinstance(value, _OPERANDS):
-                raise TypeError(f"{operation}: expected a Tensor or a number, not {value!r}")
-            value = type(self)(value, self.device)
-        node = value.node
-        if node.device != self.device:
-            self._same_device(operation, value)
-        return node
-
-    def _number(self, operation: str, value: Operand, beside: DType) -> Node:
-        """Like `_operand`, but a number takes the dtype `beside` it, if that is of its kind."""
-        value = plain_number(value)
-        if isinstance(value, Symbol):
-            node = value.node(self.device)
-            return node if beside is dtypes.bool else node.cast(beside)
-        if isinstance(value, int | float):
-            return constant(value, _scalar_dtype(value, beside), self.device)
-        return self._operand(operation, value)
-
-    def _pair(
-        self, operation: str, other: Operand, floating: bool = False, exact: bool = True
-    ) -> tuple[Node, Node, DType]:
-        """Both operands in one shape and the dtype to compute in, then the result's dtype.
-
-        The two dtypes differ where the result's could not hold an operand.
-        """
-        x, other = self.node, plain_number(other)
-        if isinstance(other, int | float):
-            dtype = _scalar_dtype(other, x.dtype)
-            dtype = least_upper_float(dtype) if floating else dtype
-            work = dtype
-            if dtype.is_half:
-                if x.dtype.is_int or (exact and dtype.hold(other) != other):
-                    work = dtypes.float32
-            elif dtype.is_int and not dtype.min <= other <= dtype.max and dtype.itemsize < 8:
-                work = dtypes.int64
-            return x.cast(work), constant(other, work, x.device, x.shape), dtype
-        y = self._operand(operation, other)
-        dtype = x.dtype if x.dtype is y.dtype else least_upper_dtype(x.dtype, y.dtype)
-        work = dtype = least_upper_float(dtype) if floating else dtype
-        if isinstance(other, Symbol) and x.dtype.is_int and not floating:
-            dtype = x.dtype
-            work = dtype if work.is_float and exact else work  # uint64 has no wider integer
-        if dtype.is_half and any(z.dtype.is_int and z.dtype.itemsize > 1 for z in (x, y)):
-            work = dtypes.float32
-        if x.shape == y.shape:
-            return x.cast(work), y.cast(work), dtype
-        shape = common_shape(operation, x, y)
-        return x.cast(work).expand(shape), y.cast(work).expand(shape), dtype
 
     def _binary(self, operation: str, op: Op, other: Operand, reverse: bool = False) -> Self:
         x, y, dtype = self._pair(operation, other, op is Op.DIV, op not in COMPARISONS)
@@ -390,9 +330,3 @@ class Arithmetic(Movement):
     __lshift__, __rlshift__ = as_operator(lshift), as_operator(lshift, reverse=True)
     __rshift__, __rrshift__ = as_operator(rshift), as_operator(rshift, reverse=True)
     __ilshift__, __irshift__ = in_place(lshift), in_place(rshift)
-
-
-def _scalar_dtype(value: float, beside: DType) -> DType:
-    if beside.is_float or (beside.is_int and isinstance(value, int)):
-        return beside
-    return dtypes.from_py(value)

@@ -12,9 +12,10 @@ from minigrad.ir.ops import Op
 from minigrad.schedule.outline import check_present
 from minigrad.tensor.checks import check_tensors
 from minigrad.tensor.core import TensorCore
+from minigrad.tensor.operands import Topic
 
 
-class Autograd(TensorCore):
+class Autograd(Topic):
     @property
     def grad(self) -> Self | None:
         if active.recording:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 
 from minigrad.dtype import ConstType, DType, DTypeLike, dtypes, from_numpy, to_dtype
 from minigrad.engine.cell import Cell, Handle, PackedCell, active, lock
 from minigrad.engine.history import renamed
+from minigrad.engine.modes import HasModes, mode_property, modes
 from minigrad.engine.realize import Schedule, create_schedule, realize
 from minigrad.engine.scalars import Symbol
 from minigrad.ir import interpreter
@@ -33,15 +34,15 @@ def _cells(operation: str, *tensors: TensorCore) -> list[Cell]:
     return [tensor._touched_cell() for tensor in tensors]
 
 
-class TensorCore(Handle):
-    """The base of `Tensor`. Each other topic is a subclass in a file of its own.
+class TensorCore(Handle, metaclass=HasModes):
+    """The base of `Tensor`. The topics stand side by side on it, each in a file of its own.
 
     An operation reads `self.node`, builds nodes, and returns `self._computed(result)`, or
     `self._viewed(result)` if the result should alias `self`.
     """
 
-    training: ClassVar[bool] = False
-    no_grad: ClassVar[bool] = False
+    training: Any = mode_property("training")  # as attributes of a tensor too
+    no_grad: Any = mode_property("no_grad")
     _tied: tuple[weakref.ref[TensorCore], ...] = ()  # views that `replace` takes along
     _peers: Any = None  # for a shard of a parameter, the group whose ranks hold the rest
     __array_priority__ = 1000  # makes `array + tensor` call Tensor.__radd__
@@ -70,7 +71,7 @@ class TensorCore(Handle):
     @classmethod
     def _computed(cls, node: Node, requires_grad: bool | None = None) -> Self:
         """A tensor with a cell of its own. Creation functions pass their `requires_grad` on."""
-        if node.tracked and cls.no_grad:
+        if node.tracked and modes.no_grad:
             node = node.mark(Op.DETACH)
         result = cls._over(Cell(node))
         if node.tracked:
@@ -84,7 +85,7 @@ class TensorCore(Handle):
         base, top = self._view or (self._cell.node, self._cell.node)
         if node is top:
             return self
-        if node.tracked and self.no_grad:
+        if node.tracked and modes.no_grad:
             node = node.mark(Op.DETACH)
         node.cell = _nobody
         result = self._over(self._cell, (base, node))
@@ -205,7 +206,7 @@ class TensorCore(Handle):
             if (indexed or self._view) and base.tracked and not (value.tracked or fresh_start):
                 # An index that covers everything keeps the history, as any other index would.
                 value = self._constant(True, dtypes.bool).where(value, base)
-            self._cell.assign(value.mark(Op.DETACH) if fresh_start or self.no_grad else value)
+            self._cell.assign(value.mark(Op.DETACH) if fresh_start or modes.no_grad else value)
             if self._cell.node.tracked:
                 self._requires_grad, self._is_leaf = True, False
         return self

@@ -6,24 +6,17 @@ import math
 import operator
 from typing import Any, Self
 
-import numpy as np
-
 from minigrad.dtype import ConstType, DTypeLike, dtypes
 from minigrad.engine.scalars import Symbol
 from minigrad.helpers import fetch
 from minigrad.ir.node import constant, iota, positions, stored
 from minigrad.runtime.buffer import Buffer
 from minigrad.runtime.devices import Device
-from minigrad.tensor.autograd import Autograd
 from minigrad.tensor.checks import OperandError, Sizes, dtype_or, to_shape
+from minigrad.tensor.operands import Topic, plain_number
 
 
-def plain_number(value: Any) -> Any:
-    """Python's own number in place of NumPy's."""
-    return value.item() if isinstance(value, np.generic) else value
-
-
-class Creation(Autograd):
+class Creation(Topic):
     @classmethod
     def full(
         cls,
@@ -81,10 +74,6 @@ class Creation(Autograd):
     def from_url(cls, url: str, gunzip: bool = False, **options: Any) -> Self:
         """The bytes of a file, downloaded once."""
         return cls(fetch(url, gunzip=gunzip).read_bytes(), **options)
-
-    def _like(self, options: dict[str, Any]) -> dict[str, Any]:
-        given = {name: value for name, value in options.items() if value is not None}
-        return {"dtype": self.dtype, "device": self.device, **given}
 
     def full_like(self, fill_value: ConstType, **options: Any) -> Self:
         return self.full(self.shape, fill_value, **self._like(options))

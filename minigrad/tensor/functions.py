@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Self
 
 from minigrad.dtype import DType, dtypes, least_upper_float
@@ -10,8 +11,9 @@ from minigrad.ir import composite
 from minigrad.ir.node import Node
 from minigrad.ir.ops import Op
 from minigrad.tensor import formulas
-from minigrad.tensor.arithmetic import Arithmetic, is_nan
+from minigrad.tensor.arithmetic import is_nan
 from minigrad.tensor.checks import OperandError, one_of
+from minigrad.tensor.operands import Topic
 
 
 def wide_float(x: Node) -> tuple[Node, DType]:
@@ -25,7 +27,12 @@ def _between(x: Node, low: float, high: float) -> Node:
     return x.apply(Op.LE, low).where(low, x.like(high).apply(Op.LE, x).where(high, x))
 
 
-class Functions(Arithmetic):
+class Functions(Topic):
+    mul: Callable[..., Self]
+    clamp: Callable[..., Self]
+    where: Callable[..., Self]
+    __gt__: Callable[..., Self]
+
     def _formula(self, formula: formulas.Formula, *settings: object) -> Self:
         """Half types are widened even for one op, since its gradient takes several."""
         x, dtype = wide_float(self.node)
@@ -138,7 +145,7 @@ class Functions(Arithmetic):
         return self.hardtanh(0, 6)
 
     def leaky_relu(self, neg_slope: float = 0.01) -> Self:
-        return (self > 0).where(self, self * neg_slope)
+        return (self > 0).where(self, self.mul(neg_slope))
 
     def hardtanh(self, min_val: float = -1, max_val: float = 1) -> Self:
         if not self.dtype.is_float:

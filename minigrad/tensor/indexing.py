@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -15,7 +15,6 @@ from minigrad.engine.scalars import Symbol
 from minigrad.ir.node import Node, Shape, constant, iota, positions
 from minigrad.ir.ops import Op
 from minigrad.tensor import prefix, views
-from minigrad.tensor.arithmetic import Operand
 from minigrad.tensor.checks import (
     OperandError,
     broadcast_to,
@@ -25,8 +24,8 @@ from minigrad.tensor.checks import (
     to_axis,
 )
 from minigrad.tensor.core import TensorCore
-from minigrad.tensor.functions import Functions
 from minigrad.tensor.movement import Moving, all_positions, inserted, moving_run, select
+from minigrad.tensor.operands import Operand, Topic
 
 _WHOLE = (int, np.integer)
 
@@ -102,7 +101,9 @@ def reverse_order(x: Node) -> Node:
     return -x if x.dtype.is_float else ~x
 
 
-class Indexing(Functions):
+class Indexing(Topic):
+    div: Callable[..., Self]
+
     def _entries(self, indices: Any) -> list[Any]:
         """One entry for each axis, and None for each new one."""
         if isinstance(indices, list) and not all(isinstance(each, _WHOLE) for each in indices):
@@ -278,7 +279,7 @@ class Indexing(Functions):
             result = x.scatter(spread, values, Op.MAX if reduce == "amax" else Op.ADD)
         total = self._computed(result.reshape(self.shape))
         if reduce == "mean":
-            total = total / self._computed(count.apply(Op.MAX, 1).reshape(self.shape))
+            total = total.div(self._computed(count.apply(Op.MAX, 1).reshape(self.shape)))
             return total.cast(self.dtype) if self.dtype.is_float else total
         return total.cast(self.dtype)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 from minigrad.dtype import ConstType, dtypes, least_upper_dtype
@@ -19,8 +19,8 @@ from minigrad.tensor.checks import (
     to_shape,
     unpack,
 )
-from minigrad.tensor.indexing import Indexing
 from minigrad.tensor.movement import inserted
+from minigrad.tensor.operands import Topic
 
 Widths = Sequence[tuple[int, int]]
 
@@ -74,7 +74,9 @@ def _cat_gradient(gradient: Node, output: Node, joined: Node, *empty: Node) -> l
     return [gradient, *(piece.like(0) for piece in empty)]
 
 
-class Joining(Indexing):
+class Joining(Topic):
+    flatten: Callable[..., Self]
+
     def _joined(self, operation: str, others: Sequence[Self], axis: int | None) -> list[Node]:
         """The operands in one dtype. Their shapes must agree, except on `axis`."""
         nodes = [self.node, *(self._operand(operation, other) for other in others)]

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 from minigrad.dtype import dtypes, least_upper_dtype, least_upper_float
+from minigrad.engine.modes import modes
 from minigrad.engine.scalars import random_stream
 from minigrad.ir import attention, composite, random
 from minigrad.ir.node import Node, Shape, broadcast_shape, positions
 from minigrad.ir.ops import Op
 from minigrad.tensor.checks import Axes, OperandError, broadcasts_to, describe, to_axes
+from minigrad.tensor.operands import Topic
 from minigrad.tensor.prefix import with_prefixes
-from minigrad.tensor.products import Products
 
 
 def _shared_heads(x: Node, heads: int) -> Node:
@@ -25,7 +26,7 @@ def _shared_heads(x: Node, heads: int) -> Node:
     )
 
 
-class Layers(Products):
+class Layers(Topic):
     def sequential(self, ll: Iterable[Callable[[Any], Any]]) -> Self:
         """Passes this tensor through each function in turn."""
         result = self
@@ -66,7 +67,7 @@ class Layers(Products):
         """The elements that dropout keeps, if it is active, and their scale."""
         if not 0 <= p <= 1:
             raise OperandError(f"{operation}: the probability {p} is not in [0, 1]")
-        if not self.training or p == 0:
+        if not modes.training or p == 0:
             return None, 1.0
         keep = random.keep_mask(random_stream.draw(self.device), shape, p)
         return (keep, 1 / (1 - p)) if p < 1 else (keep.like(False), 1.0)

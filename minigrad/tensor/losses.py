@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Self
 
 from minigrad.dtype import DType, dtypes, least_upper_float
@@ -12,8 +13,8 @@ from minigrad.tensor import formulas
 from minigrad.tensor.checks import OperandError, check_tensors, one_of, to_shape
 from minigrad.tensor.functions import wide_float
 from minigrad.tensor.indexing import as_index
-from minigrad.tensor.layers import Layers
 from minigrad.tensor.movement import all_positions
+from minigrad.tensor.operands import Topic
 
 
 def _total(x: Node) -> Node:
@@ -66,7 +67,9 @@ def _bounded_log(x: Node) -> Node:
     return formulas.log(x).apply(Op.MAX, -100)
 
 
-class Losses(Layers):
+class Losses(Topic):
+    max: Callable[..., Self]
+
     def one_hot(self, num_classes: int = -1) -> Self:
         """A new last axis, with 1 at each index. Without `num_classes` it reads the largest."""
         if not self.dtype.is_int:

@@ -24,7 +24,7 @@ from minigrad.tensor.checks import (
     to_shape,
     unpack,
 )
-from minigrad.tensor.creation import Creation
+from minigrad.tensor.operands import Topic
 
 
 class Moving(NamedTuple):
@@ -69,7 +69,7 @@ def inserted(shape: Shape, axis: int, size: int = 1) -> Shape:
     return (*shape[:axis], size, *shape[axis:])
 
 
-class Movement(Creation):
+class Movement(Topic):
     def reshape(self, shape: Sizes, *args: Sizes) -> Self:
         """-1 stands for whatever size is left, and None for the axis's present size."""
         node, given = self.node, unpack((shape, *args))
@@ -147,13 +147,6 @@ class Movement(Creation):
             parts.append(part)
         result = self._viewed(select(self.node, parts))
         return prefix.as_tensor(prefix.Padded(result, *varying)) if varying else result
-
-    def _length(self, operation: str, dim: int) -> tuple[int, int]:
-        """An axis that must exist, and its size."""
-        if not self.ndim:
-            raise IndexError(f"{operation}: {self!r} has no axes")
-        axis = to_axis(operation, dim, self.ndim)
-        return axis, self.shape[axis]
 
     def split(self, sizes: int | Sequence[int], dim: int = 0) -> tuple[Self, ...]:
         """Pieces of the given sizes, or of one size with a shorter last piece."""

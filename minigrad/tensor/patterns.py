@@ -10,9 +10,9 @@ from typing import Any, Self
 from minigrad.dtype import DTypeLike, least_upper_dtype
 from minigrad.ir.node import Node, positions
 from minigrad.tensor.checks import OperandError, describe, dtype_or, integers, to_shape, unpack
+from minigrad.tensor.operands import Topic
 from minigrad.tensor.products import factors
 from minigrad.tensor.reductions import total_dtype
-from minigrad.tensor.spatial import Spatial
 
 Name = str | int  # the axes that an ellipsis stands for are numbered backwards from -1
 
@@ -75,7 +75,7 @@ def _expanded(groups: list[list[str] | None], hidden: int) -> list[list[Name]]:
     return result
 
 
-class Patterns(Spatial):
+class Patterns(Topic):
     @classmethod
     def einsum(cls, formula: str, *operands: Any, dtype: DTypeLike | None = None) -> Self:
         """Sums of products in Einstein's notation, as `"ij,jk->ik"`, taken from left to right."""

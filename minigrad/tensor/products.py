@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 from minigrad.dtype import DType, DTypeLike, dtypes, least_upper_dtype
 from minigrad.ir import attention, packed
 from minigrad.ir.node import Node, accumulator, broadcast_shape
-from minigrad.tensor.arithmetic import Operand, as_operator, in_place
+from minigrad.tensor.arithmetic import as_operator, in_place
 from minigrad.tensor.checks import OperandError, broadcasts_to, check_tensors, describe, dtype_or
+from minigrad.tensor.operands import Operand, Topic
 from minigrad.tensor.prefix import with_prefixes
-from minigrad.tensor.sampling import Sampling
 
 
 def factors(nodes: Sequence[Node], dtype: DTypeLike | None) -> tuple[list[Node], DType, DType]:
@@ -30,7 +30,10 @@ def with_rank(x: Node, rank: int) -> Node:
     return x.reshape((1,) * (rank - len(x.shape)) + x.shape)
 
 
-class Products(Sampling):
+class Products(Topic):
+    add: Callable[..., Self]
+    mul: Callable[..., Self]
+
     def _product(self, left: Node, right: Node, dtype: DTypeLike | None) -> Self:
         first, second = left.shape, right.shape
         batch = broadcast_shape(first[:-2], second[:-2])

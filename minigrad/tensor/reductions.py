@@ -16,7 +16,8 @@ from minigrad.tensor.arithmetic import is_nan, truth
 from minigrad.tensor.checks import Axes, OperandError, dtype_or, to_axes, to_axis
 from minigrad.tensor.functions import wide_float
 from minigrad.tensor.indexing import reverse_order
-from minigrad.tensor.joining import Joining, padded
+from minigrad.tensor.joining import padded
+from minigrad.tensor.operands import Topic
 
 
 def total_dtype(dtype: DType) -> DType:
@@ -45,7 +46,7 @@ def _log_add_exp(x: Node, y: Node) -> Node:
     return x.apply(Op.MAX, y) + formulas.log1p(formulas.exp(-gap.apply(Op.ABS)))
 
 
-class Reductions(Joining):
+class Reductions(Topic):
     def _reduced(
         self,
         operation: str,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, Self
 
 from minigrad.dtype import DType, DTypeLike, dtypes
@@ -15,7 +16,7 @@ from minigrad.runtime.devices import Device
 from minigrad.tensor import formulas
 from minigrad.tensor.checks import OperandError, Sizes, dtype_or, integers, to_shape
 from minigrad.tensor.functions import wide_float
-from minigrad.tensor.sorting import Sorting
+from minigrad.tensor.operands import Topic
 
 
 def _key(device: str | None) -> Node:
@@ -32,7 +33,10 @@ def _fan_in(operation: str, shape: Sizes) -> int:
     return max(math.prod(to_shape(operation, shape)[1:]), 1)
 
 
-class Sampling(Sorting):
+class Sampling(Topic):
+    argsort: Callable[..., Self]
+    topk: Callable[..., tuple[Self, Self]]
+
     @staticmethod
     def manual_seed(seed: int = 0) -> None:
         random_stream.seed(seed)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -18,7 +19,7 @@ from minigrad.runtime.buffer import BorrowedBuffer, Buffer
 from minigrad.runtime.devices import Device
 from minigrad.tensor import dlpack, views
 from minigrad.tensor.dlpack import Memory, dense_strides
-from minigrad.tensor.patterns import Patterns
+from minigrad.tensor.operands import Topic
 
 _DEFAULT_STREAM, _NO_STREAM = 1, -1
 _GPU_ALIGNMENT = 16  # the widest load; the CPU's kernels take any element's address
@@ -72,7 +73,10 @@ def _strided(base: Node, view: Node) -> tuple[int, tuple[int, ...]] | None:
     return seen.ctypes.data - origin, seen.strides
 
 
-class Sharing(Patterns):
+class Sharing(Topic):
+    contiguous: Callable[..., Self]
+    detach: Callable[..., Self]
+
     def _lend(self, copy: bool | None) -> Memory:
         """This tensor's own memory, or that of a copy where it has no strides or `copy` is set."""
         if active.recording:

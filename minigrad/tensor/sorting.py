@@ -21,7 +21,7 @@ from minigrad.runtime.devices import Device
 from minigrad.tensor.arithmetic import is_nan
 from minigrad.tensor.checks import OperandError, to_axis, to_shape
 from minigrad.tensor.joining import padded
-from minigrad.tensor.reductions import Reductions
+from minigrad.tensor.operands import Topic
 
 _LAST = dtypes.int64.max
 _SHORT_ROW, _FEW_PAIRS = 64, 1 << 24  # within either limit, comparing every pair is cheapest
@@ -101,7 +101,7 @@ def _order(values: Node, count: int) -> Node:
     return _smallest(keys, count).cast(dtypes.int32)
 
 
-class Sorting(Reductions):
+class Sorting(Topic):
     def _sorted(self, axis: int, count: int, descending: bool) -> tuple[Self, Self]:
         x = settled(self.node).reshape(self.shape or (1,)).swap(axis, -1)
         *batch, size = x.shape

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 from minigrad.dtype import DTypeLike, dtypes
@@ -23,8 +24,8 @@ from minigrad.tensor.checks import (
 )
 from minigrad.tensor.functions import wide_float
 from minigrad.tensor.joining import flipped, padded, pairs_from_last
-from minigrad.tensor.losses import Losses
 from minigrad.tensor.movement import all_positions, inserted
+from minigrad.tensor.operands import Topic
 from minigrad.tensor.products import factors
 from minigrad.tensor.reductions import is_largest
 
@@ -148,7 +149,13 @@ def _max_pool_gradient(gradient: Node, output: Node, x: Node, first: Node) -> li
     return [first.where(gradient, 0), None]
 
 
-class Spatial(Losses):
+class Spatial(Topic):
+    reshape: Callable[..., Self]
+    zeros: Callable[..., Self]
+    flatten: Callable[..., Self]
+    scatter: Callable[..., Self]
+    __add__: Callable[..., Self]
+
     def _biased(self, name: str, x: Node, bias: Self | None) -> Self:
         total, outputs = self._computed(x), x.shape[1]
         if bias is None:
