@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from extra.text_files import read_json
-from minigrad.engine.scalars import random_stream
+from minigrad.engine.randomness import random_stream
 from minigrad.formats.lazy_array import CheckpointError, LazyArray
 from minigrad.formats.safetensors_file import read_safetensors
 from minigrad.nn.state import get_state_dict

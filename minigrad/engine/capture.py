@@ -10,10 +10,11 @@ from typing import Any
 from minigrad.engine.cell import Cell, Handle, PackedCell
 from minigrad.engine.execute import SCALAR_BYTES, write_scalars
 from minigrad.engine.lead import Lead, leading_steps
+from minigrad.engine.randomness import Draw, random_stream
 from minigrad.engine.realize import Schedule, realize, release, uninterrupted
 from minigrad.engine.recording import Recording
 from minigrad.engine.replay import Replay
-from minigrad.engine.scalars import Draw, Variable, random_stream
+from minigrad.engine.scalars import Variable
 from minigrad.ir.node import stored
 from minigrad.ir.ops import Scalar
 from minigrad.runtime.buffer import Buffer

@@ -9,8 +9,9 @@ from typing import Any
 
 from minigrad.engine.cell import Cell, Handle, lazy_readers, recorded_by
 from minigrad.engine.execute import Step
+from minigrad.engine.randomness import random_stream
 from minigrad.engine.realize import Schedule, realize
-from minigrad.engine.scalars import Symbol, random_stream
+from minigrad.engine.scalars import Symbol
 from minigrad.ir.node import Node, serials
 from minigrad.ir.ops import Op, Scalar
 from minigrad.runtime.buffer import Buffer

@@ -1,4 +1,4 @@
-"""Integers that the host supplies for each run: Variables and random keys.
+"""Integers that the host supplies for each run: Variables.
 
 Kernels read them from memory, so a new value needs neither a new kernel nor a new capture.
 """
@@ -6,16 +6,13 @@ Kernels read them from memory, so a new value needs neither a new kernel nor a n
 from __future__ import annotations
 
 import operator
-import os
-import threading
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from minigrad.dtype import DType, dtypes
 from minigrad.engine.cell import active
 from minigrad.ir.node import Node, constant
 from minigrad.ir.ops import Op, Scalar
-from minigrad.ir.random import mix
 
 Bindings = Mapping[int, int]  # the id of a bound Variable, and the value to use in place of its own
 
@@ -194,41 +191,3 @@ class Variable(Symbol):
         if self._value is None:
             raise ValueError(f"Variable {self.name!r} has no value: use .bind(value)")
         return self._value
-
-
-class Draw(NamedTuple):
-    """A place in the stream of random keys."""
-
-    seeding: int  # how many times the stream has been seeded
-    seed: int
-    position: int
-
-    @property
-    def key(self) -> int:
-        key = mix(mix(self.seed, 1), self.position + 1)
-        return key - (key >> 63 << 64)
-
-
-class _Stream:
-    def __init__(self) -> None:
-        self.next = Draw(0, int.from_bytes(os.urandom(8), "little"), 0)
-        self._lock = threading.Lock()
-
-    def seed(self, seed: int, position: int = 0) -> None:
-        self.next = Draw(self.next.seeding + 1, operator.index(seed), position)
-
-    def advance(self, count: int) -> Draw:
-        with self._lock:
-            first = self.next
-            self.next = Draw(first.seeding, first.seed, first.position + count)
-        return first
-
-    def draw(self, device: str) -> Node:
-        """The key for one random tensor."""
-        draw, int64 = self.advance(1), dtypes.int64
-        return Node(
-            Op.VARIABLE, int64, (), (), Scalar(int64.min, int64.max, draw.key, draw), device
-        )
-
-
-random_stream = _Stream()

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from minigrad.dtype import DType, DTypeLike, dtypes, to_dtype
-from minigrad.engine.scalars import random_stream
+from minigrad.engine.randomness import random_stream
 from minigrad.formats.lazy_array import CheckpointError
 from minigrad.formats.safetensors_file import FilePath, safe_load, safe_load_metadata, safe_save
 from minigrad.ir.node import Node, toposort

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.engine.scalars import random_stream
+from minigrad.engine.randomness import random_stream
 from minigrad.helpers import Context, dedup
 from minigrad.nn import Linear
 from minigrad.quant.api import quantize_

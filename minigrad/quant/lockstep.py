@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from minigrad.engine.modes import ModeBlock
-from minigrad.engine.scalars import Draw, random_stream
+from minigrad.engine.randomness import Draw, random_stream
 from minigrad.nn import Linear
 from minigrad.tensor import Tensor
 

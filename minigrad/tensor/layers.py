@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from minigrad.dtype import dtypes, least_upper_dtype, least_upper_float
 from minigrad.engine.modes import modes
-from minigrad.engine.scalars import random_stream
+from minigrad.engine.randomness import random_stream
 from minigrad.ir import attention, composite, random
 from minigrad.ir.node import Node, Shape, broadcast_shape, positions
 from minigrad.ir.ops import Op

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from minigrad.dtype import DType, DTypeLike, dtypes
-from minigrad.engine.scalars import random_stream
+from minigrad.engine.randomness import random_stream
 from minigrad.ir import random
 from minigrad.ir.gradient import settled
 from minigrad.ir.node import Node, Shape, constant, positions
