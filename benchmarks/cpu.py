@@ -47,7 +47,7 @@ def write_gguf(model: str, kind: str, file: Path) -> None:
     """Every matrix has the type `kind`. There is no vocabulary, as only ids are used."""
     import gguf
 
-    from extra.models.llama_checkpoint import open_checkpoint
+    from extra.loading.checkpoint import open_checkpoint
 
     checkpoint, writer = open_checkpoint(model), gguf.GGUFWriter(file, "llama")
     config, block_type = checkpoint.config, gguf.GGMLQuantizationType[kind]

@@ -22,8 +22,8 @@ import workloads
 from llama_cases import Case
 
 from extra.generation import Job
+from extra.generation.sampling import Sampler
 from extra.models.llama import LlamaForCausalLM
-from extra.sampling import Sampler
 from minigrad import Context, Device, GlobalCounters, getenv, nn
 from minigrad.engine.cell import stored_cells
 from minigrad.helpers import SettingError

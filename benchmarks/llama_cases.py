@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import workloads
 
-from extra.models.llama_checkpoint import open_checkpoint
+from extra.loading.checkpoint import open_checkpoint
 from extra.models.llama_config import LlamaConfig
 from minigrad import getenv
 from minigrad.helpers import SettingError

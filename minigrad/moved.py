@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 import sys
 from importlib.machinery import ModuleSpec
-from types import ModuleType
 from typing import Any
 
 MOVED = {
@@ -24,6 +23,18 @@ MOVED = {
     "minigrad.codegen.triton_dot": "minigrad.codegen.triton.dot",
     "minigrad.codegen.triton_printer": "minigrad.codegen.triton.printer",
     "minigrad.codegen.triton_unpack": "minigrad.codegen.triton.unpack",
+    "minigrad.extra.chat_template": "minigrad.extra.tokenizer.chat_template",
+    "minigrad.extra.checkpoint": "minigrad.extra.loading.weights",
+    "minigrad.extra.decoder": "minigrad.extra.generation.decoder",
+    "minigrad.extra.gguf_tokenizer": "minigrad.extra.tokenizer.gguf",
+    "minigrad.extra.hub": "minigrad.extra.loading.hub",
+    "minigrad.extra.models.llama_checkpoint": "minigrad.extra.loading.checkpoint",
+    "minigrad.extra.models.llama_gguf": "minigrad.extra.loading.gguf",
+    "minigrad.extra.models.llama_meta": "minigrad.extra.loading.meta",
+    "minigrad.extra.quantized_checkpoint": "minigrad.extra.loading.quantized",
+    "minigrad.extra.sampling": "minigrad.extra.generation.sampling",
+    "minigrad.extra.tokenizer_engines": "minigrad.extra.tokenizer.engines",
+    "minigrad.extra.tokenizer_formats": "minigrad.extra.tokenizer.vocabularies",
     "minigrad.nn.gguf_file": "minigrad.formats.gguf_file",
     "minigrad.nn.lazy_array": "minigrad.formats.lazy_array",
     "minigrad.nn.packed_array": "minigrad.formats.packed_array",
@@ -34,17 +45,32 @@ MOVED = {
     "minigrad.runtime.cuda_driver": "minigrad.runtime.cuda.driver",
     "minigrad.runtime.pycuda_driver": "minigrad.runtime.cuda.pycuda_driver",
 }
+ALIASES: dict[str, str] = {}  # top-level packages whose modules are all another package's
+
+
+def _target(name: str) -> str | None:
+    package, dot, inside = name.partition(".")
+    if dot and package in ALIASES:
+        target = f"{ALIASES[package]}.{inside}"
+        return target if importlib.util.find_spec(target) else None
+    return MOVED.get(name)
 
 
 class _Importer:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name in MOVED else None  # type: ignore[arg-type]
+        found = _target(name)
+        return ModuleSpec(name, self, loader_state=found) if found else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
-    def exec_module(self, module: ModuleType) -> None:
-        sys.modules[module.__name__] = importlib.import_module(MOVED[module.__name__])
+    def exec_module(self, module: Any) -> None:
+        sys.modules[module.__name__] = importlib.import_module(module.__spec__.loader_state)
+
+    def get_code(self, name: str) -> Any:
+        """For `python -m`."""
+        spec: Any = importlib.util.find_spec(_target(name) or name)
+        return spec.loader.get_code(spec.name)
 
 
-sys.meta_path.append(_Importer())
+sys.meta_path.insert(0, _Importer())  # first, or an alias's files would be imported a second time

@@ -6,10 +6,10 @@ import io
 import sys
 from argparse import ArgumentParser, Namespace
 
-from extra.commands import options, reply
-from extra.generation import DEFAULT_NEW_TOKENS
-from extra.text_files import encoding_of
-from extra.tokenizer import Tokenizer
+from ..generation import DEFAULT_NEW_TOKENS
+from ..text_files import encoding_of
+from ..tokenizer import Tokenizer
+from . import options, reply
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 
-from extra.commands import options, reply
+from . import options, reply
 
 
 def add_arguments(parser: ArgumentParser) -> None:

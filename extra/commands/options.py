@@ -7,11 +7,12 @@ import sys
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from extra.hub import resolve
-from extra.models.llama import LlamaConfig, LlamaForCausalLM
-from extra.tokenizer import Tokenizer
 from minigrad import distributed
 from minigrad.quant.api import to_config
+
+from ..loading.hub import resolve
+from ..models.llama import LlamaConfig, LlamaForCausalLM
+from ..tokenizer import Tokenizer
 
 
 def add_model_arguments(parser: ArgumentParser, quant: bool = True) -> None:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 
-from extra.commands import options
-from extra.perplexity import perplexity, split_windows, window_losses, word_perplexity
-from extra.text_files import read_text
-from extra.token_ids import host_ids
+from ..perplexity import perplexity, split_windows, window_losses, word_perplexity
+from ..text_files import read_text
+from ..token_ids import host_ids
+from . import options
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -12,20 +12,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from extra.commands import options
-from extra.hub import resolve
-from extra.models.llama import LlamaForCausalLM
-from extra.models.llama_checkpoint import open_checkpoint, save_checkpoint
-from extra.models.llama_config import LlamaConfig
-from extra.perplexity import split_windows
-from extra.text_files import read_text
-from extra.token_ids import host_ids
-from extra.tokenizer import Tokenizer
 from minigrad import Tensor
 from minigrad.ir.packed import ZEROS
 from minigrad.quant import GPTQConfig, HqqConfig, RoundingConfig, compute_error, quantize_
 from minigrad.quant.formats import GPTQ_BITS
 from minigrad.quant.layers import Config, chosen_layers
+
+from ..loading.checkpoint import open_checkpoint, save_checkpoint
+from ..loading.hub import resolve
+from ..models.llama import LlamaForCausalLM
+from ..models.llama_config import LlamaConfig
+from ..perplexity import split_windows
+from ..text_files import read_text
+from ..token_ids import host_ids
+from ..tokenizer import Tokenizer
+from . import options
 
 # The options that only some methods take. One that is not given is left to the method's default.
 _OWN_OPTIONS = {

@@ -8,10 +8,10 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from extra.generation import DEFAULT_NEW_TOKENS
-from extra.models.llama import LlamaForCausalLM
-from extra.sampling import check_sampling
-from extra.tokenizer import Tokenizer
+from ..generation import DEFAULT_NEW_TOKENS
+from ..generation.sampling import check_sampling
+from ..models.llama import LlamaForCausalLM
+from ..tokenizer import Tokenizer
 
 
 def add_sampling_arguments(parser: ArgumentParser) -> None:

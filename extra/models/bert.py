@@ -6,11 +6,12 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from extra.models.activations import ACTIVATIONS
-from extra.models.bert_checkpoint import PretrainedBert
-from extra.models.bert_config import BertConfig
-from extra.token_ids import device_ids
 from minigrad import Tensor, nn
+
+from ..token_ids import device_ids
+from .activations import ACTIVATIONS
+from .bert_checkpoint import PretrainedBert
+from .bert_config import BertConfig
 
 __all__ = [
     "Bert",

@@ -10,17 +10,18 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from extra.checkpoint import check_loadable, read_weights
-from extra.hub import Source, resolve
-from extra.models.bert_config import BertConfig, check_names
-from extra.text_files import read_json
-from extra.tokenizer import TOKENIZER_FILES
 from minigrad import Tensor, dtypes
 from minigrad.distributed.placement import DeviceMap, Limits, place_weights, weight_bytes
 from minigrad.dtype import DTypeLike, to_dtype
 from minigrad.formats.lazy_array import CheckpointError, LazyArray
 from minigrad.helpers import atomic_write
 from minigrad.nn.state import get_state_dict, safe_save
+
+from ..loading.hub import Source, resolve
+from ..loading.weights import check_loadable, read_weights
+from ..text_files import read_json
+from ..tokenizer import TOKENIZER_FILES
+from .bert_config import BertConfig, check_names
 
 _ENCODER = ("embeddings.", "encoder.")
 _WORDS, _DECODER = "embeddings.word_embeddings.weight", "cls.predictions.decoder.weight"

@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from extra.models.activations import ACTIVATIONS
+from .activations import ACTIVATIONS
 
 # Settings for which any other value would be a different model.
 _FIXED = {

@@ -6,14 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from extra.checkpoint import check_loadable
-from extra.generation import Generative
-from extra.hub import Source, resolve
-from extra.models.activations import ACTIVATIONS
-from extra.models.llama_checkpoint import load_weights, open_checkpoint, save_checkpoint
-from extra.models.llama_config import LlamaConfig
-from extra.models.llama_parallel import for_shards, shard_model
-from extra.token_ids import device_ids
 from minigrad import Context, Device, Tensor, dtypes, nn
 from minigrad.distributed import Group
 from minigrad.distributed.placement import (
@@ -27,6 +19,15 @@ from minigrad.distributed.sharding import Shard, Whole
 from minigrad.dtype import DType, DTypeLike, least_upper_dtype, to_dtype
 from minigrad.engine.scalars import Symbol
 from minigrad.quant import quantize_
+
+from ..generation import Generative
+from ..loading.checkpoint import load_weights, open_checkpoint, save_checkpoint
+from ..loading.hub import Source, resolve
+from ..loading.weights import check_loadable
+from ..token_ids import device_ids
+from .activations import ACTIVATIONS
+from .llama_config import LlamaConfig
+from .llama_parallel import for_shards, shard_model
 
 __all__ = ["LlamaConfig", "LlamaForCausalLM"]
 

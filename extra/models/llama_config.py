@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from extra.models.activations import ACTIVATIONS
+from .activations import ACTIVATIONS
 
 ARCHITECTURES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2"}
 _ROPE_SETTINGS = {

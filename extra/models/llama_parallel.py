@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from extra.models.llama_checkpoint import weighted_modules
 from minigrad import Tensor
 from minigrad.distributed import Group
 from minigrad.distributed.sharding import Shard, check_groups
@@ -17,8 +16,10 @@ from minigrad.quant import GPTQConfig, RoundingConfig
 from minigrad.quant.api import to_config
 from minigrad.quant.layers import Config, Layer, chosen_layers
 
+from ..loading.checkpoint import weighted_modules
+
 if TYPE_CHECKING:
-    from extra.models.llama import LlamaForCausalLM
+    from .llama import LlamaForCausalLM
 
 _BY_INPUTS = ("o_proj", "down_proj")
 

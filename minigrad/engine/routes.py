@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import re
 import types
 import weakref
 from collections import defaultdict, deque
@@ -49,7 +50,7 @@ def ways_on(item: Any) -> list[tuple[Getter, Any]]:
     """None of these runs the user's code, as `isinstance` or a property could."""
     kind = type(item)
     if kind is types.FunctionType:
-        if str(item.__module__).startswith("minigrad."):
+        if re.match(r"minigrad\.(?!extra\.)", str(item.__module__)):
             return []
         ways: list[Any] = [(_enclosed, place) for place in range(len(item.__closure__ or ()))]
         return ways + [(_global, name) for name in _global_names(item.__code__)]

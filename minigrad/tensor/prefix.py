@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 import sys
 import weakref
 from collections.abc import Callable
@@ -219,7 +220,7 @@ class Prefix:
             return getattr(padded.whole, name)
         # Nodes have numbers for shapes, so only the user's code is given the Variable.
         caller = sys._getframe(1).f_globals.get("__name__", "")
-        if name == "shape" and not caller.startswith("minigrad."):
+        if name == "shape" and not re.match(r"minigrad\.(?!extra\.)", caller):
             shape = list(padded.whole.shape)
             shape[padded.axis] = padded.length
             return tuple(shape)

@@ -15,9 +15,9 @@ from support.llama import (
     reference_model,
 )
 
-from extra import decoder
+from extra.generation import decoder
+from extra.generation.sampling import Sampler
 from extra.models.llama import LlamaForCausalLM
-from extra.sampling import Sampler
 from minigrad import Device, GlobalCounters, Tensor, dtypes, nn
 
 PROMPT = random_ids(9).tolist()

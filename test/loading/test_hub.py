@@ -8,8 +8,8 @@ import huggingface_hub
 import numpy as np
 import pytest
 
-from extra.checkpoint import read_weights
-from extra.hub import resolve
+from extra.loading.hub import resolve
+from extra.loading.weights import read_weights
 from extra.models.bert import Bert
 from extra.models.llama import LlamaForCausalLM
 from extra.text_files import read_json, read_text

@@ -16,9 +16,9 @@ from support.llama import (
     save_as_meta,
 )
 
+from extra.loading.checkpoint import open_checkpoint
+from extra.loading.meta import config_from_params, merge_shards
 from extra.models.llama import LlamaConfig, LlamaForCausalLM
-from extra.models.llama_checkpoint import open_checkpoint
-from extra.models.llama_meta import config_from_params, merge_shards
 from minigrad import GlobalCounters, dtypes
 from minigrad.formats.lazy_array import LazyArray
 from minigrad.nn.state import get_state_dict

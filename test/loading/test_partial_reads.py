@@ -18,9 +18,9 @@ from support.quant import (  # noqa: F401
 from test_llama_checkpoint import save_as_bin
 from test_quant_checkpoints import llama_as_gguf
 
+from extra.loading.meta import separate_pairs
+from extra.loading.quantized import join_layers
 from extra.models.llama import LlamaForCausalLM
-from extra.models.llama_meta import separate_pairs
-from extra.quantized_checkpoint import join_layers
 from minigrad import Tensor, distributed
 from minigrad.formats import lazy_array
 from minigrad.formats.gguf_file import read_gguf

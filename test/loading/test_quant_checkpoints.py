@@ -30,8 +30,8 @@ from support.quant import (  # noqa: F401
 
 from extra import cli
 from extra.commands import quantize
+from extra.loading.quantized import export_gptq
 from extra.models.llama import LlamaForCausalLM
-from extra.quantized_checkpoint import export_gptq
 from extra.tokenizer import Tokenizer
 from minigrad import Tensor, dtypes
 from minigrad.formats.lazy_array import CheckpointError

@@ -17,12 +17,13 @@ from minigrad import Device
 ROOT = Path(__file__).parents[2]
 # Each may import only those after it.
 LAYERS = """
-    extra minigrad minigrad.distributed minigrad.quant minigrad.profiling minigrad.nn
+    extra minigrad.extra minigrad minigrad.distributed minigrad.quant minigrad.profiling minigrad.nn
     minigrad.formats minigrad.custom minigrad.tensor minigrad.engine minigrad.device
     minigrad.runtime minigrad.codegen minigrad.schedule minigrad.ir minigrad.dtype minigrad.helpers
     minigrad.moved
 """.split()
-FORBIDDEN = {"torch", "tinygrad", "transformers", "test", "support", "benchmarks", "examples"}
+# Even within extra/, whose imports are relative: `extra` may be the user's own package.
+FORBIDDEN = set("torch tinygrad transformers test support benchmarks examples extra".split())
 HEAVY = "cuda gguf huggingface_hub jinja2 ml_dtypes mpi4py pycuda tokenizers torch tqdm triton"
 SLOW = "concurrent.futures hashlib json logging tarfile tempfile zipfile"  # of the standard library
 
@@ -37,8 +38,9 @@ def imports(path):
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.level:
+            assert path.is_relative_to(ROOT / "extra"), f"{path}: write imports in full"
         elif isinstance(node, ast.ImportFrom):
-            assert not node.level, f"{path}: write imports in full"
             for name in (f"{node.module}.{alias.name}" for alias in node.names):
                 yield name if layer(name) in LAYERS else node.module
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from extra.hub import resolve
+from extra.loading.hub import resolve
 
 
 def shared_file(name):

@@ -16,9 +16,8 @@ import transformers
 from support.data import model_folder
 from support.llama import edit_json, train_sentencepiece
 
-from extra import chat_template
-from extra.tokenizer import Tokenizer
-from extra.tokenizer_formats import LLAMA_3_SPLIT
+from extra.tokenizer import Tokenizer, chat_template
+from extra.tokenizer.vocabularies import LLAMA_3_SPLIT
 from minigrad import Tensor
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from extra.models.llama_config import LlamaConfig
-from extra.models.llama_meta import separate_pairs
 from minigrad.formats.gguf_file import Entry, read_gguf
 from minigrad.formats.lazy_array import CheckpointError, LazyArray
 from minigrad.helpers import dedup
+
+from ..models.llama_config import LlamaConfig
+from .meta import separate_pairs
 
 _MODULES = {
     "token_embd": "model.embed_tokens",

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from extra.text_files import read_json
+from ..text_files import read_json
 
 Source = str | os.PathLike[str]
 Check = Callable[[dict[str, Any]], object]

@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from extra.tokenizer_formats import (
+from minigrad.formats.gguf_file import read_gguf
+
+from .vocabularies import (
     CONTROL,
     LLAMA_3_SPLIT,
     NORMAL,
@@ -16,7 +18,6 @@ from extra.tokenizer_formats import (
     byte_level_bpe,
     sentencepiece_model,
 )
-from minigrad.formats.gguf_file import read_gguf
 
 _WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?[^\s\p{L}\p{N}]+"
 _LLAMA_3_NAMES = ("llama-bpe", "llama3", "llama-v3")

@@ -8,15 +8,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from extra import decoder
-from extra.decoder import UNKNOWN
-from extra.sampling import Sampler
-from extra.token_ids import host_ids
 from minigrad import Tensor
 
+from ..token_ids import host_ids
+from . import decoder
+from .decoder import UNKNOWN
+from .sampling import Sampler
+
 if TYPE_CHECKING:
-    from extra.models.llama_config import LlamaConfig
     from minigrad.distributed import Group
+
+    from ..models.llama_config import LlamaConfig
 
 DEFAULT_NEW_TOKENS = 256
 _UNCAPTURED_STEPS = 2  # after the prompt's; they may compile, so no token should wait for them

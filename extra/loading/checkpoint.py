@@ -13,19 +13,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from extra.checkpoint import find_gguf, read_weights
-from extra.hub import Source, resolve
-from extra.models.llama_config import LlamaConfig
-from extra.models.llama_gguf import read_llama_gguf
-from extra.models.llama_meta import read_meta
-from extra.quantized_checkpoint import (
-    OWN_SETTINGS,
-    base_name,
-    export_gptq,
-    join_layers,
-    read_settings,
-)
-from extra.text_files import read_json
 from minigrad import Device, Tensor, nn
 from minigrad.dtype import DType, dtypes
 from minigrad.formats.lazy_array import CheckpointError, LazyArray
@@ -33,8 +20,22 @@ from minigrad.helpers import atomic_write, dedup
 from minigrad.nn.state import get_state_dict, safe_save
 from minigrad.quant import lora_state_dict
 
+from ..models.llama_config import LlamaConfig
+from ..text_files import read_json
+from .gguf import read_llama_gguf
+from .hub import Source, resolve
+from .meta import read_meta
+from .quantized import (
+    OWN_SETTINGS,
+    base_name,
+    export_gptq,
+    join_layers,
+    read_settings,
+)
+from .weights import find_gguf, read_weights
+
 if TYPE_CHECKING:
-    from extra.models.llama import LlamaForCausalLM
+    from ..models.llama import LlamaForCausalLM
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _FLOATS = {dtype.name: dtype for dtype in dtypes.floats}

@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from extra.checkpoint import read_weights
-from extra.models.llama_config import LlamaConfig
-from extra.text_files import read_json
 from minigrad.formats.lazy_array import CheckpointError, LazyArray
 from minigrad.formats.packed_array import covering
 from minigrad.helpers import round_up
+
+from ..models.llama_config import LlamaConfig
+from ..text_files import read_json
+from .weights import read_weights
 
 # Hugging Face's name, and the axis along which Meta shards it (None: each shard has all of it).
 _MODULES = {

@@ -7,11 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from extra.text_files import read_json
 from minigrad.engine.randomness import random_stream
 from minigrad.formats.lazy_array import CheckpointError, LazyArray
 from minigrad.formats.safetensors_file import read_safetensors
 from minigrad.nn.state import get_state_dict
+
+from ..text_files import read_json
 
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 # Pickles that trainers leave beside the weights.

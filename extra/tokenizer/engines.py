@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol
 
-from extra.tokenizer_formats import WITHOUT_PREFIX_SPACE
+from .vocabularies import WITHOUT_PREFIX_SPACE
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 

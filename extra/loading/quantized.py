@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from extra.text_files import read_json
 from minigrad import Tensor
 from minigrad.formats.lazy_array import CheckpointError, LazyArray
 from minigrad.formats.packed_array import VERSION, PackedArray
@@ -17,6 +16,8 @@ from minigrad.helpers import ceil_div
 from minigrad.quant import QuantizedDType, to_gptq
 from minigrad.quant.formats import GPTQ_BITS, GPTQ_FORMATS, awq_array, gptq_array, gptq_zeros
 from minigrad.quant.layers import check_choice, check_count
+
+from ..text_files import read_json
 
 OWN_SETTINGS = {"quant_method": "minigrad", "version": VERSION}
 _PARTS = ("qweight", "qzeros", "scales", "g_idx")

@@ -10,14 +10,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from extra import chat_template
-from extra.checkpoint import find_gguf
-from extra.gguf_tokenizer import gguf_tokenizer_files
-from extra.hub import Source, resolve
-from extra.text_files import decode_json, decode_text
-from extra.tokenizer_engines import Engine, JsonEngine, SentencePieceEngine, encode_parts, split_at
-from extra.tokenizer_formats import from_tiktoken, from_word_pieces
 from minigrad.helpers import atomic_write
+
+from ..loading.hub import Source, resolve
+from ..loading.weights import find_gguf
+from ..text_files import decode_json, decode_text
+from . import chat_template
+from .engines import Engine, JsonEngine, SentencePieceEngine, encode_parts, split_at
+from .gguf import gguf_tokenizer_files
+from .vocabularies import from_tiktoken, from_word_pieces
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.txt")  # the first one present is used
 _SETTINGS = ("special_tokens_map.json", "tokenizer_config.json")

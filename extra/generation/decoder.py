@@ -8,14 +8,15 @@ import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from extra.sampling import Sampler
 from minigrad import Tensor, TinyJit, Variable, dtypes
 from minigrad.engine.modes import ModeBlock
 from minigrad.helpers import next_power_of_two, round_up
 from minigrad.nn.state import members_of
 
+from .sampling import Sampler
+
 if TYPE_CHECKING:
-    from extra.generation import Generative
+    from .generate import Generative
 
 UNKNOWN = -1  # in the table of tokens, one that is still to be chosen, or could not be
 _SHORTEST_BUCKET, _LONGEST_BUCKET, _TOKENS_AT_ONCE = 16, 2048, 4096

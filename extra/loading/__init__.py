@@ -1,0 +1,1 @@
+"""From the Hub and from files to weights, and back."""
