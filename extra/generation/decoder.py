@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from minigrad import Tensor, TinyJit, Variable, dtypes
 from minigrad.engine.modes import ModeBlock
 from minigrad.helpers import next_power_of_two, round_up
-from minigrad.nn.state import members_of
+from minigrad.walk import members as members_of
 
 from .sampling import Sampler
 

@@ -27,6 +27,7 @@ from minigrad.engine.routes import ATTRIBUTES, Leftovers, Routes, Survey
 from minigrad.helpers import JIT
 from minigrad.ir.node import Node
 from minigrad.runtime.buffer import Buffer
+from minigrad.walk import WRAPPERS
 
 __all__ = ["JitError", "TinyJit"]
 
@@ -266,4 +267,5 @@ class _Method:
         return getattr(vars(self).get("jit"), name)
 
 
+WRAPPERS[TinyJit] = ("fxn",)
 ATTRIBUTES.update({TinyJit: ("function",), _Method: ("instance", "jit")})

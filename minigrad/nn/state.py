@@ -6,15 +6,12 @@ import functools
 import io
 import tarfile
 import tempfile
-import types
-from collections import deque
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 from minigrad.dtype import dtypes
 from minigrad.engine.cell import stored_cells
-from minigrad.engine.jit import TinyJit
 from minigrad.formats import safetensors_file, torch_file
 from minigrad.formats.gguf_file import gguf_load
 from minigrad.formats.lazy_array import CheckpointError
@@ -22,6 +19,7 @@ from minigrad.formats.safetensors_file import FilePath, safe_save
 from minigrad.helpers import DEBUG, Timing
 from minigrad.nn.ties import load_tied, tied_views
 from minigrad.tensor import Tensor
+from minigrad.walk import walk
 
 __all__ = [
     "get_parameters",
@@ -58,36 +56,11 @@ safe_load_metadata = _also_from_bytes(safetensors_file.safe_load_metadata)
 torch_load = _also_from_bytes(torch_file.torch_load)
 
 
-def members_of(item: Any) -> Iterable[tuple[Any, Any]]:
-    if isinstance(item, types.ModuleType):
-        return ()
-    if isinstance(item, TinyJit):  # it may wrap a layer
-        return [("fxn", item.fxn)]
-    if isinstance(item, tuple) and hasattr(item, "_fields"):
-        return zip(item._fields, item, strict=True)
-    attributes = list(getattr(item, "__dict__", {}).items())
-    if isinstance(item, type):  # a class can serve as a namespace of layers
-        return [(name, value) for name, value in attributes if not name.startswith("__")]
-    if isinstance(item, dict):
-        return [*item.items(), *attributes]
-    if isinstance(item, list | tuple | deque):
-        return [*enumerate(item), *attributes]
-    slots = [name for kind in type(item).__mro__ for name in vars(kind).get("__slots__", ())]
-    return attributes + [(n, getattr(item, n, None)) for n in slots if not n.startswith("__")]
-
-
 def get_state_dict(obj: Any, prefix: str = "", tensor_type: Any = Tensor) -> dict[str, Any]:
     """Each tensor under `obj`'s attributes, lists and dicts, by its path: `layers.0.weight`."""
-    found = {}
-    stack: list[tuple[str, Any, tuple[int, ...]]] = [(prefix, obj, ())]
-    while stack:
-        path, item, ancestors = stack.pop()
-        if isinstance(item, tensor_type):
-            found[path.strip(".")] = item
-        elif not isinstance(item, Tensor | str | int | float) and id(item) not in ancestors:
-            ancestors = (*ancestors, id(item))  # a layer may refer back to the model that holds it
-            stack += [(f"{path}{key}.", value, ancestors) for key, value in members_of(item)][::-1]
-    return found
+    found = walk(obj, lambda value: isinstance(value, (Tensor, tensor_type)), every_path=True)
+    wanted = (each for each in found if isinstance(each.value, tensor_type))
+    return {f"{prefix}{each.path}".strip("."): each.value for each in wanted}
 
 
 def get_parameters(obj: Any) -> list[Tensor]:

@@ -9,7 +9,6 @@ import os
 import sys
 import sysconfig
 import weakref
-from collections import deque
 from collections.abc import Iterator
 from types import BuiltinFunctionType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -17,8 +16,8 @@ from typing import Any
 from minigrad.engine.cell import Handle
 from minigrad.ir.label import Label, variables
 from minigrad.nn.optim import Optimizer
-from minigrad.nn.state import members_of
 from minigrad.nn.training import Trainer
+from minigrad.walk import members, walk
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -53,20 +52,15 @@ def _remember(table: dict[_Key, Any], item: Any, value: Any) -> None:
     table[_key(item)] = value
 
 
-def _walk(root: Any, name: str) -> Iterator[tuple[Any, str, str]]:
+def _walk(root: Any, name: str, most: int = _MOST_OBJECTS) -> Iterator[tuple[Any, str, str]]:
     """What `root` holds, nearest first: each item, its path, and that of the layer that has it."""
-    queue, seen = deque([(root, name, name)]), {id(root)}
-    while queue:
-        item, path, holder = entry = queue.popleft()
-        yield entry
-        if issubclass(type(item), Handle | Optimizer | Trainer | ModuleType):
-            continue
-        holder = holder if type(item) in _CONTAINERS else path
-        with contextlib.suppress(Exception):  # someone's proxy may refuse to be looked into
-            for key, member in itertools.islice(members_of(item), _MOST_OBJECTS - len(seen)):
-                if type(member) not in _OPAQUE and id(member) not in seen:
-                    seen.add(id(member))
-                    queue.append((member, f"{path}.{key}", holder))
+    ends = (Handle, Optimizer, Trainer, *_OPAQUE)
+    for each in walk(root, lambda value: issubclass(type(value), ends), most=most):
+        if not each.repeated and type(each.value) not in _OPAQUE:
+            layers = (holder for holder in each.holders() if type(holder.value) not in _CONTAINERS)
+            paths = (each.path, next((layer.path for layer in layers), ""))
+            path, holder = (f"{name}.{path}" if path else name for path in paths)
+            yield each.value, path, holder
 
 
 def _register(layer: Any, name: str) -> None:
@@ -90,15 +84,14 @@ def _variable_for(layer: Any, frame: FrameType | None) -> tuple[Any, str]:
     # A list comes first, since the variable of a loop over it would give all its layers one name.
     lists = [each for each in named if type(each[0]) in _CONTAINERS and len(each[0]) <= 4096]
     for value, name in lists:
-        if name != "args" and any(member is layer for _, member in members_of(value)):
+        if name != "args" and any(member is layer for _, member in members(value)):
             return value, name
     # Of several names, the outermost is the likeliest to tell two models apart.
     if direct := [each for each in named if each[0] is layer]:
         return direct[-1]
     for value, name in named:
         if not issubclass(type(value), (*_OPAQUE, type)):
-            nearby = itertools.islice(_walk(value, name), 256)
-            if any(item is layer for item, _, _ in nearby):
+            if any(item is layer for item, _, _ in _walk(value, name, 1024)):
                 return value, name
     return layer, type(layer).__name__
 

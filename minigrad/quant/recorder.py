@@ -8,8 +8,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from minigrad.engine.arguments import map_leaves
 from minigrad.tensor import Tensor
+from minigrad.walk import map_leaves
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 

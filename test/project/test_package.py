@@ -20,7 +20,7 @@ LAYERS = """
     extra minigrad.extra minigrad minigrad.distributed minigrad.quant minigrad.profiling minigrad.nn
     minigrad.formats minigrad.custom minigrad.tensor minigrad.engine minigrad.device
     minigrad.runtime minigrad.codegen minigrad.schedule minigrad.ir minigrad.dtype minigrad.helpers
-    minigrad.moved
+    minigrad.walk minigrad.moved
 """.split()
 # Even within extra/, whose imports are relative: `extra` may be the user's own package.
 FORBIDDEN = set("torch tinygrad transformers test support benchmarks examples extra".split())
