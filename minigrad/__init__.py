@@ -8,8 +8,8 @@ from minigrad.device import Device
 from minigrad.dtype import dtypes
 from minigrad.engine import debug as _debug  # noqa: F401 (it follows its settings)
 from minigrad.engine.jit import TinyJit
-from minigrad.engine.scalars import Variable
 from minigrad.helpers import PROFILE, Context, GlobalCounters, fetch, getenv
+from minigrad.ir.symbol import Variable
 from minigrad.tensor import Tensor
 
 if TYPE_CHECKING:

@@ -184,7 +184,7 @@ class CustomKernel:
         language, text = self._sources.get(first.device.partition(":")[0], ("", None))
         if not text:
             raise RuntimeError(f"{self.name} has no source for the device of {first!r}")
-        shape = first.shape if shape is None else to_shape(self.name, [shape])
+        shape = tuple(map(int, first.shape if shape is None else to_shape(self.name, [shape])))
         dtype = to_dtype(dtype or first.dtype).unpacked
         unit = 32 if language == "triton" else 1
         if not 0 < threads <= 1024 or threads % unit or shared_bytes < 0:
@@ -193,7 +193,7 @@ class CustomKernel:
             return Tensor._computed(constant(0, dtype, first.device, shape))
         if grid is None:
             grid = ceil_div(math.prod(shape), 1 if language == "c" else threads)
-        sizes = (*to_shape(f"{self.name}'s grid", [grid]), 1, 1, 1)
+        sizes = (*map(int, to_shape(f"{self.name}'s grid", [grid])), 1, 1, 1)
         if len(sizes) > 6 or 0 in sizes:
             raise ValueError(f"{self.name}: the grid {grid} must be one to three positive sizes")
         launch = (

@@ -23,6 +23,7 @@ MOVED = {
     "minigrad.codegen.triton_dot": "minigrad.codegen.triton.dot",
     "minigrad.codegen.triton_printer": "minigrad.codegen.triton.printer",
     "minigrad.codegen.triton_unpack": "minigrad.codegen.triton.unpack",
+    "minigrad.engine.scalars": "minigrad.ir.symbol",
     "minigrad.extra.chat_template": "minigrad.extra.tokenizer.chat_template",
     "minigrad.extra.checkpoint": "minigrad.extra.loading.weights",
     "minigrad.extra.decoder": "minigrad.extra.generation.decoder",

@@ -17,7 +17,7 @@ from minigrad.distributed.placement import (
 )
 from minigrad.distributed.sharding import Shard, Whole
 from minigrad.dtype import DType, DTypeLike, least_upper_dtype, to_dtype
-from minigrad.engine.scalars import Symbol
+from minigrad.ir.symbol import Symbol
 from minigrad.quant import quantize_
 
 from ..generation import Generative

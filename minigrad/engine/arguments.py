@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.engine.cell import Handle, PackedCell
-from minigrad.engine.scalars import Symbol
+from minigrad.ir.symbol import Symbol
 
 
 def _field_names(value: Any) -> list[str]:

@@ -8,10 +8,10 @@ from typing import Any
 from minigrad.engine.arguments import Identity, describe
 from minigrad.engine.cell import Cell, Handle
 from minigrad.engine.realize import realize
-from minigrad.engine.scalars import Symbol
 from minigrad.helpers import ALLOW_TF32, DEFAULT_FLOAT, FUSE, QUANT_KERNEL
 from minigrad.ir.node import toposort
 from minigrad.ir.ops import Op
+from minigrad.ir.symbol import Symbol
 from minigrad.runtime.devices import Device
 
 
@@ -28,14 +28,14 @@ class Call:
             self.structure[name] = (describe(value, self.leaves), first, len(self.leaves))
         self.tensors = [leaf for leaf in self.leaves if isinstance(leaf, Handle)]
         symbols = [leaf for leaf in self.leaves if isinstance(leaf, Symbol)]
-        self.variables = list({id(v): v for each in symbols for v, _ in each.terms}.values())
+        self.variables = list({id(v): v for each in symbols for v in each.variables}.values())
         self.places = {id(variable): place for place, variable in enumerate(self.variables)}
 
     def _leaf_key(
         self, leaf: Any, seen: dict[int, int], held: Container[Cell], views: bool
     ) -> Hashable:
         if isinstance(leaf, Symbol):
-            terms = [(self.places[id(v)], v.name, v.low, v.high, k) for v, k in leaf.terms]
+            terms = [(self.places[id(v)], v.name, v.low, v.high, k) for (v,), k in leaf.terms]
             return type(leaf), leaf.offset, *terms
         cell, view = leaf._cell, None
         if leaf._view and views:

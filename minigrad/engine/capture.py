@@ -14,9 +14,9 @@ from minigrad.engine.randomness import Draw, random_stream
 from minigrad.engine.realize import Schedule, realize, release, uninterrupted
 from minigrad.engine.recording import Recording
 from minigrad.engine.replay import Replay
-from minigrad.engine.scalars import Variable
 from minigrad.ir.node import stored
 from minigrad.ir.ops import Scalar
+from minigrad.ir.symbol import Assumptions, Symbol, Variable
 from minigrad.runtime.buffer import Buffer
 from minigrad.runtime.devices import Device
 
@@ -29,7 +29,7 @@ class Capture:
         recording: Recording,
         inputs: Sequence[Cell],
         paths: Sequence[tuple[Any, ...]],
-        variables: Sequence[Variable],
+        guards: Assumptions,
         outputs: Sequence[Cell],
         arenas: dict[str, Buffer],
     ) -> None:
@@ -40,7 +40,7 @@ class Capture:
         self.input_slots = [slots.get(cell.node.buffer) for cell in inputs]
         self.written_inputs = [i for i, cell in enumerate(inputs) if cell in recording.written]
         self.outputs = [
-            (slots[node.buffer], node.dtype, node.shape, node.device)
+            (slots[node.buffer], node.dtype, node.shape, node.device, node.buffer.nbytes)
             for node in (cell.node for cell in outputs)
         ]
         self.closure = list(recording.closure.items())
@@ -61,7 +61,7 @@ class Capture:
         for place, cell in self.private_gradients:
             cell.tenants = [weakref.ref(self.gradients_set[place][1])]
 
-        self.variables, self.ranges = variables, list(recording.ranges.values())
+        self.variables, self.guards = guards.variables, guards
         self.first_draw, self.last_draw = recording.first_draw, random_stream.next
         self.draw_count = self.last_draw.position - self.first_draw.position
         self.scalars = [scalar for _, scalar in recording.scalars.values()]
@@ -131,8 +131,7 @@ class Capture:
             tensor, expected = reference(), found and found()
             if tensor is not None and (tensor._grad is not expected or found and expected is None):
                 return False
-        bindings = self._bindings(variables) if self.ranges else {}
-        return all(low <= symbol.evaluate(bindings) <= high for symbol, low, high in self.ranges)
+        return not self.guards.ranges or self.guards.hold(self._bindings(variables))
 
     def _is_held(self, place: int) -> bool:
         """Whether anything refers to a gradient, other than this capture and its tensor."""
@@ -154,7 +153,7 @@ class Capture:
     def _scalar(self, scalar: Scalar, bindings: dict[int, int], start: Draw) -> int:
         origin = scalar.origin
         if not isinstance(origin, Draw):
-            return bindings.get(id(origin), scalar.value)
+            return origin.evaluate(bindings) if isinstance(origin, Symbol) else scalar.value
         if origin.seeding != self.first_draw.seeding:  # the function seeded the stream itself
             return scalar.value
         position = start.position + origin.position - self.first_draw.position
@@ -181,9 +180,10 @@ class Capture:
             if slot is not None
         }
         results = []
-        for slot, dtype, shape, device in self.outputs:
-            node = stored(None, dtype, shape, device)
-            node.buffer = Buffer(Device[device], node.nbytes)
+        bindings = self._bindings(variables)
+        for slot, dtype, shape, device, nbytes in self.outputs:
+            sizes = [n.evaluate(bindings) if isinstance(n, Symbol) else n for n in shape]
+            node = stored(Buffer(Device[device], nbytes), dtype, tuple(sizes), device)
             moved[slot] = node.buffer.address
             results.append(Cell(node))
 

@@ -8,7 +8,8 @@ import weakref
 from collections.abc import Iterable
 from typing import Any, ClassVar, Self
 
-from minigrad.ir.node import Node, Shape
+from minigrad.ir.extents import fix_sizes
+from minigrad.ir.node import Node, Shape, toposort
 from minigrad.ir.ops import Op
 from minigrad.ir.packed import QuantizedDType, unpack
 
@@ -177,6 +178,11 @@ class Handle:
     @classmethod
     def _over(cls, cell: Cell, view: tuple[Node, Node] | None = None) -> Self:
         return cls.__new__(cls)._start(cell, view)
+
+    def _fix_shape(self) -> None:
+        """Puts numbers in place of its run-time lengths."""
+        base, top = self._view or (self._cell.node, self._cell.node)
+        fix_sizes([self._cell.node, *toposort([top], lambda n: () if n is base else n.sources)])
 
     def _start(self, cell: Cell, view: tuple[Node, Node] | None) -> Self:
         self._cell, self._view = cell, view

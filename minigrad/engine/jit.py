@@ -25,7 +25,9 @@ from minigrad.engine.recording import JitError, Recording
 from minigrad.engine.replay import stepwise
 from minigrad.engine.routes import ATTRIBUTES, Leftovers, Routes, Survey
 from minigrad.helpers import JIT
+from minigrad.ir.extents import fix_sizes
 from minigrad.ir.node import Node
+from minigrad.ir.symbol import Assumptions
 from minigrad.runtime.buffer import Buffer
 from minigrad.walk import WRAPPERS
 
@@ -198,9 +200,10 @@ class TinyJit:
         before = Survey(call.root if capturing else None)
         try:
             active.recording = recording
-            outcome, outputs = run_on_stand_ins(call, inputs, copy_views, recording)
-            carried = recording.carried_history()
-            recording.flush()
+            with Assumptions(call.variables) as assumed:
+                outcome, outputs = run_on_stand_ins(call, inputs, copy_views, recording)
+                carried = recording.carried_history()
+                recording.flush()
             active.recording = None
             for cell in (*recording.born, *recording.written):
                 if cell.node.sources:
@@ -235,7 +238,7 @@ class TinyJit:
             self._entries = current[: _MOST_CAPTURES - 1]
             paths = [path_to(tensor, (call.args, call.kwargs)) for tensor in call.tensors]
             capture = self._likely = Capture(
-                recording, inputs, paths, call.variables, outputs, self._arenas
+                recording, inputs, paths, assumed, outputs, self._arenas
             )
             named = getattr(self.function, "func", self.function)  # a partial has no name
             capture.replay.name = getattr(named, "__qualname__", type(named).__name__)
@@ -246,6 +249,7 @@ class TinyJit:
             self._seen[signature] = 1
         if capturing:
             self._obstacle = recording.obstacle
+        fix_sizes(cell.node for cell in outputs)
         return outcome.fill(call, outputs)
 
 

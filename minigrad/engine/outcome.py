@@ -10,8 +10,8 @@ from minigrad.engine.arguments import contents, map_leaves, parts, refill
 from minigrad.engine.call import Call
 from minigrad.engine.cell import Cell, Handle
 from minigrad.engine.recording import JitError, Recording
-from minigrad.engine.scalars import Symbol
 from minigrad.ir.ops import Op
+from minigrad.ir.symbol import Symbol
 
 
 class _Place:
@@ -106,7 +106,9 @@ def run_on_stand_ins(
             raise JitError(f"TinyJit: cannot replace the argument {tensor!r}; use assign")
     del args, kwargs, given
     # Replays update what the function left behind, so an output must not share its memory.
-    # Asking for a prefix's cell also ties the capture to its length, as one left behind needs.
-    held = {each._cell for reference in recording.handles if (each := reference()) is not None}
+    left = [each for reference in recording.handles if (each := reference()) is not None]
+    held = {each._cell for each in left}
+    for each in left:
+        each._fix_shape()  # a replay could not change it
     cells = [Cell(cell.node.mark(Op.DETACH)) if cell in held else cell for cell in outputs]
     return Outcome(result, gradients, edits), cells

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import contextlib
-import math
 import threading
 import weakref
 from collections.abc import Iterable
@@ -13,8 +12,10 @@ from typing import Any, ClassVar
 from minigrad.engine.cell import Cell, active, holder, lazy_readers, lock, recorded_by, stored_cells
 from minigrad.engine.execute import Step, run_steps, scalar_addresses
 from minigrad.engine.history import detached
+from minigrad.ir.extents import at_capacity, has_extents
 from minigrad.ir.node import Node, needed_sources, toposort
 from minigrad.ir.ops import ELEMENTWISE, MARKERS, VIEWS, Op
+from minigrad.ir.symbol import capacity
 from minigrad.runtime.buffer import Buffer
 from minigrad.runtime.devices import Device
 from minigrad.schedule.outline import outline
@@ -41,9 +42,9 @@ def _gather(wanted: list[Cell]) -> tuple[list[Cell], list[Node]]:
             if node.buffer is None and node.op in _PASSING:
                 extent[node] = max([extent[source] for source in needed_sources(node)])
             else:
-                extent[node] = 0 if node.op is Op.CONSTANT else math.prod(node.shape)
+                extent[node] = 0 if node.op is Op.CONSTANT else capacity(node.size)
             if node.cell and node.buffer is None and (cell := holder(node)) and cell not in cells:
-                dense = node.op is not Op.IOTA and math.prod(node.shape) <= extent[node]
+                dense = node.op is not Op.IOTA and capacity(node.size) <= extent[node]
                 if cell.home is not None or dense:
                     met.append(cell)
         cells.update(dict.fromkeys(met))
@@ -69,7 +70,10 @@ class Schedule(list[Step]):
         from minigrad.engine.varying import with_variables
 
         self.cells, order = _gather(wanted)
-        graph = outline(order, [(cell.node, cell.home) for cell in self.cells])
+        outputs: Any = [(cell.node, cell.home) for cell in self.cells]
+        if has_extents(order):
+            order, outputs = at_capacity(order, outputs)
+        graph = outline(order, outputs)
         plan = known_plan(graph[0])
         if not plan and not (active.recording and active.recording.capturing):
             graph = with_variables(graph) or graph
@@ -83,10 +87,10 @@ class Schedule(list[Step]):
         self.stored = [weakref.ref(cell) for cell in self.cells]
         self.recording = active.recording
         self.ahead = False  # it has run before being asked to, because other work needed it
-        for cell in self.cells:
-            if cell.home is None:
-                self.fresh.append(Buffer(Device[cell.node.device], cell.node.nbytes))
-            self.results.append(self.fresh[-1] if cell.home is None else cell.home.buffer)
+        for node, home in outputs:
+            if home is None:
+                self.fresh.append(Buffer(Device[node.device], node.nbytes))
+            self.results.append(self.fresh[-1] if home is None else home.buffer)
 
     def commit(self) -> None:
         for cell, buffer in zip(self.cells, self.results, strict=True):

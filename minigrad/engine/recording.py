@@ -11,7 +11,6 @@ from minigrad.engine.cell import Cell, Handle, lazy_readers, recorded_by
 from minigrad.engine.execute import Step
 from minigrad.engine.randomness import random_stream
 from minigrad.engine.realize import Schedule, realize
-from minigrad.engine.scalars import Symbol
 from minigrad.ir.node import Node, serials
 from minigrad.ir.ops import Op, Scalar
 from minigrad.runtime.buffer import Buffer
@@ -36,7 +35,6 @@ class Recording:
         self.histories: set[int] = set()  # serials of given values that a gradient would go beyond
         self.differentiated: set[int] = set()  # serials of all that a loss was computed from
         self.first_values: weakref.WeakKeyDictionary[Cell, int] = weakref.WeakKeyDictionary()
-        self.ranges: dict[Any, tuple[Symbol, int, int]] = {}
         self.first_draw = random_stream.next
         # By id: the tensors whose `.grad` was set, and what was found in those read before that.
         self.gradients_set: dict[int, weakref.ref[Handle]] = {}
@@ -65,13 +63,6 @@ class Recording:
                     realize([cell])
                 if any(source.tracked for source in cell.node.sources):
                     self.histories.add(cell.node.serial)
-
-    def require(self, symbol: Symbol, low: int, high: int) -> None:
-        """Limits replays to calls in which `symbol` is in [low, high]."""
-        key = tuple((id(variable), factor) for variable, factor in symbol.terms)
-        low, high = low - symbol.offset, high - symbol.offset
-        _, least, most = self.ranges.get(key, (None, low, high))
-        self.ranges[key] = Symbol(symbol.terms, 0), max(low, least), min(high, most)
 
     def before_backward(self, history: Iterable[Node]) -> None:
         for node in history:

@@ -14,7 +14,15 @@ from typing import NamedTuple
 import numpy as np
 
 from minigrad.dtype import dtypes
-from minigrad.ir.node import Node, accumulator, broadcast_shape, constant, toposort
+from minigrad.ir.node import (
+    Node,
+    accumulator,
+    broadcast_shape,
+    constant,
+    is_one,
+    same_shape,
+    toposort,
+)
 from minigrad.ir.ops import Attention, Op
 
 # A row's log-sum-exp, in two parts: added up, a mask of -1e30 on every key would swallow the sum.
@@ -161,9 +169,11 @@ def _matmul_operands(node: Node) -> tuple[Node, Node] | None:
         return None
     dot = node.sources[0]
     left, right = dot.sources
-    if dot.arg != (len(node.shape) - 1,) or dot.shape[:-2] + dot.shape[-1:] != node.shape:
+    if dot.arg != (len(node.shape) - 1,) or not same_shape(
+        dot.shape[:-2] + dot.shape[-1:], node.shape
+    ):
         return None
-    if len(node.shape) < 2 or left.shape[-1] != 1 or right.shape[-3] != 1:
+    if len(node.shape) < 2 or not (is_one(left.shape[-1]) and is_one(right.shape[-3])):
         return None
     return left.reshape(left.shape[:-1]), right.reshape(right.shape[:-3] + right.shape[-2:]).swap()
 

@@ -8,8 +8,9 @@ from collections.abc import Callable, Collection, Sequence
 from minigrad.dtype import dtypes, least_upper_dtype
 from minigrad.helpers import ceil_div
 from minigrad.ir import attention, composite
-from minigrad.ir.node import Node, inverse, positions, resized, toposort
+from minigrad.ir.node import Node, Run, inverse, positions, resized, stretches, toposort
 from minigrad.ir.ops import VIEWS, Op
+from minigrad.ir.symbol import identical
 
 Gradients = Sequence[Node | None]
 
@@ -17,14 +18,19 @@ Gradients = Sequence[Node | None]
 def settled(x: Node) -> Node:
     """`x` read from memory. A compiler may round a recomputed value differently each time, which
     would break a test for equality with its own maximum."""
-    views = []
-    while x.op in VIEWS:
-        views.append(x)
-        x = x.sources[0]
-    x = x.mark(Op.CONTIGUOUS)
+    views, result = [], x
+    while result.op in VIEWS:
+        views.append(result)
+        result = result.sources[0]
+    result = result.mark(Op.CONTIGUOUS)
     for view in reversed(views):
-        x = view.replace(x)
-    return x
+        result = view.replace(result)
+    return composite.composite("settled", result, [x])  # one of the views may want its gradient
+
+
+@composite.gradient_of("settled")
+def _settled(gradient: Node, output: Node, x: Node) -> Gradients:
+    return [gradient]
 
 
 def _extreme(gradient: Node, loses: Node, tied: Node) -> Node:
@@ -38,19 +44,19 @@ def _power(gradient: Node, node: Node, base: Node, exponent: Node) -> Gradients:
 
 
 def _slice(gradient: Node, node: Node, x: Node) -> Gradients:
-    if not node.size:
+    if identical(node.size, 0) or any(step != 1 for _, step in node.arg) and not node.size:
         return [x.like(0)]
     for axis, (start, step) in enumerate(node.arg):
         shape, count = gradient.shape, gradient.shape[axis]
         if step < 0:
-            gradient = gradient.slice_axis(axis, range(count - 1, -1, -1))
+            gradient = gradient.slice_axis(axis, Run(count - 1, count, -1))
             start, step = start + step * (count - 1), -step
         span = (count - 1) * step + 1
-        if span > count:
+        if step > 1 and not identical(count, 1):
             spaced = gradient.reshape((*shape[:axis], count, 1, *shape[axis + 1 :]))
             spaced = spaced.pad_axis(axis + 1, 0, step - 1)
             gradient = spaced.reshape(resized(shape, axis, count * step))
-            gradient = gradient.slice_axis(axis, range(span))
+            gradient = gradient.slice_axis(axis, Run(0, span))
         gradient = gradient.pad_axis(axis, start, x.shape[axis] - start - span)
     return [gradient]
 
@@ -97,7 +103,7 @@ def _reduce(gradient: Node, node: Node, x: Node) -> Gradients:
 
 def _scan(gradient: Node, node: Node, x: Node) -> Gradients:
     op, axis = node.arg
-    backwards = range(x.shape[axis] - 1, -1, -1)
+    backwards = Run(x.shape[axis] - 1, x.shape[axis], -1)
 
     def later_sum(terms: Node) -> Node:
         return terms.slice_axis(axis, backwards).scan(Op.ADD, axis).slice_axis(axis, backwards)
@@ -134,7 +140,7 @@ def _dot(gradient: Node, node: Node, left: Node, right: Node) -> Gradients:
     dtype = least_upper_dtype(node.dtype, left.dtype)
 
     def towards(x: Node, other: Node) -> Node:
-        axes = [axis for axis, size in enumerate(x.shape) if size == 1 != other.shape[axis]]
+        axes = [axis for axis, size in enumerate(x.shape) if stretches(size, other.shape[axis])]
         return gradient.cast(dtype).dot(other.cast(dtype), axes, x.dtype)
 
     return towards(left, right), towards(right, left)
@@ -175,7 +181,7 @@ RULES: dict[Op, Callable[..., Gradients]] = {
     Op.EXPAND: lambda g, node, x: [g.sum_to(x.shape)],
     Op.SLICE: _slice,
     Op.PAD: lambda g, node, x: [
-        g.slice([range(start, start + n) for start, n in zip(node.arg, x.shape, strict=True)])
+        g.slice([Run(start, n) for start, n in zip(node.arg, x.shape, strict=True)])
     ],
     Op.WINDOW: lambda g, node, x: [overlap_sum(g, x.shape[node.arg[0]], *node.arg)],
     Op.IDENTITY: lambda g, node, x: [g],

@@ -171,6 +171,13 @@ def _window(node: Node, x: np.ndarray) -> np.ndarray:
     return np.moveaxis(x.take(places, axis), axis + 1, -1)
 
 
+def _extent(node: Node, x: np.ndarray, extent: np.ndarray) -> np.ndarray:
+    """What may be anything is made as harmful as it can be."""
+    result, harmful = x.copy(), math.nan if node.dtype.is_float else node.dtype.max
+    np.moveaxis(result, node.arg.axis, 0)[int(extent) :] = 0 if node.arg.zeros else harmful
+    return result
+
+
 def _attention(node: Node, *sources: np.ndarray) -> np.ndarray:
     stand_ins = [Node(Op.BUFFER, s.dtype, s.shape, device=s.device) for s in node.sources]
     known = dict(zip(stand_ins, sources, strict=True))
@@ -187,6 +194,7 @@ _RULES: dict[Op, Callable[..., np.ndarray]] = {
     Op.SLICE: _slice,
     Op.PAD: _pad,
     Op.WINDOW: _window,
+    Op.EXTENT: _extent,
     Op.REDUCE: lambda node, x: _reduce(node.arg[0], node.dtype, x, node.arg[1]),
     Op.CHUNK: _chunk,
     Op.SCAN: _scan,

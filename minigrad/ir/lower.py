@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Generator, Mapping, Sequence
 
 from minigrad.ir import scalar
-from minigrad.ir.index import FALSE, TRUE, ZERO, Expr, flatten, literal, unflatten
+from minigrad.ir.index import FALSE, TRUE, ZERO, Expr, flatten, literal, unflatten, variable
 from minigrad.ir.node import Node, inverse
 from minigrad.ir.ops import MARKERS, Op
 
@@ -67,6 +67,8 @@ class Lowering:
                 bounds = (node.arg[1].low, node.arg[1].high)
                 return scalar.load(self.parameters[node], dtype, ZERO, TRUE, bounds)
             return scalar.load(self.parameters[node], dtype, index, valid)
+        if op is Op.VARIABLE:  # for an analysis, which has no use for its value
+            return variable("extent", node.arg[1].high + 1)
         if op is Op.CONSTANT:
             return literal(node.arg, dtype)
         if op is Op.IOTA:
@@ -89,6 +91,15 @@ class Lowering:
             value = yield source, places, mask
             masked = value.op is Op.LOAD and value.sources[1] is mask
             return value if masked else scalar.where(inside, value, zero)
+        if op is Op.EXTENT:
+            value = yield source, at, valid
+            if not node.arg.zeros:
+                return value
+            inside = scalar.negative(at[node.arg.axis] - (yield node.sources[1], (), TRUE))
+            if value.op is Op.LOAD and value.sources[0] is not ZERO:
+                index, mask = value.sources
+                return scalar.load(value.arg, dtype, index, scalar.both(mask, inside))
+            return scalar.where(inside, value, literal(dtype.hold(0), dtype))
         if op in MARKERS:
             return (yield source, at, valid)
         if op in _VIEWS:

@@ -1,21 +1,43 @@
 """The one node type, and the functions that build nodes of the right shape and dtype.
 
 Builders assume that their arguments make sense: the Tensor layer checks what users pass.
+
+While TinyJit traces a call, a size may be a Symbol. Comparing one makes a guard, so where the
+answer would change no value, builders use `identical`, `is_one` and `same_shape`, which make none.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from minigrad.dtype import ConstType, DType, dtypes, sum_acc_dtype
-from minigrad.ir.ops import COMPARISONS, MARKERS, Op
+from minigrad.ir.ops import COMPARISONS, MARKERS, Op, Scalar
+from minigrad.ir.symbol import Symbol, as_size, capacity, identical
 
 Shape = tuple[int, ...]
 serials = itertools.count()
+
+
+class Run(NamedTuple):
+    """Like a range, but its start and its length may be Symbols."""
+
+    start: int
+    length: int
+    step: int = 1
+
+
+def as_run(kept: range | Run) -> Run:
+    return Run(kept.start, len(kept), kept.step) if isinstance(kept, range) else kept
+
+
+def _is_whole(run: Run, size: int) -> bool:
+    in_order = run.start == 0 and (run.step == 1 or is_one(size))
+    return identical(run.length, size) and (in_order or identical(size, 0))
 
 
 class Node:
@@ -149,7 +171,9 @@ class Node:
 
     def reshape(self, shape: Sequence[int]) -> Node:
         shape = tuple(shape)
-        return self if shape == self.shape else Node(Op.RESHAPE, self.dtype, shape, (self,))
+        return (
+            self if same_shape(shape, self.shape) else Node(Op.RESHAPE, self.dtype, shape, (self,))
+        )
 
     def permute(self, order: Sequence[int]) -> Node:
         order = tuple(order)
@@ -165,22 +189,49 @@ class Node:
     def expand(self, shape: Sequence[int]) -> Node:
         shape = tuple(shape)
         padded = self.reshape((1,) * (len(shape) - len(self.shape)) + self.shape)
-        return padded if shape == padded.shape else Node(Op.EXPAND, self.dtype, shape, (padded,))
+        return (
+            padded
+            if same_shape(shape, padded.shape)
+            else Node(Op.EXPAND, self.dtype, shape, (padded,))
+        )
 
-    def slice(self, ranges: Sequence[range]) -> Node:
-        if all(kept == range(size) for kept, size in zip(ranges, self.shape, strict=True)):
+    def slice(self, ranges: Sequence[range | Run]) -> Node:
+        runs = [as_run(kept) for kept in ranges]
+        pairs = list(zip(runs, self.shape, strict=True))
+        if any(isinstance(run.start, Symbol) for run in runs):
+            return self._moving_slice(runs)
+        if all(_is_whole(run, size) for run, size in pairs):
             return self
-        arg = tuple((kept.start, kept.step) for kept in ranges)
-        return Node(Op.SLICE, self.dtype, tuple(map(len, ranges)), (self,), arg)
+        arg = tuple((run.start, run.step) for run in runs)
+        return Node(Op.SLICE, self.dtype, tuple(as_size(run.length) for run in runs), (self,), arg)
 
-    def slice_axis(self, axis: int, kept: range) -> Node:
-        return self.slice([kept if i == axis else range(n) for i, n in enumerate(self.shape)])
+    def _moving_slice(self, runs: Sequence[Run]) -> Node:
+        """One kernel serves every start."""
+        pairs = list(zip(runs, self.shape, strict=True))
+        rest = self.slice([Run(0, n) if isinstance(run.start, Symbol) else run for run, n in pairs])
+        shape = tuple(as_size(run.length) for run in runs)
+        index = [positions(shape, axis, self.device) for axis in range(len(shape))]
+        for axis, ((start, length, step), size) in enumerate(pairs):
+            if isinstance(start, Symbol):
+                first = from_symbol(start, self.device)
+                if step == 1 and not isinstance(room := size - length, Symbol):
+                    # The clamp changes no value; it proves that no bounds check is needed.
+                    first = first.apply(Op.MAX, 0).apply(Op.MIN, room)
+                index[axis] = index[axis] * step + first.cast(index[axis].dtype)
+        return rest.gather(index)
+
+    def slice_axis(self, axis: int, kept: range | Run) -> Node:
+        return self.slice([kept if i == axis else Run(0, n) for i, n in enumerate(self.shape)])
 
     def pad(self, widths: Sequence[tuple[int, int]]) -> Node:
-        shape = tuple(n + sum(width) for n, width in zip(self.shape, widths, strict=True))
-        if shape == self.shape:
+        shape = tuple(as_size(n + sum(width)) for n, width in zip(self.shape, widths, strict=True))
+        starts = tuple(as_size(before) for before, _ in widths)
+        if same_shape(shape, self.shape):
             return self
-        return Node(Op.PAD, self.dtype, shape, (self,), tuple(before for before, _ in widths))
+        if any(isinstance(start, Symbol) for start in starts):
+            index = [positions(shape, axis, self.device) - at for axis, at in enumerate(starts)]
+            return self.gather(index)
+        return Node(Op.PAD, self.dtype, shape, (self,), starts)
 
     def pad_axis(self, axis: int, before: int, after: int) -> Node:
         return self.pad([(before, after) if i == axis else (0, 0) for i in range(len(self.shape))])
@@ -192,7 +243,7 @@ class Node:
 
     def reduce(self, op: Op, axes: Iterable[int]) -> Node:
         """Half types accumulate in float32. Reduced axes stay, with size 1."""
-        axes = tuple(sorted(a % len(self.shape) for a in axes if self.shape[a] != 1))
+        axes = tuple(sorted(a % len(self.shape) for a in axes if not is_one(self.shape[a])))
         if not axes:
             return self
         shape = tuple(1 if axis in axes else size for axis, size in enumerate(self.shape))
@@ -204,7 +255,7 @@ class Node:
 
     def sum_to(self, shape: Shape) -> Node:
         """Undoes a broadcast from `shape`, which has this node's rank."""
-        return self.sum(*(axis for axis, size in enumerate(shape) if size != self.shape[axis]))
+        return self.sum(*(axis for axis, n in enumerate(shape) if stretches(n, self.shape[axis])))
 
     def scan(self, op: Op, axis: int) -> Node:
         wide = self.widen()
@@ -248,7 +299,24 @@ class Node:
 
 
 def constant(value: ConstType, dtype: DType, device: str, shape: Shape = ()) -> Node:
+    if isinstance(value, Symbol):
+        return from_symbol(value, device).cast(dtype).expand(shape)
     return Node(Op.CONSTANT, dtype.unpacked, shape, (), dtype.hold(value), device)
+
+
+def variable(symbol: Symbol, low: int, high: int, dtype: DType, device: str) -> Node:
+    """The host works out its value for each run."""
+    return Node(Op.VARIABLE, dtype, (), (), Scalar(low, high, symbol.evaluate({}), symbol), device)
+
+
+def from_symbol(symbol: Symbol, device: str) -> Node:
+    fits = max(-symbol.vmin, symbol.vmax) + abs(symbol.offset) <= dtypes.int32.max
+    dtype = dtypes.int32 if fits else dtypes.int64
+    total = constant(symbol.offset, dtype, device)
+    for product, factor in symbol.terms:
+        term = Symbol(((product, 1),), 0)
+        total = total + variable(term, term.vmin, term.vmax, dtype, device) * factor
+    return total
 
 
 def stored(buffer: Any, dtype: DType, shape: Shape, device: str) -> Node:
@@ -258,7 +326,7 @@ def stored(buffer: Any, dtype: DType, shape: Shape, device: str) -> Node:
 
 
 def iota(size: int, device: str) -> Node:
-    dtype = dtypes.int32 if size <= dtypes.int32.max else dtypes.int64
+    dtype = dtypes.int32 if capacity(size) <= dtypes.int32.max else dtypes.int64
     return Node(Op.IOTA, dtype, (size,), (), None, device)
 
 
@@ -270,7 +338,7 @@ def positions(shape: Shape, axis: int, device: str) -> Node:
 def concatenate(pieces: Sequence[Node], axis: int) -> Node:
     """A balanced tree of choices, so that neither it nor its gradient is quadratic."""
     fan_in = 16  # each element tests this many pieces before a level is put in memory
-    level = [piece for piece in pieces if piece.shape[axis]] or [pieces[0]]
+    level = [piece for piece in pieces if not identical(piece.shape[axis], 0)] or [pieces[0]]
     while len(level) > fan_in:
         groups = (level[start : start + fan_in] for start in range(0, len(level), fan_in))
         level = [concatenate(group, axis).mark(Op.CONTIGUOUS) for group in groups]
@@ -308,12 +376,29 @@ def broadcast_shape(*shapes: Shape) -> Shape:
     """The common shape. Where sizes clash the first wins, so callers check the result."""
     rank = max(map(len, shapes))
     columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
-    return tuple(next((size for size in column if size != 1), 1) for column in columns)
+    return tuple(functools.reduce(_common_size, column) for column in columns)
+
+
+def _common_size(size: int, other: int) -> int:
+    return other if stretches(size, other) else size
+
+
+def is_one(size: int) -> bool:
+    return not isinstance(size, Symbol) and size == 1
+
+
+def stretches(size: int, to: int) -> bool:
+    """Whether broadcasting must repeat an axis of `size` to meet one of `to`."""
+    return not is_one(to) and (is_one(size) or size != to and size == 1)
+
+
+def same_shape(one: Shape, other: Shape) -> bool:
+    return one is other or len(one) == len(other) and all(map(identical, one, other))
 
 
 def broadcast(*nodes: Node) -> tuple[Node, ...]:
     shape = nodes[0].shape
-    if all(node.shape == shape for node in nodes):
+    if all(same_shape(node.shape, shape) for node in nodes):
         return nodes
     shape = broadcast_shape(*(node.shape for node in nodes))
     return tuple(node.expand(shape) for node in nodes)

@@ -59,6 +59,7 @@ class Op(IntEnum):
     SLICE = auto()  # arg: (start, step) for each axis
     PAD = auto()  # arg: how many zeros come first on each axis
     WINDOW = auto()  # arg: (axis, stride, dilation); the place within a window is a new last axis
+    EXTENT = auto()  # (x, a VARIABLE); arg: Extent. Only that many places of one axis hold x
 
     # Markers: the value of their first source.
     IDENTITY = auto()
@@ -93,7 +94,7 @@ class Op(IntEnum):
 
 
 ELEMENTWISE = frozenset(op for op in Op if Op.CAST <= op <= Op.WHERE)
-VIEWS = frozenset(op for op in Op if Op.RESHAPE <= op <= Op.WINDOW)
+VIEWS = frozenset(op for op in Op if Op.RESHAPE <= op <= Op.EXTENT)
 MARKERS = frozenset(op for op in Op if Op.IDENTITY <= op <= Op.COMPOSITE)
 COMPARISONS = frozenset({Op.LT, Op.LE, Op.EQ})
 FLOAT_ONLY = frozenset(op for op in Op if Op.TRUNC <= op <= Op.ERF) | {Op.POW}
@@ -107,6 +108,11 @@ class Scalar:
     high: int
     value: int = field(default=0, compare=False)
     origin: Any = field(default=None, compare=False)  # tells TinyJit how to get the next value
+
+
+class Extent(NamedTuple):
+    axis: int
+    zeros: bool  # whether the rest of the axis is zeros. If not, it may hold anything
 
 
 class Attention(NamedTuple):

@@ -93,7 +93,7 @@ def _empty(node: Node) -> Node | None:
 
 def _view(node: Node) -> Node | None:
     op, source = node.op, node.sources[0]
-    if source.op is Op.CONSTANT and op is not Op.PAD:
+    if source.op is Op.CONSTANT and op not in (Op.PAD, Op.EXTENT):
         return node.like(source.arg)
     if op is Op.PERMUTE:
         moved = [axis for axis in node.arg if source.shape[axis] > 1]
@@ -144,7 +144,7 @@ def _narrowed(node: Node) -> Node:
         return node
     inner = inner.sources[0]
     for view in reversed(views):
-        inner = Node(view.op, inner.dtype, view.shape, (inner,), view.arg)
+        inner = Node(view.op, inner.dtype, view.shape, (inner, *view.sources[1:]), view.arg)
     return inner
 
 

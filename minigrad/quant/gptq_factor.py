@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from minigrad.engine.jit import TinyJit
-from minigrad.engine.scalars import Variable
 from minigrad.helpers import round_up
+from minigrad.ir.symbol import Variable
 from minigrad.tensor import Tensor
 
 

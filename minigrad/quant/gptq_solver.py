@@ -9,9 +9,9 @@ from __future__ import annotations
 
 from minigrad.dtype import dtypes
 from minigrad.engine.jit import TinyJit
-from minigrad.engine.scalars import Variable
 from minigrad.formats.packed_array import from_codes
 from minigrad.helpers import ceil_div, round_up
+from minigrad.ir.symbol import Variable
 from minigrad.quant.gptq_factor import Factor, Factoring
 from minigrad.quant.rounding import Format, Grid, Groups
 from minigrad.tensor import Tensor

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from minigrad.ir.node import Node, needed_sources
 from minigrad.ir.ops import MARKERS, Op, Scalar
+from minigrad.ir.symbol import Symbol
 
 
 class Outline(NamedTuple):
@@ -60,7 +61,8 @@ def outline(
             places[node] = places[node.sources[0]]
             continue
         elif op is Op.VARIABLE:
-            identity = (id(arg.origin), node.dtype, node.device)
+            origin = arg.origin.key if isinstance(arg.origin, Symbol) else id(arg.origin)
+            identity = (origin, arg, node.dtype, node.device)
             if identity in known_variables:
                 places[node] = known_variables[identity]
                 continue

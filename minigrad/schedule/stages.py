@@ -70,7 +70,9 @@ def choose_stages(order: Sequence[Node], outputs: Sequence[Node]) -> set[Node]:
         if node.op in _INLINE:
             for source in node.sources:
                 own.update(work[source])
-            if node.op is Op.GATHER or (node.op in VIEWS and node.op is not Op.RESHAPE):
+            if node.op is Op.GATHER or (
+                node.op in VIEWS and node.op not in (Op.RESHAPE, Op.EXTENT)
+            ):
                 # Through another view, the same operation is other work.
                 most = node.size * 8 if node.op is Op.GATHER else node.nbytes
                 own = {hash((key, node)): (c, min(b, most)) for key, (c, b) in own.items()}

@@ -66,7 +66,7 @@ class Autograd(Topic):
                 raise ValueError(f"{operation}: {self!r} is not a scalar, so pass its gradient")
             return self.node.like(1)
         self._same_device(operation, gradient)
-        if gradient.shape not in (self.shape, ()):
+        if gradient.ndim and gradient.shape != self.shape:
             raise ValueError(f"{operation}: the gradient {gradient!r} does not fit {self!r}")
         return gradient.node.cast(self.dtype).expand(self.shape)
 

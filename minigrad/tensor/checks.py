@@ -8,7 +8,8 @@ from typing import Any, SupportsIndex
 
 from minigrad.dtype import DType, DTypeLike, to_dtype
 from minigrad.engine.cell import Handle
-from minigrad.ir.node import Node, Shape, broadcast_shape
+from minigrad.ir.node import Node, Shape, broadcast_shape, is_one, same_shape
+from minigrad.ir.symbol import as_size
 
 Axes = int | Sequence[int] | None
 Sizes = Any  # integers or Variables, passed one by one or as one sequence
@@ -47,9 +48,17 @@ def integers(operation: str, values: Sequence[SupportsIndex]) -> tuple[int, ...]
         raise OperandError(f"{operation}: expected whole numbers, got {values!r}") from None
 
 
+def to_sizes(operation: str, values: Sequence[Sizes]) -> Shape:
+    """Like `integers`, but a length that is given at run time stays so."""
+    try:
+        return tuple(map(as_size, values))
+    except TypeError:
+        raise OperandError(f"{operation}: expected whole numbers, got {values!r}") from None
+
+
 def to_shape(operation: str, sizes: Sequence[Sizes]) -> Shape:
-    shape = integers(operation, unpack(sizes))
-    if shape and min(shape) < 0:
+    shape = to_sizes(operation, unpack(sizes))
+    if any(size < 0 for size in shape):
         raise OperandError(f"{operation}: the shape {shape} has a negative size")
     return shape
 
@@ -96,13 +105,13 @@ def one_of(operation: str, name: str, value: Any, choices: Collection[Any]) -> N
 
 def broadcasts_to(shape: Shape, target: Shape) -> bool:
     sizes = zip(reversed(shape), reversed(target), strict=False)
-    return len(shape) <= len(target) and all(size == 1 or size == to for size, to in sizes)
+    return len(shape) <= len(target) and all(is_one(n) or n == to or n == 1 for n, to in sizes)
 
 
 def common_shape(operation: str, *nodes: Node) -> Shape:
     shape = broadcast_shape(*[node.shape for node in nodes])
     for node in nodes:
-        if node.shape != shape and not broadcasts_to(node.shape, shape):
+        if not same_shape(node.shape, shape) and not broadcasts_to(node.shape, shape):
             raise OperandError(f"{operation}: cannot broadcast {describe(*nodes)} together")
     return shape
 

@@ -14,14 +14,14 @@ from minigrad.engine.cell import Cell, Handle, PackedCell, active, lock
 from minigrad.engine.history import renamed
 from minigrad.engine.modes import HasModes, mode_property, modes
 from minigrad.engine.realize import Schedule, create_schedule, realize
-from minigrad.engine.scalars import Symbol
 from minigrad.ir import interpreter
-from minigrad.ir.node import Node, Shape, constant, stored
+from minigrad.ir.node import Node, Shape, constant, from_symbol, stored
 from minigrad.ir.ops import Op
+from minigrad.ir.symbol import Symbol
 from minigrad.runtime.buffer import Buffer
 from minigrad.runtime.devices import Device
 from minigrad.tensor import views
-from minigrad.tensor.checks import check_tensors
+from minigrad.tensor.checks import broadcasts_to, check_tensors
 from minigrad.tensor.host import to_array
 
 
@@ -58,7 +58,7 @@ class TensorCore(Handle, metaclass=HasModes):
         if isinstance(data, TensorCore):
             node = data.node.mark(Op.DETACH).to(Device.canonicalize(device or data.device))
         elif isinstance(data, Symbol):
-            node = data.node(Device.canonicalize(device))
+            node = from_symbol(data, Device.canonicalize(device))
         elif isinstance(data, bool | int | float):
             node = constant(data, wanted or dtypes.from_py(data), Device.canonicalize(device))
         else:
@@ -188,8 +188,7 @@ class TensorCore(Handle, metaclass=HasModes):
         if x.dtype.unpacked is not self.dtype.unpacked:
             raise TypeError(f"assign: cannot write {x!r} into {self!r}; cast it first")
         self._same_device("assign", x)
-        sizes = zip(reversed(x.shape), reversed(self.shape), strict=False)
-        if x.ndim > self.ndim or any(size not in (1, own) for size, own in sizes):
+        if not broadcasts_to(x.shape, self.shape):
             raise ValueError(f"assign: {x!r} does not broadcast to {self!r}")
         return self._write(x.node.expand(self.shape))
 
@@ -279,13 +278,14 @@ class TensorCore(Handle, metaclass=HasModes):
         """A copy of the elements, with bfloat16 as ml_dtypes has it. See `Backend.read_ahead`."""
         if active.recording:
             active.recording.before_host_read()
+        shape = tuple(map(int, self.shape))
         with lock:
             if self._view and views.is_small(*self._view):
                 realize([self._touched_cell()])  # cheaper to apply the view here than to compile it
                 return np.array(interpreter.evaluate([self.node])[0], order="C")
             cell = self._dense()
             realize([cell])
-            return cell.node.buffer.read(self.dtype.numpy, self.shape, queue_more)
+            return cell.node.buffer.read(self.dtype.numpy, shape, queue_more)
 
     def numpy(self) -> np.ndarray:
         """A copy of the elements. bfloat16, which NumPy lacks, becomes float32."""

@@ -7,9 +7,9 @@ import operator
 from typing import Any, Self
 
 from minigrad.dtype import ConstType, DTypeLike, dtypes
-from minigrad.engine.scalars import Symbol
-from minigrad.helpers import fetch
-from minigrad.ir.node import constant, iota, positions, stored
+from minigrad.helpers import ceil_div, fetch
+from minigrad.ir.node import constant, from_symbol, iota, positions, stored
+from minigrad.ir.symbol import Symbol, as_size, capacity
 from minigrad.runtime.buffer import Buffer
 from minigrad.runtime.devices import Device
 from minigrad.tensor.checks import OperandError, Sizes, dtype_or, to_shape
@@ -29,7 +29,7 @@ class Creation(Topic):
         shape, device = to_shape("full", [shape]), Device.canonicalize(device)
         value = plain_number(fill_value)
         if isinstance(value, Symbol):
-            node = value.node(device)
+            node = from_symbol(value, device)
             node = node.cast(dtype_or(dtype, node.dtype)).expand(shape)
         elif isinstance(value, int | float):
             node = constant(value, dtype_or(dtype, dtypes.from_py(value)), device, shape)
@@ -60,7 +60,7 @@ class Creation(Topic):
         requires_grad: bool | None = None,
     ) -> Self:
         """A copy of the contiguous elements at an address on `device`."""
-        shape, device = to_shape("from_blob", [shape]), Device.canonicalize(device)
+        shape, device = tuple(map(int, to_shape("from_blob", [shape]))), Device.canonicalize(device)
         dtype, backend = dtype_or(dtype, dtypes.default_float), Device[device]
         buffer = Buffer(backend, math.prod(shape) * dtype.itemsize)
         if math.prod(shape):
@@ -95,10 +95,11 @@ class Creation(Topic):
         dtype: DTypeLike | None = None,
         requires_grad: bool | None = None,
     ) -> Self:
-        """From `start` up to, but not including, `stop`. `start` may be a Variable."""
+        """From `start` up to, but not including, `stop`. Either may be a Variable."""
         start, stop = (0, start) if stop is None else (start, stop)
         start, stop, step = map(plain_number, (start, stop, step))
-        if step == 0 or not math.isfinite(span := stop - start):
+        span = stop - start
+        if step == 0 or not (isinstance(span, Symbol) or math.isfinite(span)):
             raise OperandError(f"arange: cannot count from {start} to {stop} in steps of {step}")
         device = Device.canonicalize(device)
         if isinstance(span, float) or isinstance(step, float):
@@ -106,16 +107,16 @@ class Creation(Topic):
             count = math.ceil(span / step)
         else:
             step = operator.index(step)
-            count = -(-operator.index(span) // step)
+            count = as_size(ceil_div(span, step) if step > 0 else ceil_div(-span, -step))
             low, high = (start.vmin, start.vmax) if isinstance(start, Symbol) else (start, start)
-            reach = max(count - 1, 0) * step
+            reach = max(capacity(count) - 1, 0) * step
             fits = dtypes.int32.min <= low + min(reach, 0) and high + max(reach, 0) < 2**31
             default = exact = dtypes.int32 if fits else dtypes.int64
-        node = iota(max(count, 0), device).cast(exact)
+        node = iota(count if count >= 0 else 0, device).cast(exact)
         if step != 1:
             node = node * step
         if isinstance(start, Symbol):
-            node = node + start.node(device).cast(exact)
+            node = node + from_symbol(start, device).cast(exact)
         elif start != 0:
             node = node + start
         return cls._computed(node.cast(dtype_or(dtype, default)), requires_grad)

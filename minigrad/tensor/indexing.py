@@ -10,11 +10,10 @@ from typing import Any, Self
 import numpy as np
 
 from minigrad.dtype import dtypes
-from minigrad.engine.cell import active
-from minigrad.engine.scalars import Symbol
-from minigrad.ir.node import Node, Shape, constant, iota, positions
+from minigrad.ir.node import Node, Run, Shape, constant, iota, positions
 from minigrad.ir.ops import Op
-from minigrad.tensor import prefix, views
+from minigrad.ir.symbol import Symbol, capacity
+from minigrad.tensor import views
 from minigrad.tensor.checks import (
     OperandError,
     broadcast_to,
@@ -24,7 +23,7 @@ from minigrad.tensor.checks import (
     to_axis,
 )
 from minigrad.tensor.core import TensorCore
-from minigrad.tensor.movement import Moving, all_positions, inserted, moving_run, select
+from minigrad.tensor.movement import all_positions, inserted, sliced
 from minigrad.tensor.operands import Operand, Topic
 
 _WHOLE = (int, np.integer)
@@ -42,14 +41,14 @@ def as_index(operation: str, index: Node) -> Node:
 def _wrapped(operation: str, index: Node, size: int) -> Node:
     """Negative indices count from the end."""
     signed, index = index.dtype.kind == "i", as_index(operation, index)
-    index = index.cast(dtypes.int64) if size > dtypes.int32.max else index
+    index = index.cast(dtypes.int64) if capacity(size) > dtypes.int32.max else index
     return (index < 0).where(index + size, index) if signed else index
 
 
 def _last_wins(index: Sequence[Node], sizes: Shape) -> Node:
     """The first of `index`, put out of range wherever a later entry names the same place."""
     shape, device = common_shape("scatter", *index), index[0].device
-    if math.prod(shape) <= 1:
+    if capacity(math.prod(shape)) <= 1:
         return index[0]
     turn = iota(math.prod(shape), device).reshape(shape)
     latest = constant(-1, turn.dtype, device, sizes).scatter(index, turn, Op.MAX)
@@ -123,7 +122,7 @@ class Indexing(Topic):
         size = self.shape[axis]
         if not -size <= index < size:
             raise IndexError(f"index: {index} is out of bounds for axis {axis} of {self!r}")
-        return index % size
+        return index if index >= 0 else index + size
 
     def _index_array(self, entry: Any, axis: int) -> Node:
         if not isinstance(entry, TensorCore):
@@ -139,7 +138,7 @@ class Indexing(Topic):
     def _parse(self, indices: Any) -> tuple[Node, dict[int, Node]]:
         """The view that the basic indices select, and the index arrays for its axes."""
         node = self.node
-        parts: list[range | Moving] = []
+        parts: list[Run] = []
         shape: list[int] = []
         chosen: dict[int, Node] = {}
         for entry in self._entries(indices):
@@ -149,17 +148,14 @@ class Indexing(Topic):
             axis = len(parts)
             size = node.shape[axis]
             if isinstance(entry, slice):
-                part = entry.step in (None, 1) and moving_run(entry.start, entry.stop, size)
-                parts.append(part or range(size)[entry])
-                shape.append(part.length if part else len(parts[-1]))
-            elif isinstance(entry, Symbol) and (run := moving_run(entry, entry + 1, size)):
-                parts.append(run)
+                parts.append(sliced(entry, size))
+                shape.append(parts[-1].length)
             elif isinstance(entry, int | np.integer | Symbol) and not isinstance(entry, bool):
-                position = self._position(operator.index(entry), axis)
-                parts.append(range(position, position + 1))
+                position: Any = entry if isinstance(entry, Symbol) else operator.index(entry)
+                parts.append(Run(self._position(position, axis), 1))
             elif isinstance(entry, TensorCore | list | tuple | range | np.ndarray):
                 chosen[len(shape)] = self._index_array(entry, axis)
-                parts.append(range(size))
+                parts.append(Run(0, size))
                 shape.append(size)
             else:
                 raise IndexError(f"index: cannot index {self!r} with {entry!r}")
@@ -168,14 +164,10 @@ class Indexing(Topic):
                 common_shape("index", *chosen.values())
         except OperandError as error:
             raise IndexError(str(error)) from None
-        return select(node, parts).reshape(shape), chosen
+        return node.slice(parts).reshape(shape), chosen
 
     def __getitem__(self, indices: Any) -> Self:
         """Integers, slices, None and `...` give a view; tensors and lists give a copy."""
-        kept = prefix.indexed(self, self._entries(indices)) if active.recording else None
-        return self._select(indices) if kept is None else kept
-
-    def _select(self, indices: Any) -> Self:
         node, chosen = self._parse(indices)
         return self._computed(node.gather(_spread(node, chosen))) if chosen else self._viewed(node)
 
@@ -239,7 +231,7 @@ class Indexing(Topic):
             raise OperandError(
                 f"{operation}: the source {src!r} does not cover the index {index!r}"
             )
-        return values.reshape(src.shape or (1,)).slice([range(size) for size in shape])
+        return values.reshape(src.shape or (1,)).slice([Run(0, size) for size in shape])
 
     def scatter(self, dim: int, index: Self, src: Operand, reduce: str | None = None) -> Self:
         """A copy in which, for `dim=0`, `[index[i, j], j]` is `src[i, j]`. The last write wins."""

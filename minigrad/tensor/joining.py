@@ -9,6 +9,7 @@ from minigrad.dtype import ConstType, dtypes, least_upper_dtype
 from minigrad.ir import composite
 from minigrad.ir.node import Node, concatenate, constant, positions, resized
 from minigrad.ir.ops import Op
+from minigrad.ir.symbol import Symbol, capacity, identical
 from minigrad.tensor.checks import (
     OperandError,
     Sizes,
@@ -17,9 +18,10 @@ from minigrad.tensor.checks import (
     to_axes,
     to_axis,
     to_shape,
+    to_sizes,
     unpack,
 )
-from minigrad.tensor.movement import inserted
+from minigrad.tensor.movement import inserted, sliced, to_run
 from minigrad.tensor.operands import Topic
 
 Widths = Sequence[tuple[int, int]]
@@ -33,7 +35,7 @@ def pairs_from_last(flat: Sequence[int]) -> list[tuple[int, int]]:
 def _cropped(x: Node, widths: Widths) -> Node:
     """Without what the negative widths remove."""
     ends = zip(widths, x.shape, strict=True)
-    return x.slice([range(max(-before, 0), n + min(after, 0)) for (before, after), n in ends])
+    return x.slice([to_run(max(-before, 0), n + min(after, 0)) for (before, after), n in ends])
 
 
 def padded(x: Node, widths: Widths, value: ConstType = 0) -> Node:
@@ -65,7 +67,7 @@ def _extended(x: Node, axis: int, before: int, after: int, mode: str) -> Node:
 
 def flipped(x: Node, axes: Sequence[int]) -> Node:
     sizes = enumerate(x.shape)
-    return x.slice([range(n)[:: -1 if axis in axes and n > 1 else 1] for axis, n in sizes])
+    return x.slice([sliced(slice(None, None, -1 if axis in axes else 1), n) for axis, n in sizes])
 
 
 @composite.gradient_of("cat")
@@ -83,8 +85,10 @@ class Joining(Topic):
         shape = self.shape
         for node, other in zip(nodes[1:], others, strict=True):
             fits = len(node.shape) == len(shape)
-            if fits and node.shape != shape:
-                fits = axis is not None and resized(node.shape, axis, shape[axis]) == shape
+            if fits:
+                fits = shape == (
+                    node.shape if axis is None else resized(node.shape, axis, shape[axis])
+                )
             if not fits:
                 raise OperandError(f"{operation}: the shapes of {self!r} and {other!r} do not fit")
         dtype = least_upper_dtype(*(node.dtype for node in nodes))
@@ -95,7 +99,7 @@ class Joining(Topic):
         axis, _ = self._length("cat", dim)
         pieces = self._joined("cat", args, axis)
         joined = concatenate(pieces, axis)
-        if empty := [piece for piece in pieces if not piece.shape[axis]]:
+        if empty := [piece for piece in pieces if identical(piece.shape[axis], 0)]:
             joined = composite.composite("cat", joined, [joined, *empty])
         return self._computed(joined)
 
@@ -150,11 +154,11 @@ class Joining(Topic):
             raise NotImplementedError(f"pad: mode={mode!r} is not one of {modes}")
         widths: list[Sizes]
         if any(each is None or isinstance(each, Sequence) for each in padding):
-            widths = [(0, 0) if each is None else integers("pad", each) for each in padding]
+            widths = [(0, 0) if each is None else to_sizes("pad", each) for each in padding]
         elif len(padding) % 2:
             raise OperandError(f"pad: {padding} has an odd number of widths")
         else:
-            widths = pairs_from_last(integers("pad", padding))
+            widths = pairs_from_last(to_sizes("pad", padding))
             widths = [(0, 0)] * (self.ndim - len(widths)) + widths
         if len(widths) != self.ndim or any(
             len(width) != 2 or size + sum(width) < 0
@@ -180,10 +184,10 @@ class Joining(Topic):
         row, column = (positions(x.shape[-2:], axis, x.device) for axis in (0, 1))
         dtype = least_upper_dtype(row.dtype, column.dtype)
         row, column = row.cast(dtype), column.cast(dtype)
-        if not isinstance(diagonal, int):
+        if isinstance(diagonal, Symbol) or not isinstance(diagonal, int):
             row = row + self._number(operation, diagonal, dtype).cast(dtype)
         elif diagonal:
-            row = row + max(-x.shape[-2], min(diagonal, x.shape[-1]))
+            row = row + max(-capacity(x.shape[-2]), min(diagonal, capacity(x.shape[-1])))
         kept = row.apply(Op.LE, column) if operation == "triu" else column.apply(Op.LE, row)
         return self._computed(kept.where(x, 0))
 

@@ -14,7 +14,6 @@ from minigrad.ir.node import Node, Shape, broadcast_shape, positions
 from minigrad.ir.ops import Op
 from minigrad.tensor.checks import Axes, OperandError, broadcasts_to, describe, to_axes
 from minigrad.tensor.operands import Topic
-from minigrad.tensor.prefix import with_prefixes
 
 
 def _shared_heads(x: Node, heads: int) -> Node:
@@ -95,22 +94,6 @@ class Layers(Topic):
         A boolean mask is true where attention is allowed; a row that allows nothing gives zeros.
         With `enable_gqa`, each head of keys and values serves a group of query heads.
         """
-        arguments = (key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-        result = with_prefixes("scaled_dot_product_attention", self, *arguments)
-        return self._attend(*arguments) if result is None else result
-
-    def _attend(
-        self,
-        key: Self,
-        value: Self,
-        attn_mask: Self | None,
-        dropout_p: float,
-        is_causal: bool,
-        scale: float | None,
-        enable_gqa: bool,
-        visible: Node | None = None,
-    ) -> Self:
-        """`visible` says which keys exist at all."""
         name = "scaled_dot_product_attention"
         given = [self.node, self._operand(name, key), self._operand(name, value)]
         dtype = least_upper_float(least_upper_dtype(*(node.dtype for node in given)))
@@ -146,8 +129,6 @@ class Layers(Topic):
                 raise OperandError(f"{name}: the mask {attn_mask!r} does not fit {list(scores)}")
             allowed, bias = (mask, None) if mask.dtype is dtypes.bool else (None, mask)
             scores = wide
-        if visible:
-            allowed = allowed & visible if allowed else visible
         keep, keep_scale = self._kept(name, scores, dropout_p)
         scale = max(query.shape[-1], 1) ** -0.5 if scale is None else float(scale)
         return self._computed(

@@ -6,13 +6,11 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
-from minigrad.engine.scalars import Symbol
 from minigrad.helpers import ceil_div
-from minigrad.ir.node import Node, Shape, positions
-from minigrad.ir.ops import Op
-from minigrad.tensor import prefix
+from minigrad.ir.node import Node, Run, Shape, as_run, positions
+from minigrad.ir.symbol import Symbol, as_size, identical
 from minigrad.tensor.checks import (
     OperandError,
     Sizes,
@@ -22,43 +20,49 @@ from minigrad.tensor.checks import (
     one_of,
     to_axis,
     to_shape,
+    to_sizes,
     unpack,
 )
 from minigrad.tensor.operands import Topic
 
 
-class Moving(NamedTuple):
-    """A run of elements whose start is supplied when the kernel runs."""
-
-    start: Symbol
-    length: int
-
-
-def moving_run(start: Any, stop: Any, size: int) -> Moving | None:
-    """`start:stop` as a run that one kernel serves for every value of `start`, if it is one."""
-    if not isinstance(start, Symbol) or not isinstance(stop, Symbol):
-        return None
-    length = stop - start
-    if isinstance(length, int) and length > 0 and start.within(0, size - length):
-        return Moving(start, length)
-    return None
+def to_run(start: Any, stop: Any, step: int = 1) -> Run:
+    """`range(start, stop, step)`. A Variable stays symbolic wherever one kernel can serve it."""
+    span = (stop - start) if step > 0 else (start - stop)
+    length = as_size(ceil_div(span, abs(step)) if span >= 0 else 0)
+    if identical(length, 0):  # an empty range may start anywhere, even before the axis
+        return Run(0, 0)
+    moves = isinstance(start, Symbol) and not isinstance(span, Symbol)
+    return Run(start if moves else as_size(start), length, step)
 
 
-def select(node: Node, parts: Sequence[range | Moving]) -> Node:
-    """The given part of each axis."""
-    pairs = list(zip(parts, node.shape, strict=True))
-    # An empty range may start anywhere, even before the axis.
-    node = node.slice([range(n) if isinstance(p, Moving) else p or range(0) for p, n in pairs])
-    if not any(isinstance(part, Moving) for part in parts):
-        return node
-    shape = tuple(part.length if isinstance(part, Moving) else len(part) for part in parts)
-    index = all_positions(shape, node.device)
-    for axis, (part, size) in enumerate(pairs):
-        if isinstance(part, Moving):
-            # The clamp changes no value; it lets the compiler prove that no bounds check is needed.
-            start = part.start.node(node.device).apply(Op.MAX, 0).apply(Op.MIN, size - part.length)
-            index[axis] = index[axis] + start.cast(index[axis].dtype)
-    return node.gather(index)
+def sliced(entry: slice, size: int) -> Run:
+    """What Python's `entry` takes of an axis."""
+    if not any(isinstance(each, Symbol) for each in (entry.start, entry.stop, size)):
+        return as_run(range(size)[entry] or range(0))
+    if (step := 1 if entry.step is None else operator.index(entry.step)) == 0:
+        raise ValueError("slice step cannot be zero")
+    first, last = (0, size) if step > 0 else (-1, size - 1)
+
+    def clipped(bound: Any, default: int) -> int:
+        if bound is None:
+            return default
+        bound = bound if isinstance(bound, Symbol) else operator.index(bound)
+        bound = bound if bound >= 0 else bound + size
+        return first if bound < first else last if bound > last else bound
+
+    start, stop = (first, last) if step > 0 else (last, first)
+    return to_run(clipped(entry.start, start), clipped(entry.stop, stop), step)
+
+
+def _filled(sizes: Shape, total: int) -> Shape:
+    """With whatever is left of `total` in place of a single -1."""
+    unknown = [size == -1 for size in sizes]
+    if sum(unknown) != 1:
+        return sizes
+    known = -math.prod(sizes)
+    rest = as_size(total // known) if known > 0 else -1
+    return tuple([rest if wanted else size for size, wanted in zip(sizes, unknown, strict=True)])
 
 
 def all_positions(shape: Shape, device: str) -> list[Node]:
@@ -74,10 +78,8 @@ class Movement(Topic):
         """-1 stands for whatever size is left, and None for the axis's present size."""
         node, given = self.node, unpack((shape, *args))
         kept = [node.shape[i] if n is None and i < self.ndim else n for i, n in enumerate(given)]
-        sizes = integers("reshape", kept)
-        if sizes.count(-1) == 1 and (known := -math.prod(sizes)) > 0:
-            sizes = tuple([node.size // known if size == -1 else size for size in sizes])
-        if math.prod(sizes) != node.size or (sizes and min(sizes) < 0):
+        sizes = _filled(to_sizes("reshape", kept), node.size)
+        if math.prod(sizes) != node.size or any(size < 0 for size in sizes):
             raise OperandError(f"reshape: cannot give {self!r} the shape {given}")
         return self._viewed(node.reshape(sizes))
 
@@ -107,7 +109,7 @@ class Movement(Topic):
 
     def squeeze(self, dim: int | None = None) -> Self:
         axis = None if dim is None else to_axis("squeeze", dim, self.ndim)
-        shape = [n for i, n in enumerate(self.shape) if n != 1 or axis not in (None, i)]
+        shape = [n for i, n in enumerate(self.shape) if axis not in (None, i) or n != 1]
         return self._viewed(self.node.reshape(shape))
 
     def unsqueeze(self, dim: int) -> Self:
@@ -124,10 +126,8 @@ class Movement(Topic):
 
     def unflatten(self, dim: int, sizes: Sequence[Sizes]) -> Self:
         axis, shape = to_axis("unflatten", dim, self.ndim), self.shape
-        parts = integers("unflatten", sizes)
-        if shape and parts.count(-1) == 1 and (known := -math.prod(parts)) > 0:
-            parts = tuple(shape[axis] // known if size == -1 else size for size in parts)
-        if not shape or math.prod(parts) != shape[axis] or min(parts, default=0) < 0:
+        parts = _filled(to_sizes("unflatten", sizes), shape[axis] if shape else 0)
+        if not shape or math.prod(parts) != shape[axis] or any(size < 0 for size in parts):
             raise OperandError(f"unflatten: cannot split axis {dim} of {self!r} into {sizes}")
         return self._viewed(self.node.reshape((*shape[:axis], *parts, *shape[axis + 1 :])))
 
@@ -135,18 +135,16 @@ class Movement(Topic):
         """Keeps `(start, stop)` of each axis; None keeps all of it."""
         if len(arg) != self.ndim:
             raise OperandError(f"shrink: {arg} does not have one entry for each axis of {self!r}")
-        parts: list[range | Moving] = []
-        varying: Any = None  # the axis whose length is a Variable, and that length
-        for axis, (bounds, size) in enumerate(zip(arg, self.shape, strict=True), -self.ndim):
-            start, stop = (0, size) if bounds is None else bounds
-            if not varying and (capacity := prefix.longest(self, start, stop, size)):
-                varying, stop = (axis, stop - start), start + capacity
-            part = moving_run(start, stop, size) or range(*integers("shrink", (start, stop)))
-            if isinstance(part, range) and not 0 <= part.start <= part.stop <= size:
+        runs = []
+        for bounds, size in zip(arg, self.shape, strict=True):
+            start, stop = (
+                each if isinstance(each, Symbol) else integers("shrink", [each])[0]
+                for each in ((0, size) if bounds is None else bounds)
+            )
+            if not 0 <= start <= stop <= size:
                 raise OperandError(f"shrink: {arg} reaches outside {self!r}")
-            parts.append(part)
-        result = self._viewed(select(self.node, parts))
-        return prefix.as_tensor(prefix.Padded(result, *varying)) if varying else result
+            runs.append(to_run(start, stop))
+        return self._viewed(self.node.slice(runs))
 
     def split(self, sizes: int | Sequence[int], dim: int = 0) -> tuple[Self, ...]:
         """Pieces of the given sizes, or of one size with a shorter last piece."""
@@ -161,7 +159,7 @@ class Movement(Topic):
             raise OperandError(f"split: pieces of {sizes} do not make up axis {dim} of {self!r}")
         node, ends = self.node, itertools.accumulate(lengths, initial=0)
         return tuple(
-            self._viewed(node.slice_axis(axis, range(start, stop) or range(0)))
+            self._viewed(node.slice_axis(axis, to_run(start, stop)))
             for start, stop in itertools.pairwise(ends)
         )
 

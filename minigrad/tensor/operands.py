@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from minigrad.dtype import DType, DTypeLike, dtypes, least_upper_dtype, least_upper_float, to_dtype
-from minigrad.engine.scalars import Symbol
-from minigrad.ir.node import Node, constant
+from minigrad.ir.node import Node, constant, from_symbol, same_shape
+from minigrad.ir.symbol import Symbol
 from minigrad.tensor.checks import common_shape, to_axis
 from minigrad.tensor.core import TensorCore
 
@@ -60,7 +60,7 @@ class Topic(TensorCore):
         """Like `_operand`, but a number takes the dtype `beside` it, if that is of its kind."""
         value = plain_number(value)
         if isinstance(value, Symbol):
-            node = value.node(self.device)
+            node = from_symbol(value, self.device)
             return node if beside is dtypes.bool else node.cast(beside)
         if isinstance(value, int | float):
             return constant(value, _scalar_dtype(value, beside), self.device)
@@ -74,7 +74,7 @@ class Topic(TensorCore):
         The two dtypes differ where the result's could not hold an operand.
         """
         x, other = self.node, plain_number(other)
-        if isinstance(other, int | float):
+        if isinstance(other, int | float) and not isinstance(other, Symbol):
             dtype = _scalar_dtype(other, x.dtype)
             dtype = least_upper_float(dtype) if floating else dtype
             work = dtype
@@ -92,7 +92,7 @@ class Topic(TensorCore):
             work = dtype if work.is_float and exact else work  # uint64 has no wider integer
         if dtype.is_half and any(z.dtype.is_int and z.dtype.itemsize > 1 for z in (x, y)):
             work = dtypes.float32
-        if x.shape == y.shape:
+        if same_shape(x.shape, y.shape):
             return x.cast(work), y.cast(work), dtype
         shape = common_shape(operation, x, y)
         return x.cast(work).expand(shape), y.cast(work).expand(shape), dtype

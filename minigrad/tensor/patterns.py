@@ -8,7 +8,7 @@ from collections import Counter
 from typing import Any, Self
 
 from minigrad.dtype import DTypeLike, least_upper_dtype
-from minigrad.ir.node import Node, positions
+from minigrad.ir.node import Node, is_one, positions, stretches
 from minigrad.tensor.checks import OperandError, describe, dtype_or, integers, to_shape, unpack
 from minigrad.tensor.operands import Topic
 from minigrad.tensor.products import factors
@@ -41,6 +41,17 @@ def _read_einsum(formula: str, nodes: list[Node]) -> tuple[list[list[Name]], lis
     if len(set(output)) < len(output) or not uses.keys() >= set(output):
         raise OperandError(f"einsum: the result of {formula!r} repeats or invents an axis")
     return inputs, output
+
+
+def _agrees(sizes: dict[Name, int], name: Name, size: int) -> bool:
+    """Notes the size of a named axis, unless it broadcasts."""
+    if stretches(known := sizes.get(name, 1), size):
+        sizes[name] = known = size
+    return is_one(size) or size == known or size == 1
+
+
+def _both_have(size: int, other: int) -> bool:
+    return not (is_one(size) or is_one(other)) and size == other
 
 
 def _aligned(x: Node, names: list[Name], order: list[Name]) -> Node:
@@ -86,7 +97,7 @@ class Patterns(Topic):
         for names, node in zip(inputs, nodes, strict=True):
             own = dict(zip(names, node.shape, strict=True))
             for name, size in zip(names, node.shape, strict=True):
-                if size != own[name] or (size != 1 and sizes.setdefault(name, size) != size):
+                if size != own[name] or not _agrees(sizes, name, size):
                     raise OperandError(f"einsum: {formula!r} does not fit {describe(*nodes)}")
         order = list(dict.fromkeys([*output, *(name for names in inputs for name in names)]))
         default = total_dtype(least_upper_dtype(*(node.dtype for node in nodes)))
@@ -94,8 +105,8 @@ class Patterns(Topic):
         nodes = [_aligned(node, names, order) for node, names in zip(nodes, inputs, strict=True)]
         summed, total = range(len(output), len(order)), nodes[0]
         for place, node in enumerate(nodes[1:], 2):
-            done = [a for a in summed if all(later.shape[a] == 1 for later in nodes[place:])]
-            shared = [a for a in done if total.shape[a] == node.shape[a] != 1]
+            done = [a for a in summed if all(is_one(later.shape[a]) for later in nodes[place:])]
+            shared = [a for a in done if _both_have(total.shape[a], node.shape[a])]
             alone = [a for a in done if a not in shared]
             last = result if place == len(nodes) else node.dtype
             total, node = total.sum(*alone), node.sum(*alone)

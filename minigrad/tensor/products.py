@@ -11,7 +11,6 @@ from minigrad.ir.node import Node, accumulator, broadcast_shape
 from minigrad.tensor.arithmetic import as_operator, in_place
 from minigrad.tensor.checks import OperandError, broadcasts_to, check_tensors, describe, dtype_or
 from minigrad.tensor.operands import Operand, Topic
-from minigrad.tensor.prefix import with_prefixes
 
 
 def factors(nodes: Sequence[Node], dtype: DTypeLike | None) -> tuple[list[Node], DType, DType]:
@@ -57,8 +56,6 @@ class Products(Topic):
         return self.matmul(w, dtype=dtype)
 
     def matmul(self, x: Operand, reverse: bool = False, dtype: DTypeLike | None = None) -> Self:
-        if (result := with_prefixes("matmul", self, x, reverse, dtype)) is not None:
-            return result
         other = self._operand("matmul", x)
         return self._product(*((other, self.node) if reverse else (self.node, other)), dtype)
 

@@ -11,6 +11,7 @@ from minigrad.ir import composite
 from minigrad.ir.gradient import settled
 from minigrad.ir.node import Node, positions
 from minigrad.ir.ops import Op
+from minigrad.ir.symbol import capacity
 from minigrad.tensor import formulas
 from minigrad.tensor.arithmetic import is_nan, truth
 from minigrad.tensor.checks import Axes, OperandError, dtype_or, to_axes, to_axis
@@ -174,7 +175,7 @@ class Reductions(Topic):
 
     def _running(self, operation: str, op: Op, axis: int, dtype: DType) -> Self:
         axis, x = to_axis(operation, axis, self.ndim), self.node.cast(dtype)
-        if x.size and x.shape and x.shape[axis] > 1:
+        if capacity(x.size) and x.shape and capacity(x.shape[axis]) > 1:
             x = (x.cast(dtypes.uint8) if dtype is dtypes.bool else x).scan(op, axis).cast(dtype)
         return self._computed(x)
 
@@ -202,4 +203,4 @@ class Reductions(Topic):
 def _variance(x: Node, axes: tuple[int, ...], correction: float) -> Node:
     count = _count(x, axes)
     deviation = x - x.sum(*axes) / count
-    return (deviation * deviation).sum(*axes) / max(count - correction, 0)
+    return (deviation * deviation).sum(*axes) / (count - correction if count >= correction else 0)

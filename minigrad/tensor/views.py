@@ -6,8 +6,9 @@ import math
 
 import numpy as np
 
+from minigrad.ir.extents import fix_sizes, has_extents
 from minigrad.ir.interpreter import evaluate
-from minigrad.ir.node import Node, inverse, iota
+from minigrad.ir.node import Node, inverse, iota, toposort
 from minigrad.ir.ops import Op
 
 _SMALL_BYTES = 1 << 20
@@ -23,7 +24,8 @@ def chain(base: Node, view: Node) -> list[Node]:
 
 
 def is_small(base: Node, view: Node) -> bool:
-    return all(node.nbytes <= _SMALL_BYTES for node in (base, *chain(base, view)))
+    nodes = [base, *chain(base, view)]
+    return not has_extents(nodes) and all(node.nbytes <= _SMALL_BYTES for node in nodes)
 
 
 def reapply(base: Node, view: Node, new_base: Node) -> Node:
@@ -33,6 +35,12 @@ def reapply(base: Node, view: Node, new_base: Node) -> Node:
             link.op, new_base.dtype, link.shape, (new_base, *link.sources[1:]), link.arg
         )
     return new_base
+
+
+def _on_host(node: Node) -> np.ndarray:
+    nodes = toposort([node])
+    fix_sizes(nodes)
+    return evaluate([node])[0]
 
 
 def write_through(base: Node, view: Node, value: Node) -> Node:
@@ -46,7 +54,7 @@ def write_through(base: Node, view: Node, value: Node) -> Node:
         return value
     places = reapply(base, view, iota(base.size, base.device).reshape(base.shape))
     may_repeat = any(link.op in (Op.EXPAND, Op.WINDOW) for link in links)
-    if may_repeat and np.unique(evaluate([places])[0]).size < view.size:
+    if may_repeat and np.unique(_on_host(places)).size < view.size:
         raise ValueError(
             f"assign: several elements of this {view.shape} view share memory, as it was expanded "
             "or unfolded; write into a .contiguous() copy"
@@ -56,8 +64,10 @@ def write_through(base: Node, view: Node, value: Node) -> Node:
 
 def contiguous_start(base: Node, view: Node) -> int | None:
     """Where `view` begins, if it is one unbroken run of `base`'s elements."""
-    start = 0
-    for link in chain(base, view):
+    start, links = 0, chain(base, view)
+    if has_extents([base, *links]):
+        return None
+    for link in links:
         if link.op is Op.SLICE:
             whole = link.sources[0].shape
             first = next((axis for axis, size in enumerate(link.shape) if size > 1), len(whole))

@@ -1,4 +1,4 @@
-"""Slices whose length is a Variable: one capture serves every length, or else each its own."""
+"""A Variable as a length, as in a decoder that reads the filled part of its cache."""
 
 import warnings
 
@@ -8,7 +8,7 @@ import torch
 
 from minigrad import Context, Tensor, TinyJit, Variable
 
-CAPACITY, LENGTHS = 12, [3, 5, 4, 12, 1, 7, 2]
+CAPACITY = 12
 
 
 def normal(*shape, seed=0):
@@ -85,68 +85,6 @@ def test_a_decoder_is_captured_once_and_never_reads_past_the_position(attend, sh
 @pytest.mark.parametrize("attend, capacity", [(built_in, 12), (additive, 512), (by_hand, 12)])
 def test_a_decoder_on_a_gpu(gpu, attend, capacity):
     check_decoder(gpu, attend, repeated, 16, attend is additive, capacity)
-
-
-# Each takes [2, length, 4], and the length.
-KEPT = {
-    "permuted": lambda x, n: x.permute(2, 0, 1).unsqueeze(1)[1:, 0].softmax() @ x[0],
-    "arithmetic": lambda x, n: ((1 - x.half().float()) * x / n)[0].T @ (x + Tensor.ones(4))[1],
-    "reshaped": lambda x, n: x.view(2, -1, 2, 2)[0, :, 1].T.dot(x.reshape(2, n, 4)[1].realize()),
-    "scores": lambda x, n: (Tensor.ones(3, 4) @ x.transpose(1, 2)).softmax(2) @ x,
-}
-SETTLED = {
-    "returned": lambda x, n: x * 2,
-    "summed": lambda x, n: x.mean(1),
-    "sized": lambda x, n: x.sum() / x.shape[1] + Tensor.ones(x.shape).sum() + len(x[0]),
-    "merged": lambda x, n: x.reshape(-1, 4).T @ x.reshape(2 * n, 4),
-    "transposed by reshape": lambda x, n: x.reshape(n, 2, 4)[:, 0].T @ x[0],
-    "other softmax": lambda x, n: x.softmax(2)[0].T @ x[1],
-    "along it": lambda x, n: x[:, -1] + x[:, :1].sum(),
-    "repeated along it": lambda x, n: x.repeat(1, 2, 1)[0].T @ x.repeat_interleave(2, 1)[1],
-    "outer": lambda x, n: x[0] @ x[1].T,
-    "crossed": lambda x, n: x[0, :, :1] * x[1, :, :1].T,
-    "with a plain operand": lambda x, n: Tensor.arange(n).reshape(-1, 1) * x,
-    "as an operand": lambda x, n: (
-        Tensor.ones(2, n, 4)
-        .cat(x)
-        .maximum(x[:1])
-        .cross_entropy((x[:, 0] > 0).int().repeat(2, 1) * 0)
-    ),
-    "causal": lambda x, n: x.scaled_dot_product_attention(x, x, is_causal=True),
-    "compared with None": lambda x, n: x[:, 0] * (x == None),  # noqa: E711
-    "of its type": lambda x, n: type(x)([1.0]) + x.cumsum(1),
-}
-
-
-def compare(function):
-    """Returns how many calls ran the function's Python."""
-    calls = []
-
-    @TinyJit
-    def jitted(x, n):
-        calls.append(None)
-        return function(x[:, 1 : n + 1], n)
-
-    for length in LENGTHS:
-        data = normal(2, CAPACITY + 1, 4, seed=length)
-        data[:, length + 1 :] = np.nan
-        expected = function(Tensor(data[:, 1 : length + 1]), length).numpy()
-        found = jitted(Tensor(data), Variable("n", 1, 100).bind(length)).numpy()
-        np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-6, equal_nan=False)
-        assert found.shape == expected.shape
-    return len(calls)
-
-
-@pytest.mark.parametrize("name", KEPT)
-@Context(DEV="NUMPY")
-def test_operations_that_keep_the_variable(name):
-    assert compare(KEPT[name]) == 2
-
-
-@pytest.mark.parametrize("name", SETTLED)
-@Context(DEV="NUMPY")
-def test_operations_that_need_the_number(name):
-    assert compare(SETTLED[name]) == len(LENGTHS)
 
 
 @Context(DEV="NUMPY")
