@@ -143,7 +143,12 @@ def build_trainer(
     else:
         schedule = warmup_linear(options.warmup, options.decay_steps)
     return Trainer(
-        optimizer, dtype=options.dtype, max_grad_norm=1.0, schedule=schedule, group=group
+        optimizer,
+        dtype=options.dtype,
+        max_grad_norm=1.0,
+        schedule=schedule,
+        group=group,
+        model=model,
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from minigrad.dtype import dtypes
 from minigrad.engine import execute
 from minigrad.engine.execute import Step, operands, read_node
-from minigrad.engine.realize import findings
+from minigrad.engine.findings import findings
 from minigrad.helpers import ALLOW_TF32, CHECK_KERNELS, CHECK_NAN, Context
 from minigrad.ir.interpreter import evaluate
 from minigrad.ir.label import want_labels
@@ -82,17 +83,21 @@ def _compare(step: Step, node: Node, known: Values, found: np.ndarray) -> None:
         )
 
 
+def _carriers(node: Node, known: Values, is_bad: Callable[..., np.ndarray]) -> list[Node]:
+    """The sources that hand `node` a bad value."""
+    values = evaluate(node.sources, known)
+    carried = [is_bad(value) for value in values]
+    if node.op is Op.WHERE:  # one in the branch that is not taken does no harm
+        carried[1:] = carried[1] & values[0], carried[2] & ~values[0]
+    return [each for each, bad in zip(node.sources, carried, strict=True) if bad.any()]
+
+
 def _find_nan(step: Step, node: Node, known: Values, found: np.ndarray) -> None:
     """Follows a stored NaN back through the kernel, to the operation that made it."""
     if not node.dtype.is_float or not np.isnan(found).any():
         return
     while node not in known:
-        values = evaluate(node.sources, known)
-        carried = [np.isnan(value) for value in values]
-        if node.op is Op.WHERE:  # a NaN in the branch that is not taken does no harm
-            carried[1:] = carried[1] & values[0], carried[2] & ~values[0]
-        sources = [each for each, nan in zip(node.sources, carried, strict=True) if nan.any()]
-        if not sources:
+        if not (sources := _carriers(node, known, np.isnan)):
             cause = f"{node.op.name.lower()} makes a NaN"
             break
         user, node = node, sources[0]
@@ -101,19 +106,43 @@ def _find_nan(step: Step, node: Node, known: Values, found: np.ndarray) -> None:
     raise FloatingPointError(f"CHECK_NAN: {cause} at {_origin(node)}, in kernel {step.name}")
 
 
+def _find_infinity(step: Step, node: Node, known: Values, found: np.ndarray) -> None:
+    """Follows a stored +inf back. One that the program wrote itself, like any -inf, is a mask."""
+    if not node.dtype.is_float or not (found == np.inf).any():
+        return
+    # Attention marks the rows that see no key with an infinity.
+    while node not in known and node.op not in (Op.CONSTANT, Op.ATTENTION):
+        if not (sources := _carriers(node, known, np.isinf)):
+            raise FloatingPointError(
+                f"CHECK_NAN: {node.op.name.lower()} makes an infinity at {_origin(node)}, in "
+                f"kernel {step.name}"
+            )
+        node = sources[0]
+
+
+def _loss_scales(step: Step, pointers: Sequence[int]) -> list[tuple[Node, int]]:
+    """Those that `step` is about to write."""
+    homes = [scale.value._cell.home for scale in findings.loss_scales]
+    stored = [(home, home.buffer.address) for home in homes if home is not None]
+    return [each for each in stored if each[1] in pointers[: step.written]]
+
+
 def _check(step: Step, pointers: Sequence[int], run: Callable[[], None]) -> None:
     generated = step.program and step.kernels[0].skeleton != "call"
-    checks = [_compare] * bool(CHECK_KERNELS and generated) + [_find_nan] * bool(CHECK_NAN)
-    kernels = list(_kernels(step, pointers)) if checks and not findings else []
+    checks = [_compare] * bool(CHECK_KERNELS and generated)
+    checks += [_find_nan, _find_infinity] * bool(CHECK_NAN)
+    kernels = list(_kernels(step, pointers)) if checks and not findings.error else []
+    scales = [(each, read_node(*each).item()) for each in _loss_scales(step, pointers)]
     run()
+    # A scale of 1 cannot be what made a gradient overflow.
+    findings.step_skipped |= any(1 <= read_node(*each).item() < old for each, old in scales)
     try:
         with np.errstate(all="ignore"):
-            for kernel, known, addresses in kernels:
+            for (kernel, known, addresses), check in itertools.product(kernels, checks):
                 for node, address in zip(kernel.outputs, addresses, strict=True):
-                    for check in checks:
-                        check(step, node, known, read_node(node, address))
+                    check(step, node, known, read_node(node, address))
     except (KernelMismatch, FloatingPointError) as finding:
-        findings.append(finding)
+        findings.error = finding
 
 
 def follow_settings() -> None:

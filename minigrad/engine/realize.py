@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 from minigrad.engine.cell import Cell, active, holder, lazy_readers, lock, recorded_by, stored_cells
 from minigrad.engine.execute import Step, run_steps, scalar_addresses
+from minigrad.engine.findings import raise_finding
 from minigrad.engine.history import detached
 from minigrad.ir.extents import at_capacity, has_extents
 from minigrad.ir.node import Node, needed_sources, toposort
@@ -151,15 +152,6 @@ def run_owed() -> None:
             schedule.run()
             schedule.ahead, schedule.recording = True, None
             del _owed[0]
-
-
-# What a debugging check found. It waits for the schedule's end, so that no update is half done.
-findings: list[Exception] = []
-
-
-def raise_finding() -> None:
-    if findings:
-        raise findings.pop().with_traceback(None)
 
 
 _promised: list[Cell] = []

@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Iterable
-from typing import Protocol
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Protocol
 
 from minigrad.dtype import dtypes, least_upper_dtype
+from minigrad.engine.findings import findings
 from minigrad.tensor import Tensor
 
 
@@ -20,8 +21,14 @@ class Ranks(Protocol):
     @property
     def size(self) -> int: ...
     def broadcast(self, tensor: Tensor) -> Tensor: ...
+    def all_reduce(self, tensor: Tensor) -> Tensor: ...
     def all_reduce_many(self, tensors: list[Tensor]) -> list[Tensor]: ...
     def barrier(self) -> None: ...
+
+
+class Reached(NamedTuple):
+    absent: list[int]  # the parameters whose gradient on this rank is only a stand-in of zeros
+    anywhere: Tensor  # for each parameter, whether any rank had a real one
 
 
 def widen(x: Tensor) -> Tensor:
@@ -30,12 +37,12 @@ def widen(x: Tensor) -> Tensor:
 
 def sum_over_ranks(
     group: Ranks, params: list[Tensor], grads: dict[int, Tensor], loss: Tensor, count: int
-) -> tuple[Tensor, Tensor, dict[int, Tensor]]:
+) -> tuple[Tensor, Tensor, Reached]:
     """Turns `grads`, this rank's by place in `params`, into sums for every parameter.
 
-    `loss` is the mean of `count` losses. Returns those two for all ranks together and, for each
-    parameter that had no gradient here, whether it had one elsewhere. Ranks that differ in these
-    must still exchange the same things, and a replayed step cannot ask the others first.
+    `loss` is the mean of `count` losses. Returns those two for all ranks together, and which
+    parameters had a gradient. Ranks that differ in these must still exchange the same things, and
+    a replayed step cannot ask the others first.
     """
     places = range(len(params))
     absent = [place for place in places if place not in grads]
@@ -46,7 +53,28 @@ def sum_over_ranks(
         [*(widen(grads.pop(place)) for place in reversed(places)), loss * count, tally]
     )
     grads.update(enumerate(reversed(sums)))
-    return loss / tally[-1], tally[-1], {place: tally[place] > 0 for place in absent}
+    return loss / tally[-1], tally[-1], Reached(absent, tally[:-1] > 0)
+
+
+def weighted(
+    losses: Sequence[Tensor], weights: Sequence[Tensor | float], group: Ranks | None
+) -> list[Tensor]:
+    """The losses, scaled so that their plain mean over all ranks is their mean by `weights`."""
+    if len(weights) != len(losses):
+        raise ValueError(f"Trainer: step got {len(losses)} losses and {len(weights)} weights")
+    for weight in weights:
+        if not (weight.numel() == 1 if isinstance(weight, Tensor) else 0 <= weight < math.inf):
+            raise ValueError(f"Trainer: a weight must be one number of 0 or more, not {weight!r}")
+    device = losses[0].device
+    sizes = [Tensor(weight, device, dtypes.float32).reshape(()) for weight in weights]
+    totals = Tensor.stack(functools.reduce(operator.add, sizes), sizes[0].full_like(len(sizes)))
+    totals = group.all_reduce(totals) if group else totals.contiguous()
+    shares = [(size > 0).where(size * totals[1] / totals[0], 0.0) for size in sizes]
+    # A mean over no tokens is NaN, which a factor of zero would not remove.
+    return [
+        (share > 0).to(loss.device).where(widen(loss).reshape(()) * share.to(loss.device), 0.0)
+        for loss, share in zip(losses, shares, strict=True)
+    ]
 
 
 def _total(squares: list[Tensor], device: str) -> Tensor:
@@ -105,6 +133,7 @@ class LossScale:
         self.good_steps = Tensor([0], device, dtypes.int32)
 
     def update(self, finite: Tensor) -> None:
+        findings.loss_scales.add(self)
         finite = finite.to(self.value.device)
         count = finite.where(self.good_steps + 1, 0)
         due = count >= self.growth_interval

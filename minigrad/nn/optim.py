@@ -6,7 +6,10 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from minigrad.dtype import DType, dtypes, least_upper_dtype
+from minigrad.engine.cell import recorded_by
 from minigrad.helpers import flatten
 from minigrad.nn.ties import tied_views
 from minigrad.tensor import Tensor
@@ -20,6 +23,13 @@ def _wide(*tensors: Tensor) -> DType:
 
 def _zeros(param: Tensor) -> Tensor:
     return Tensor.zeros(*param.shape, dtype=_wide(param), device=param.device, requires_grad=False)
+
+
+def stored_zeros(param: Tensor) -> Tensor:
+    """State that joins in mid-training. A capture must not record how it is made, or every replay
+    would clear it."""
+    with recorded_by(None):
+        return Tensor(np.zeros(param.shape, _wide(param).numpy), param.device, requires_grad=False)
 
 
 def _scalar(value: Tensor, param: Tensor) -> Tensor:
@@ -50,6 +60,11 @@ def _without_tied_views(tensors: list[Tensor]) -> list[Tensor]:
     return kept
 
 
+def _is_unfrozen(buffer: Tensor) -> bool:
+    """A buffer that was assigned a value with a history requires a gradient too."""
+    return bool(buffer.requires_grad) and buffer._is_leaf
+
+
 def allocate(tensors: Iterable[Tensor]) -> None:
     """Stores those that are still only a formula, so the first step compiles as later ones do."""
     if fresh := [tensor for tensor in tensors if tensor._cell.home is None]:
@@ -60,8 +75,10 @@ class Optimizer:
     """The base class. A subclass writes its update in `schedule_step_with_grads`.
 
     Floats whose `requires_grad` is unset become parameters. The other tensors are `buffers`, which
-    each step realizes but does not train.
+    each step realizes but does not train. One that is unfrozen later moves to the end of `params`.
     """
+
+    _places: tuple[int, ...] = ()  # where each of `params + buffers` was in the given list
 
     def __init__(self, params: Iterable[Tensor], lr: float) -> None:
         if isinstance(params, Tensor):
@@ -81,10 +98,13 @@ class Optimizer:
                 tensor._end_history()
         self.params = [tensor for tensor in tensors if tensor.requires_grad]
         self.buffers = [tensor for tensor in tensors if not tensor.requires_grad]
-        if not self.params:
+        places = {id(tensor): place for place, tensor in enumerate(tensors)}
+        self._places = tuple(places[id(each)] for each in self.params + self.buffers)
+        floats = self.params or [tensor for tensor in tensors if tensor.dtype in dtypes.floats]
+        if not floats:
             raise ValueError(f"optimizer: none of the {len(tensors)} tensors can be trained")
-        self.device = self.params[0].device
-        self.lr = Tensor([lr], self.device, _wide(*self.params), requires_grad=False)
+        self.device = floats[0].device
+        self.lr = Tensor([lr], self.device, _wide(*floats), requires_grad=False)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A number given to `lr` is written into its tensor, where a captured step reads it."""
@@ -94,7 +114,52 @@ class Optimizer:
             value = rate.assign([float(value)])
         super().__setattr__(name, value)
 
+    def leaves(self) -> list[Optimizer]:
+        """The optimizers that do the work: this one, or the members of a group."""
+        return [self]
+
+    def as_given(self) -> list[Tensor]:
+        """`params` and `buffers`, in the order in which they were given."""
+        tensors = self.params + self.buffers
+        if len(self._places) != len(tensors):  # a subclass keeps the lists itself
+            return tensors
+        return [tensor for _, tensor in sorted(zip(self._places, tensors, strict=True))]
+
+    def state_lists(self) -> dict[str, list[Tensor]]:
+        """The attributes that hold a tensor for each parameter."""
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("params", "buffers") and isinstance(value, list)
+            if len(value) == len(self.params) and all(isinstance(each, Tensor) for each in value)
+        }
+
+    def counters(self) -> list[Tensor]:
+        """The state that has a column for each of `params + buffers`."""
+        return []
+
+    def add_state(self, params: list[Tensor]) -> None:
+        """Extends the state for tensors that are about to join `self.params`."""
+        for name in self.state_lists():
+            raise NotImplementedError(
+                f"{type(self).__name__} must define add_state, to extend `{name}` for the unfrozen "
+                f"{params[0]!r}"
+            )
+
+    def adopt(self, chosen: Sequence[Tensor] = ()) -> None:
+        """Turns the buffers that have been unfrozen, and those `chosen`, into parameters."""
+        wanted = set(map(id, chosen))
+        joining = [each for each in self.buffers if _is_unfrozen(each) or id(each) in wanted]
+        if joining:
+            self.add_state(joining)
+            places = {id(tensor): place for place, tensor in enumerate(self.as_given())}
+            joined = set(map(id, joining))
+            self.params = self.params + joining
+            self.buffers = [each for each in self.buffers if id(each) not in joined]
+            self._places = tuple(places[id(each)] for each in self.params + self.buffers)
+
     def zero_grad(self) -> None:
+        self.adopt()
         for param in self.params:
             param.grad = None
 
@@ -108,6 +173,7 @@ class Optimizer:
             raise RuntimeError(
                 "optimizer: Tensor.training is off; step inside `with Tensor.train():`"
             )
+        self.adopt()
         grads = [param.grad for param in self.params]
         return self.schedule_step_with_grads(grads) + self.params + self.buffers
 
@@ -131,10 +197,20 @@ class OptimizerGroup(Optimizer):
 
     def __init__(self, *optimizers: Optimizer) -> None:
         self.optimizers = optimizers
-        self.params = flatten(optimizer.params for optimizer in optimizers)
-        if len(set(map(id, self.params))) < len(self.params):
+        given = flatten(optimizer.params for optimizer in optimizers)
+        if len(set(map(id, given))) < len(given):
             raise ValueError("OptimizerGroup: a parameter belongs to more than one optimizer")
+        self.params = given
         self.buffers = flatten(optimizer.buffers for optimizer in optimizers)
+
+    def leaves(self) -> list[Optimizer]:
+        return flatten(optimizer.leaves() for optimizer in self.optimizers)
+
+    def adopt(self, chosen: Sequence[Tensor] = ()) -> None:
+        for optimizer in self.optimizers:
+            optimizer.adopt(chosen)
+        if sum(len(optimizer.params) for optimizer in self.optimizers) != len(self.params):
+            OptimizerGroup.__init__(self, *self.optimizers)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "lr" and not isinstance(value, Tensor):
@@ -145,6 +221,7 @@ class OptimizerGroup(Optimizer):
         return self.optimizers[index]
 
     def schedule_step(self) -> list[Tensor]:
+        self.adopt()
         return flatten(optimizer.schedule_step() for optimizer in self.optimizers)
 
 
@@ -171,8 +248,13 @@ class LARS(Optimizer):
         self.nesterov, self.classic = nesterov, classic
         self.b = [_zeros(param) for param in self.params] if momentum else []
 
+    def add_state(self, params: list[Tensor]) -> None:
+        if self.momentum or self.b:
+            self.b += map(stored_zeros, (self.params + params)[len(self.b) :])
+
     def schedule_step_with_grads(self, grads: Sequence[Tensor | None]) -> list[Tensor]:
         updates = self._with_gradients(grads)
+        LARS.add_state(self, [])  # momentum may have been switched on
         allocate(self.params + self.b)
         for place, grad in updates:
             param = self.params[place]
@@ -227,24 +309,51 @@ class LAMB(Optimizer):
         _check("weight_decay", weight_decay)
         super().__init__(params, lr)
         self.b1, self.b2, self.eps, self.wd, self.adam = b1, b2, eps, weight_decay, adam
-        # b1 and b2 to the power of the step. In float32, 1 - 0.999 would keep only four digits.
-        self.b1_t = Tensor([1.0], self.device, dtypes.float64, requires_grad=False)
-        self.b2_t = Tensor([1.0], self.device, dtypes.float64, requires_grad=False)
+        # b1 and b2 to the power of each parameter's steps. In float32, 1 - 0.999 would keep only
+        # four digits.
+        ones = np.ones((2, len(self.params + self.buffers)))
+        self.decay_powers = Tensor(ones, self.device, dtypes.float64, requires_grad=False)
         self.m = [_zeros(param) for param in self.params]
         self.v = [_zeros(param) for param in self.params]
+
+    @property
+    def b1_t(self) -> Tensor:
+        return self.decay_powers[0]
+
+    @property
+    def b2_t(self) -> Tensor:
+        return self.decay_powers[1]
+
+    def counters(self) -> list[Tensor]:
+        return [self.decay_powers]
+
+    def add_state(self, params: list[Tensor]) -> None:
+        self.m += map(stored_zeros, params)
+        self.v += map(stored_zeros, params)
+
+    def _count_step(self, places: list[int]) -> Tensor:
+        """Advances these parameters' counts. Gives the two bias corrections of each."""
+        powers = self.decay_powers
+        stepped = Tensor(np.isin(np.arange(powers.shape[1]), places), self.device)
+        advanced = powers * Tensor([[self.b1], [self.b2]], self.device, dtypes.float64)
+        powers.assign(stepped.where(advanced, powers))
+        return (1 / (1 - advanced)).cast(self.lr.dtype).contiguous()
 
     def schedule_step_with_grads(self, grads: Sequence[Tensor | None]) -> list[Tensor]:
         updates = self._with_gradients(grads)
         allocate(self.params + self.m + self.v)
-        corrections = [
-            (1 / (1 - power.assign(power * decay))).cast(self.lr.dtype).contiguous()
-            for power, decay in ((self.b1_t, self.b1), (self.b2_t, self.b2))
-        ]
+        corrections = self._count_step([place for place, _ in updates])
         for place, grad in updates:
             param, mean, square = self.params[place], self.m[place], self.v[place]
             weight, grad = (each.detach().cast(mean.dtype) for each in (param, grad))
+            # Read from memory, so that parameters of one shape still share a kernel and a launch.
+            index, table = (
+                Tensor([place], param.device, dtypes.uint32),
+                corrections.to(param.device),
+            )
             rate, first, second = (
-                _scalar(each, param).cast(mean.dtype) for each in (self.lr, *corrections)
+                _scalar(each, param).cast(mean.dtype)
+                for each in (self.lr, table[0][index], table[1][index])
             )
             mean.assign(self.b1 * mean + (1 - self.b1) * grad)
             square.assign(self.b2 * square + (1 - self.b2) * (grad * grad))
@@ -255,7 +364,7 @@ class LAMB(Optimizer):
                 size, length = _norm(weight), _norm(update)
                 rate = rate * ((size > 0) & (length > 0)).where(size / length, 1.0)
             param.assign((weight - rate * update).cast(param.dtype))
-        return [self.b1_t, self.b2_t, *self.m, *self.v]
+        return [self.decay_powers, *self.m, *self.v]
 
 
 class AdamW(LAMB):

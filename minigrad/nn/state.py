@@ -99,6 +99,17 @@ def _copy(source: Tensor, device: str) -> Tensor:
     return Tensor(source, device)
 
 
+def upgraded(saved: Mapping[str, Tensor], targets: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Release 0.1 and tinygrad keep one count of Adam's steps, which stands for every parameter."""
+    result = dict(saved)
+    for name in (name for name in targets if name.endswith("decay_powers")):
+        old = [name.removesuffix("decay_powers") + each for each in ("b1_t", "b2_t")]
+        if name not in saved and all(each in saved for each in old):
+            powers = Tensor.stack(*(result.pop(each).reshape(1) for each in old))
+            result[name] = powers.cast(targets[name].dtype).expand(targets[name].shape)
+    return result
+
+
 def _listed(names: list[str]) -> str:
     return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
 
@@ -120,25 +131,27 @@ def load_state_dict(
         kind = type(state_dict).__name__
         raise TypeError(f"load_state_dict: got a {kind}; pass a dict, such as safe_load(path)")
     targets = get_state_dict(model)
-    given = [name for name in targets if name in state_dict]
+    sources = upgraded(state_dict, targets)
+    given = [name for name in targets if name in sources]
     chosen = {id(targets[name]): name for name in given}
     missing = [name for name, target in targets.items() if id(target) not in chosen]
     if missing and strict:
         raise KeyError(f"load_state_dict: the state dict lacks {_listed(missing)}")
     for name in given:
-        source, target = state_dict[name], targets[name]
+        source, target = sources[name], targets[name]
         if not isinstance(source, Tensor):
             raise TypeError(f"load_state_dict: {name} is a {type(source).__name__}, not a Tensor")
         # PyTorch stores counters such as num_batches_tracked without an axis.
         if source.shape != target.shape and {source.shape, target.shape} != {(), (1,)}:
             raise ValueError(f"load_state_dict: {name} is {target!r}, but was given {source!r}")
-    if DEBUG >= 1 and (unused := [name for name in state_dict if name not in targets]):
+    if DEBUG >= 1 and (unused := [name for name in sources if name not in targets]):
         print(f"load_state_dict: the model has no place for {_listed(unused)}")
 
     # All values are taken before any is written, as the sources may be the model's own tensors.
-    copies = {name: _copy(state_dict[name], targets[name].device) for name in chosen.values()}
+    copies = {name: _copy(sources[name], targets[name].device) for name in chosen.values()}
+    sources.clear()
     for name in given if consume else ():
-        del state_dict[name]
+        state_dict.pop(name, None)
     with Timing(f"loaded {len(chosen)} tensors in ", enabled=verbose):
         bases = tied_views(list(targets.values()))
         for name in sorted(chosen.values(), key=lambda name: id(targets[name]) in bases):

@@ -4,35 +4,35 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from minigrad.dtype import DType, DTypeLike, dtypes, to_dtype
+from minigrad.engine.findings import findings
 from minigrad.engine.randomness import random_stream
-from minigrad.formats.lazy_array import CheckpointError
-from minigrad.formats.safetensors_file import FilePath, safe_load, safe_load_metadata, safe_save
+from minigrad.formats.safetensors_file import FilePath
 from minigrad.ir.node import Node, toposort
 from minigrad.ir.random import mix
+from minigrad.nn import checkpoint
 from minigrad.nn.gradients import (
     LossScale,
     Ranks,
+    Reached,
     check_max_norm,
     clip_factor,
     clip_grad_norm_,
     sum_over_ranks,
     total_norm,
+    weighted,
     widen,
 )
-from minigrad.nn.optim import Optimizer, OptimizerGroup, allocate
-from minigrad.nn.state import get_parameters, get_state_dict, load_state_dict
+from minigrad.nn.optim import Optimizer, allocate, stored_zeros
+from minigrad.nn.state import get_parameters
 from minigrad.tensor import Tensor
 
 __all__ = ["LossScale", "Trainer", "clip_grad_norm_", "warmup_cosine", "warmup_linear"]
-
-CHECKPOINT_VERSION = 1
 
 # From the number of updates made so far, a float32 scalar, to the factor on the learning rate.
 Schedule = Callable[[Tensor], Tensor | float]
@@ -60,12 +60,6 @@ def warmup_cosine(warmup_steps: int, total_steps: int, final: float = 0.0) -> Sc
     return _warmup(warmup_steps, total_steps, final, lambda at: 0.5 + 0.5 * (at * math.pi).cos())
 
 
-def _leaves(optimizer: Optimizer) -> list[Optimizer]:
-    if isinstance(optimizer, OptimizerGroup):
-        return [leaf for member in optimizer.optimizers for leaf in _leaves(member)]
-    return [optimizer]
-
-
 def _master(param: Tensor, dtype: DType) -> Tensor:
     """Converts `param`, and gives the tensor that the optimizer should update for it."""
     master = Tensor(widen(param), param.device, requires_grad=True) if dtype.is_half else param
@@ -90,6 +84,8 @@ class Trainer:
 
     With a `group`, every rank starts from rank 0's parameters, gets a random stream of its own, and
     steps by the mean of all ranks' losses.
+
+    With a `model`, checkpoints know the parameters by their names in it, and not by their order.
     """
 
     def __init__(
@@ -101,6 +97,7 @@ class Trainer:
         schedule: Schedule | None = None,
         loss_scale: LossScale | bool | None = None,
         group: Ranks | None = None,
+        model: Any = None,
     ) -> None:
         wanted = None if dtype is None else to_dtype(dtype)
         if wanted is not None and wanted not in dtypes.floats:
@@ -114,8 +111,10 @@ class Trainer:
         if group and any(param._peers for param in optimizer.params):
             raise ValueError("Trainer: group is for copies of a model, and this one is a shard")
         self.optimizer, self.max_grad_norm, self.schedule = optimizer, max_grad_norm, schedule
+        optimizer.adopt()
         self.params = list(optimizer.params)
-        device, self.group = self.params[0].device, group
+        device, self.group = (self.params or optimizer.buffers)[0].device, group
+        self.steps = Tensor([0], device, dtypes.int64)  # updates made, not counting skipped ones
         if group:
             for tensor in (*self.params, *optimizer.buffers):
                 if tensor.dtype in dtypes.all:  # singly, so that there is room for the copy
@@ -126,37 +125,55 @@ class Trainer:
         if loss_scale is None:
             loss_scale = any(param.dtype is dtypes.float16 for param in self.params)
         self.loss_scale = LossScale(device=device) if loss_scale is True else loss_scale or None
-        scheduled = _leaves(optimizer) if schedule else []
+        scheduled = optimizer.leaves() if schedule else []
         self.rates = [Tensor(each.lr, each.lr.device).realize() for each in scheduled]
-        self.steps = Tensor([0], device, dtypes.int64)  # updates made, not counting skipped ones
         self.grad_norm = Tensor([0.0], device, dtypes.float32, requires_grad=False)
+        self._descriptions = checkpoint.describe(optimizer.leaves(), model)
+
+    def follow_optimizer(self) -> None:
+        """Takes on the parameters that have been unfrozen. They keep the dtype that they have."""
+        self.optimizer.adopt()
+        if len(self.params) != len(self.optimizer.params):
+            masters = dict(zip(map(id, self.params), self.masters, strict=True))
+            self.params = list(self.optimizer.params)
+            for param in self.params:
+                if id(param) not in masters:  # its first update starts from the model's value
+                    masters[id(param)] = stored_zeros(param) if param.dtype.is_half else param
+            self.masters = [masters[id(param)] for param in self.params]
 
     def _seed(self, seed: int, position: int) -> None:
         """Gives this rank the stream that goes with rank 0's."""
         if self.group:
-            shared = Tensor([seed % 2**64, position], self.params[0].device, dtypes.uint64)
+            shared = Tensor([seed % 2**64, position], self.steps.device, dtypes.uint64)
             seed, position = self.group.broadcast(shared).tolist()
             seed = mix(seed, self.group.rank) if self.group.rank else seed
         random_stream.seed(seed, position)
 
-    def step(self, *losses: Tensor) -> Tensor:
+    def step(self, *losses: Tensor, weights: Sequence[Tensor | float] | None = None) -> Tensor:
         """Makes one update from the mean of `losses`, and returns that mean.
 
         Several losses are micro-batches: each is computed in turn, so only one's activations are
-        in memory at a time, and their gradients add up in float32.
+        in memory at a time, and their gradients add up in float32. With `weights`, such as each
+        one's number of labelled tokens, the mean is weighted, over all ranks too.
         """
         if not Tensor.training:
             raise RuntimeError("Trainer: Tensor.training is off; use `with Tensor.train():`")
         if not losses or any(not isinstance(x, Tensor) or x.numel() != 1 for x in losses):
             raise ValueError(f"Trainer: step takes one or more scalar losses, got {losses!r}")
-        loss, grads = self._accumulate(losses)
-        count: Tensor | int = len(losses)
-        reached: dict[int, Tensor] = {}
-        if self.group:
-            loss, count, reached = sum_over_ranks(self.group, self.params, grads, loss, len(losses))
-        state = self._update(grads, count, reached)
-        del count, reached  # a tensor that is still named would be stored
-        Tensor.realize(loss, *state)
+        self.follow_optimizer()
+        if weights is not None:
+            losses = tuple(weighted(losses, weights, self.group))
+        with findings.held():  # only the end shows whether the step is skipped
+            loss, grads = self._accumulate(losses)
+            count: Tensor | int = len(losses)
+            reached = None
+            if self.group:
+                loss, count, reached = sum_over_ranks(
+                    self.group, self.params, grads, loss, len(losses)
+                )
+            state = self._update(grads, count, reached if reached and reached.absent else None)
+            del count, reached  # a tensor that is still named would be stored
+            Tensor.realize(loss, *state)
         return loss
 
     def _accumulate(self, losses: tuple[Tensor, ...]) -> tuple[Tensor, dict[int, Tensor]]:
@@ -184,12 +201,9 @@ class Trainer:
         return mean, grads
 
     def _update(
-        self, grads: dict[int, Tensor], count: Tensor | int, reached: dict[int, Tensor]
+        self, grads: dict[int, Tensor], count: Tensor | int, reached: Reached | None
     ) -> list[Tensor]:
-        """Assigns the update, using up `grads`, and returns what must be realized.
-
-        `reached` says, of gradients that may be only a stand-in of zeros, whether they are real.
-        """
+        """Assigns the update, using up `grads`, and returns what must be realized."""
         device, finite = self.steps.device, None
         factor: Tensor | float = 1 / (count.to(device) if isinstance(count, Tensor) else count)
         if self.loss_scale:
@@ -206,7 +220,7 @@ class Trainer:
             factor = factor.contiguous()
         if self.schedule:
             share = self.schedule(self.steps.reshape(()).float())
-            for each, rate in zip(_leaves(self.optimizer), self.rates, strict=True):
+            for each, rate in zip(self.optimizer.leaves(), self.rates, strict=True):
                 own = share.to(rate.device) if isinstance(share, Tensor) else share
                 rate.assign((each.lr * own).cast(rate.dtype))
 
@@ -232,7 +246,7 @@ class Trainer:
     def _lent(self) -> Iterator[None]:
         """The optimizer has the masters and scheduled rates only this long, so it can be reused."""
         masters = dict(zip(map(id, self.params), self.masters, strict=True))
-        leaves = _leaves(self.optimizer)
+        leaves = self.optimizer.leaves()
         loans: list[tuple[Optimizer, str, Any]] = [
             (each, "params", [masters[id(param)] for param in each.params])
             for each in (self.optimizer, *leaves)
@@ -244,28 +258,34 @@ class Trainer:
                 setattr(each, name, value)
             yield
 
-    def _step_optimizer(self, finite: Tensor | None, reached: dict[int, Tensor]) -> list[Tensor]:
+    def _step_optimizer(self, finite: Tensor | None, reached: Reached | None) -> list[Tensor]:
         """The optimizer's update leaves everything as it was unless `finite` is true, and so it
         does whatever follows from stand-in gradients alone."""
         watched = get_parameters(self.optimizer) if finite is not None or reached else []
         before = [(tensor, tensor.node) for tensor in {id(t): t for t in watched}.values()]
         gradients = enumerate(master.grad for master in self.masters if reached)
-        real = {grad.node: reached.get(place) for place, grad in gradients if grad is not None}
+        flags = {place: reached.anywhere[place] for place in reached.absent} if reached else {}
+        real = {grad.node: flags.get(place) for place, grad in gradients if grad is not None}
+        counted = self._counted(reached.anywhere) if reached else {}
         try:
             state = self.optimizer.schedule_step()
         finally:
             self.optimizer.zero_grad()
         ends = {*real, *(old for _, old in before)}
         for tensor, old in before:
-            for wanted in (finite, _any_real(tensor.node, real, ends)):
+            for wanted in (finite, counted.get(id(tensor)), _any_real(tensor.node, real, ends)):
                 if wanted is not None and tensor.node is not old:
                     tensor._write(wanted.node.to(tensor.device).where(tensor.node, old))
-        return state + [each.lr for each in _leaves(self.optimizer)]
+        return state + [each.lr for each in self.optimizer.leaves()]
 
-    def _state(self) -> dict[str, Tensor]:
-        """Each tensor once, under the first of its names."""
-        named = {id(t): (name, t) for name, t in reversed(get_state_dict(self).items())}
-        return dict(named.values())
+    def _counted(self, anywhere: Tensor) -> dict[int, Tensor]:
+        """For each of the optimizer's counters, the elements that had a real gradient."""
+        counted, start = {}, 0
+        for each in self.optimizer.leaves():
+            own = anywhere[start : start + len(each.params)].pad(((0, len(each.buffers)),))
+            counted.update(dict.fromkeys(map(id, each.counters()), own))
+            start += len(each.params)
+        return counted
 
     def save(self, path: FilePath, notes: Any = None) -> None:
         """Writes all that resuming needs: parameters, buffers, optimizer and the random stream.
@@ -273,40 +293,16 @@ class Trainer:
         `notes` is anything that JSON can hold, such as the place in the data. In a group every rank
         calls this, and rank 0 writes.
         """
-        draw = random_stream.next
-        about = {
-            "version": CHECKPOINT_VERSION,
-            "random": [draw.seed, draw.position],
-            "notes": notes,
-        }
+        self.follow_optimizer()
         if not self.group or self.group.rank == 0:
-            safe_save(self._state(), path, {"minigrad.trainer": json.dumps(about)})
+            draw = random_stream.next
+            checkpoint.save(self, path, [draw.seed, draw.position], notes)
         if self.group:
             self.group.barrier()
 
     def load(self, path: FilePath) -> Any:
         """Resumes from what a trainer that was built in the same way saved. Returns its `notes`."""
-        metadata = safe_load_metadata(path)[2].get("__metadata__") or {}
-        try:
-            about = json.loads(metadata["minigrad.trainer"])
-            version = operator.index(about["version"])
-            if version <= CHECKPOINT_VERSION:
-                (seed, position), notes = map(operator.index, about["random"]), about["notes"]
-        except (KeyError, TypeError, ValueError, RecursionError):
-            raise CheckpointError(f"{path} was not written by Trainer.save") from None
-        if version > CHECKPOINT_VERSION:
-            raise CheckpointError(f"{path} has version {version}, which needs a newer minigrad")
-        saved, state = safe_load(path), self._state()
-        for name in sorted(saved.keys() | state.keys()):
-            there, here = (
-                f"{each[name].dtype.name}{list(each[name].shape)}" if name in each else "absent"
-                for each in (saved, state)
-            )
-            if there != here:
-                raise CheckpointError(
-                    f"{path} is from another model, optimizer or dtype: "
-                    f"{name} is {there} there and {here} here"
-                )
-        load_state_dict(state, saved, verbose=False, consume=True)
-        self._seed(seed, position)
+        self.follow_optimizer()
+        random, notes = checkpoint.load(self, path)
+        self._seed(*random)
         return notes

@@ -246,7 +246,7 @@ def test_resuming_continues_the_curve_and_the_dropout_stream(tmp_path):
         assert run(other_step, BATCHES[3:]) == expected
     with pytest.raises(ValueError, match="another model, optimizer or dtype"):
         build("float32")[0].load(path)
-    for metadata, complaint in (({}, "not written by"), ({"version": 2}, "newer")):
+    for metadata, complaint in (({}, "not written by"), ({"version": 3}, "newer")):
         nn.state.safe_save({}, path, {"minigrad.trainer": metadata})
         with pytest.raises(ValueError, match=complaint):
             trainer.load(path)
