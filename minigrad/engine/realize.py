@@ -76,8 +76,9 @@ class Schedule(list[Step]):
             order, outputs = at_capacity(order, outputs)
         graph = outline(order, outputs)
         plan = known_plan(graph[0])
-        if not plan and not (active.recording and active.recording.capturing):
-            graph = with_variables(graph) or graph
+        if not plan:
+            capturing = active.recording and active.recording.capturing
+            graph = with_variables(graph, numbers=not capturing) or graph
         structure, stored, variables = graph
         self.plan = plan or plan_for(structure)
         super().__init__(self.plan.steps)

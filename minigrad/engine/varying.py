@@ -1,16 +1,19 @@
 """Numbers and slice offsets that keep changing in an otherwise equal graph become variables.
 
-Without this, a loop over `data[i : i + 32]` or `x * rate` would compile on every turn.
+Without this, a loop over `data[i : i + 32]` or `x * rate` would compile on every turn. The
+offsets that change from step to step within one graph (see `loops.py`) become variables too.
 """
 
 from __future__ import annotations
 
 import math
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from minigrad.dtype import DType, dtypes
+from minigrad.engine.loops import long_sums, repeated_slices
 from minigrad.engine.plan import RecentCache
 from minigrad.ir.node import Node, needed_sources, positions, toposort
 from minigrad.ir.ops import VIEWS, Op, Scalar
@@ -68,39 +71,56 @@ def _number(node: Node) -> Node:
     return result.cast(node.dtype).expand(node.shape)
 
 
+def _places(part: Node, whole: Node, starts: Sequence[int]) -> list[Node]:
+    """For each axis, the index in `whole` of the elements of `part`."""
+    index = []
+    for axis, (start, length, size) in enumerate(zip(starts, whole.shape, part.shape, strict=True)):
+        place = positions(part.shape, axis, part.device)
+        if length != size:
+            dtype = dtypes.int32 if max(length, size) <= dtypes.int32.max else dtypes.int64
+            low, high = sorted((0, length - size))
+            place = place.cast(dtype) + _variable(start, low, high, dtype, part.device)
+        index.append(place)
+    return index
+
+
 def _shifted(node: Node) -> Node:
     """A slice or a pad as a gather, which reads zeros outside its table."""
-    source, index = node.sources[0], []
+    source = node.sources[0]
     runs = node.arg if node.op is Op.SLICE else [(-before, 1) for before in node.arg]
     if not node.size or not source.size or any(step != 1 for _, step in runs):
         return node
-    for axis, ((start, _), whole, size) in enumerate(
-        zip(runs, source.shape, node.shape, strict=True)
-    ):
-        place = positions(node.shape, axis, node.device)
-        if whole != size:
-            dtype = dtypes.int32 if max(whole, size) <= dtypes.int32.max else dtypes.int64
-            low, high = sorted((0, whole - size))
-            place = place.cast(dtype) + _variable(start, low, high, dtype, node.device)
-        index.append(place)
-    return source.gather(index)
+    return source.gather(_places(node, source, [start for start, _ in runs]))
 
 
-def with_variables(graph: Outlined) -> Outlined | None:
-    """Is told of each graph with no plan. Gives one that serves its like too, once that pays."""
+def with_variables(graph: Outlined, numbers: bool) -> Outlined | None:
+    """Is told of each graph with no plan. Gives one with fewer kernels to compile, once that pays.
+
+    Without `numbers`, it does not try to serve graphs that have other numbers.
+    """
     structure, stored, variables = graph
-    if not (changing := _changing(structure)):
+    changing = repeated_slices(structure) | (_changing(structure) if numbers else set())
+    sums = long_sums(structure)
+    if not changing and not sums:
         return None
     nodes: list[Node] = []
+    pads: dict[Node, Node] = {}  # as they were, by what they have become
     for place, entry in enumerate(structure.entries):
         op, _, _, _, arg, _, label = entry
         if op in (Op.BUFFER, Op.VARIABLE):
             nodes.append(stored[arg] if op is Op.BUFFER else variables[arg[0]])
             continue
-        node = node_of(entry, nodes)
+        node = plain = node_of(entry, nodes)
         if place in changing:
             node = _number(node) if op is Op.CONSTANT else _shifted(node)
-            node.label = label
+            pads |= {node: plain} if op is Op.PAD else {}
+        elif place in sums and (pad := pads.get(node.sources[1])) and not node.dtype.is_half:
+            # The gradient of a slice is added in place, or the whole sum would be quadratic.
+            index = _places(pad.sources[0], pad, pad.arg)
+            node = node.sources[0].scatter(index, pad.sources[0], Op.ADD)
+        elif sums.get(place):
+            node = node.mark(Op.CONTIGUOUS)
+        node.label = label
         nodes.append(node)
     outputs = [(nodes[at], None if home is None else nodes[home]) for at, home in structure.outputs]
     roots = [node for pair in outputs for node in pair if node is not None]

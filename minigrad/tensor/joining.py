@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Any, Self
 
 from minigrad.dtype import ConstType, dtypes, least_upper_dtype
 from minigrad.ir import composite
 from minigrad.ir.node import Node, concatenate, constant, positions, resized
 from minigrad.ir.ops import Op
-from minigrad.ir.symbol import Symbol, capacity, identical
+from minigrad.ir.symbol import Symbol, capacity
 from minigrad.tensor.checks import (
     OperandError,
     Sizes,
@@ -70,10 +71,15 @@ def flipped(x: Node, axes: Sequence[int]) -> Node:
     return x.slice([sliced(slice(None, None, -1 if axis in axes else 1), n) for axis, n in sizes])
 
 
+def _cat(pieces: Sequence[Node], axis: int) -> Node:
+    return composite.composite("cat", concatenate(pieces, axis), pieces, axis)
+
+
 @composite.gradient_of("cat")
-def _cat_gradient(gradient: Node, output: Node, joined: Node, *empty: Node) -> list[Node]:
-    """Empty pieces take no part in the result, yet they have gradients, which are empty too."""
-    return [gradient, *(piece.like(0) for piece in empty)]
+def _cat_gradient(gradient: Node, output: Node, *pieces_and_axis: Any) -> list[Node]:
+    *pieces, axis = pieces_and_axis
+    ends = itertools.accumulate((piece.shape[axis] for piece in pieces), initial=0)
+    return [gradient.slice_axis(axis, to_run(*each)) for each in itertools.pairwise(ends)]
 
 
 class Joining(Topic):
@@ -97,18 +103,14 @@ class Joining(Topic):
     def cat(self, *args: Self, dim: int = 0) -> Self:
         check_tensors("cat", self)
         axis, _ = self._length("cat", dim)
-        pieces = self._joined("cat", args, axis)
-        joined = concatenate(pieces, axis)
-        if empty := [piece for piece in pieces if identical(piece.shape[axis], 0)]:
-            joined = composite.composite("cat", joined, [joined, *empty])
-        return self._computed(joined)
+        return self._computed(_cat(self._joined("cat", args, axis), axis))
 
     def stack(self, *args: Self, dim: int = 0) -> Self:
         check_tensors("stack", self)
         axis = to_axis("stack", dim, self.ndim + 1)
         shape = inserted(self.shape, axis)
         pieces = [node.reshape(shape) for node in self._joined("stack", args, None)]
-        return self._computed(concatenate(pieces, axis))
+        return self._computed(_cat(pieces, axis))
 
     def repeat(self, repeats: Sizes, *args: Sizes) -> Self:
         """Tiles the whole tensor, so many times along each axis."""
