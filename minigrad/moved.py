@@ -19,6 +19,7 @@ MOVED = {
     "minigrad.codegen.cuda_rows": "minigrad.codegen.cuda.rows",
     "minigrad.codegen.cuda_thin_dot": "minigrad.codegen.cuda.thin_dot",
     "minigrad.codegen.cuda_vector": "minigrad.codegen.cuda.vector",
+    "minigrad.codegen.render": "minigrad.codegen.select",
     "minigrad.codegen.triton_attention": "minigrad.codegen.triton.attention",
     "minigrad.codegen.triton_dot": "minigrad.codegen.triton.dot",
     "minigrad.codegen.triton_printer": "minigrad.codegen.triton.printer",

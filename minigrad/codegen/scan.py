@@ -29,7 +29,11 @@ def _walk(out: CPrinter, kernel: Kernel, lines: int) -> None:
         out.line(f"out0[{out(flatten(place, scan.shape))}] = total;")
 
 
-def render_scan(kernel: Kernel, name: str, target: Target, copies: int) -> Program:
+def configurations(kernel: Kernel, target: Target) -> list[None]:
+    return [None]
+
+
+def render(kernel: Kernel, _: None, name: str, target: Target, copies: int) -> Program:
     lines = kernel.size // kernel.stages[0].shape[1]
     if target.kind == "cpu":
         cpu = CPUPrinter(kernel)

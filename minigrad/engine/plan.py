@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from minigrad.codegen.program import ALIGNMENT, Program
-from minigrad.codegen.render import kernel_name, render
+from minigrad.codegen.select import kernel_name, render
 from minigrad.engine import stored_plans
 from minigrad.engine.execute import Step, observers
 from minigrad.helpers import ALLOW_TF32, FUSE, QUANT_KERNEL

@@ -14,6 +14,7 @@ from minigrad.schedule.dots import fold, slices
 from minigrad.schedule.target import Target
 
 _WIDEST_HEAD = 256
+_MOST_KEY_SPLITS = 16
 _MOST_CPU_QUERIES = 8  # with more, packing the keys for a dot pays
 
 
@@ -67,8 +68,9 @@ def _split_keys(node: Node, target: Target) -> Node | None:
     """Few queries make few blocks, so each block takes a part of the keys."""
     query, key, value = node.sources[:3]
     (*batch, queries, _), keys = query.shape, key.shape[-2]
-    wanted = min(2 * target.processors // math.prod(batch), keys // 256, 16)
-    splits = next((n for n in range(wanted, 1, -1) if keys % n == 0), 1)
+    wanted = min(2 * target.processors // math.prod(batch), keys // 256)
+    options = [n for n in range(1, _MOST_KEY_SPLITS + 1) if keys % n == 0]
+    splits = target.choose("split keys", options, max(n for n in options if n <= max(wanted, 1)))
     if splits == 1:
         return None
     rank, run = len(batch), keys // splits

@@ -12,9 +12,9 @@ from minigrad.ir.index import stride_of, variable
 from minigrad.ir.lower import Lowering
 from minigrad.ir.node import Node, accumulator, inverse, toposort
 from minigrad.ir.ops import ELEMENTWISE, VIEWS, Op
-from minigrad.schedule.packed import FUSED, VECTOR, fused_splits, unpacking_of
+from minigrad.schedule.packed import FUSED, VECTOR, unpacking_of
 from minigrad.schedule.target import Target
-from minigrad.schedule.tiles import choose_splits
+from minigrad.schedule.tiles import Dot, choose_splits
 
 # From this length on, padding a row to whole 16-byte packs costs next to nothing.
 LONG_ROW = 4096
@@ -119,8 +119,8 @@ def to_matmul(node: Node, order: Sequence[int], target: Target) -> Node:
         rows, columns = own[-sign], own[sign]
     batch = [axis for axis in kept if axis not in rows + columns]
     sizes = (extent(batch), extent(rows), extent(columns), depth)
-    splits = choose_splits(sizes, left.dtype.itemsize, target) if target.kind == "cuda" else 1
-    splits = fused_splits(sizes, left.dtype, target) if any(fused) else splits
+    dot = Dot(sizes, left.dtype, any(fused))
+    splits = choose_splits(dot, target) if target.kind == "cuda" else 1
 
     def operand(source: Node, axes: list[int], reuse: int) -> Node:
         used = [*batch, *axes, *node.arg]

@@ -11,44 +11,19 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from minigrad.dtype import DType
-from minigrad.helpers import QUANT_KERNEL, SettingError, ceil_div, next_power_of_two
+from minigrad.helpers import QUANT_KERNEL, SettingError
 from minigrad.ir.index import number
 from minigrad.ir.lower import Lowering
 from minigrad.ir.node import Node, accumulator, toposort
 from minigrad.ir.ops import ELEMENTWISE, VIEWS, Op
 from minigrad.ir.packed import RUN, through_views, under_views, unrounded
 from minigrad.schedule.target import Target
-from minigrad.schedule.tiles import Shape, Tile
+from minigrad.schedule.tiles import Dot
 
 KERNELS = ("vector", "fused", "dequantize")
 # An UNPACKED node's arg becomes one of the first two, or (the last, which of its uses this is).
 VECTOR, FUSED, DEQUANTIZE = KERNELS
-_MOST_THIN_ROWS, _MOST_FUSED_ROWS = 32, 256
-_TILE = Tile(128, 64, 128, 4, 3)
-_BLOCKS = 2  # for each multiprocessor, at the most, when K is split
-
-
-def is_thin(rows: int, depth: int, dtype: DType, target: Target) -> bool:
-    """Whether a fused dot has so few rows that it is best done in registers alone."""
-    return rows <= _MOST_THIN_ROWS and dtype.is_half and not depth % RUN and target.capability >= 80
-
-
-def fused_tile(shape: Shape, itemsize: int, target: Target) -> Tile:
-    """Tall, since each tile of rows unpacks the matrix again."""
-    rows = min(max(next_power_of_two(shape[1]), 16), _TILE.rows * 2 // itemsize)
-    resident = ceil_div(_TILE._replace(rows=rows).blocks(shape), target.processors)
-    return _TILE._replace(rows=rows, resident=resident if resident <= _BLOCKS else 0)
-
-
-def fused_splits(shape: Shape, dtype: DType, target: Target) -> int:
-    """Into how many parts to cut K so that a GPU is filled."""
-    _, rows, _, depth = shape
-    if target.kind != "cuda" or is_thin(rows, depth, dtype, target):
-        return 1
-    tile = fused_tile(shape, dtype.itemsize, target)
-    fitting = [n for n in (2, 4, 8) if n * tile.blocks(shape) <= _BLOCKS * target.processors]
-    return max([n for n in fitting if depth % (n * tile.depth) == 0], default=1)
+_MOST_FUSED_ROWS = 256
 
 
 def _shares_loads(weight: Node, axis: int) -> bool:
@@ -84,6 +59,7 @@ def place_unpacking(dot: Node, target: Target, uses: Counter[Node]) -> Node | No
             continue
         other = dot.sources[1 - place]
         value, arg = marker.sources[0], _kernel(source, other, dot.arg, target)
+        arg = target.choose("unpacking", KERNELS, arg)
         if arg == VECTOR and value.dtype.is_half:  # rounding each weight would only cost time
             value, other = unrounded(marker), other.cast(accumulator(other.dtype))
         # Each product gets a copy of its own: one kept from a forward pass for the backward pass
@@ -102,3 +78,10 @@ def unpacking_of(operand: Node) -> str | None:
     if marker.op is not Op.UNPACKED:
         return None
     return marker.arg[0] if isinstance(marker.arg, tuple) else marker.arg
+
+
+def dot_of(matmul: Node, copies: int = 1) -> Dot:
+    """For so many copies of a MATMUL, which share a launch."""
+    (batch, rows, columns), (left, right) = matmul.shape, matmul.sources
+    shape = batch * copies, rows, columns, left.shape[2]
+    return Dot(shape, left.dtype, unpacking_of(right) == FUSED)

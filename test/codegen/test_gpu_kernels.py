@@ -3,20 +3,20 @@
 `-k odd` is small enough for compute-sanitizer, with MEMORY_POOL=0.
 """
 
-import contextlib
 import re
 
 import numpy as np
 import pytest
-from support.emulator import A100, H100, Emulator
+from support.emulator import A100, H100, Emulator, targeting
 from support.hazards import overwritten_operands
 
-from minigrad import Context, Device, Tensor, TinyJit, Variable
+from minigrad import Context, Device, Tensor, TinyJit, Variable, dtypes
+from minigrad.codegen.triton.dot import _fitted
 from minigrad.engine.realize import Schedule
 from minigrad.ir.interpreter import evaluate
 from minigrad.runtime.cuda.backend import check_resources
 from minigrad.runtime.cuda.compiler import compile_cubins
-from minigrad.schedule.tiles import choose_splits, choose_tile
+from minigrad.schedule.tiles import Dot, choose_splits, fastest_tile
 
 TOLERANCE = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}  # of the largest element
 WIDE_LOAD = r"ld\.global\S*\.(v4\.[bsuf]32|v2\.[bsu]64)|cp\.async"
@@ -165,17 +165,6 @@ def test_values(gpu, name, dtype):
             np.testing.assert_allclose(result.numpy(), expected, rtol=0, atol=bound)
 
 
-@contextlib.contextmanager
-def targeting(device, target):
-    backend = Device[device]
-    own, backend.target = backend.target, target
-    try:
-        with Context(DEV=device):
-            yield
-    finally:
-        backend.target = own
-
-
 QUICK = (
     "norm-aligned",
     "linear-large_aligned",
@@ -220,11 +209,11 @@ def test_rows_that_overflow_the_registers_are_loaded_in_their_turn(gpu):
 @pytest.mark.parametrize("rows", [2, 8, 17, 40, 128])
 @pytest.mark.parametrize("columns, depth", [(14336, 4096), (5120, 13824), (2048, 8192)])
 def test_few_rows_fill_the_gpu_without_padding_much(rows, columns, depth):
-    splits = choose_splits((1, rows, columns, depth), 2, H100)
-    shape = (splits, rows, columns, depth // splits)
-    tile = choose_tile(shape, 2, H100)
-    assert tile.rows < max(2 * rows, 32) and tile.blocks(shape) >= 0.75 * H100.processors
-    assert tile.stages >= 3
+    dot = Dot((1, rows, columns, depth), dtypes.bfloat16, packed=False)
+    dot = dot.split(choose_splits(dot, H100))
+    tile = fastest_tile(dot, H100)
+    assert tile.rows < max(2 * rows, 32) and tile.blocks(dot.shape) >= 0.75 * H100.processors
+    assert _fitted(tile, dot, H100).stages >= 3
 
 
 @pytest.mark.gpu

@@ -5,11 +5,10 @@ import functools
 
 import numpy as np
 import pytest
-from support.emulator import A100, H100
+from support.emulator import A100, H100, targeting
 from support.hazards import overwritten_operands
 from support.llama import assert_close
 from support.quant import gguf_blocks, gptq_layer, normal, values
-from test_gpu_kernels import targeting
 
 from minigrad import Context, Device, Tensor, TinyJit, dtypes, nn
 from minigrad.engine.realize import Schedule

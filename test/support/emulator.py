@@ -6,6 +6,7 @@ that it was given.
 
 import bisect
 import collections
+import contextlib
 import ctypes
 import threading
 
@@ -13,7 +14,7 @@ import numpy as np
 
 from minigrad.codegen.program import Target
 from minigrad.device import Device
-from minigrad.helpers import getenv
+from minigrad.helpers import Context, getenv
 from minigrad.runtime.backend import Call, LaunchList, check_arguments
 from minigrad.runtime.cuda.backend import MOST_POINTERS, check_resources
 from minigrad.runtime.cuda.compiler import compile_cubins
@@ -169,3 +170,15 @@ def install(target=H100, default=False):
     if default:
         Device.DEFAULT = "CUDA"
     return Device["CUDA"]
+
+
+@contextlib.contextmanager
+def targeting(device, target):
+    """Makes `device` the default, and has its kernels written for `target`."""
+    backend = Device[device]
+    own, backend.target = backend.target, target
+    try:
+        with Context(DEV=device):
+            yield
+    finally:
+        backend.target = own

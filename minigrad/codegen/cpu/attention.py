@@ -35,7 +35,11 @@ def _open_keys(out: CPUPrinter, allowed: Expr, key: Expr, keys: int) -> None:
             out.line(f"if ({bound} < stop) stop = {bound};")
 
 
-def render_attention(kernel: Kernel, name: str, target: Target, copies: int) -> Program:
+def configurations(kernel: Kernel, target: Target) -> list[None]:
+    return [None]
+
+
+def render(kernel: Kernel, _: None, name: str, target: Target, copies: int) -> Program:
     (queries, keys, values, *holes), arg = kernel.stages[0].sources, kernel.stages[0].arg
     (*outer, length), out, lowering = holes[0].shape, CPUPrinter(kernel, target), kernel.lowering()
     lanes, items, key = Lanes(out), math.prod(outer), variable("key", length)

@@ -9,8 +9,10 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from minigrad.codegen import edges
 from minigrad.codegen.c_printer import c_type
 from minigrad.codegen.cpu.lanes import ROWS, Lanes
 from minigrad.codegen.cpu.printer import CPUPrinter
@@ -26,8 +28,6 @@ from minigrad.schedule.kernel import Kernel
 
 _TALLEST, _DEEPEST = 1024, 384
 _BAND = 32  # a tile's height is a multiple of this, and so of every strip's
-# Below, adding up the lanes costs more than packing. Above, the left operand leaves the cache.
-_STREAMED_DEPTHS = range(128, 1 << 15)
 _LEFT, _RIGHT = 0, 1
 
 _MULTIPLY = """typedef {T} Vector __attribute__((vector_size({vector_bytes})));
@@ -53,10 +53,21 @@ static void multiply(const {T} *a, const Vector *b, {T} *c, i64 depth, int first
 """
 
 
-class Tiling(NamedTuple):
+@dataclass(frozen=True)
+class Packed:
     height: int  # the rows, and the vectors of columns, whose sums are in registers
     vectors: int
-    panel: int  # the columns in those vectors
+
+
+@dataclass(frozen=True)
+class Streamed:
+    """For few rows. The right operand is not worth packing, so the lanes lie along K."""
+
+    height: int
+
+
+class _Tiles(NamedTuple):
+    panel: int  # the columns whose sums are in registers
     tall: int
     wide: int
     slab: int
@@ -66,12 +77,9 @@ def _even_part(size: int, most: int, multiple: int) -> int:
     return round_up(ceil_div(size, ceil_div(size, most)), multiple)
 
 
-def choose_tiling(shape: tuple[int, ...], depth: int, itemsize: int, target: Target) -> Tiling:
-    (batches, rows, columns), lanes = shape, target.vector_bytes // itemsize
-    height = min(8 if target.vector_bytes == 64 else 4, 1 << (rows - 1).bit_length())
-    # Three vectors take fewer loads for each product, unless they waste more at the edge.
-    vectors = min((1, 2, 3), key=lambda n: round_up(columns, n * lanes) * (1 + 0.25 / n**2))
-    panel = vectors * lanes
+def _tiles(shape: tuple[int, ...], depth: int, panel: int, itemsize: int, target: Target) -> _Tiles:
+    """The largest that fit the caches and leave every thread about as many."""
+    batches, rows, columns = shape
     widest = 384 if target.vector_bytes == 64 else 192  # such processors have a larger cache
     tall, wide = _even_part(rows, _TALLEST, _BAND), _even_part(columns, widest, panel)
 
@@ -85,16 +93,17 @@ def choose_tiling(shape: tuple[int, ...], depth: int, itemsize: int, target: Tar
         else:
             wide = _even_part(columns, wide - panel, panel)
     slab = _even_part(depth, _DEEPEST * 4 // itemsize, 16)
-    return Tiling(height, vectors, panel, tall, wide, slab)
+    return _Tiles(panel, tall, wide, slab)
 
 
 class _Dot:
-    def __init__(self, kernel: Kernel, target: Target) -> None:
+    def __init__(self, kernel: Kernel, target: Target, vectors: int = 1) -> None:
         self.kernel, self.lowering = kernel, kernel.lowering()
         (self.dot,) = kernel.stages_of(Op.MATMUL)
         left = self.dot.sources[_LEFT]
         self.depth, self.dtype = left.shape[2], accumulator(left.dtype)
-        self.tiling = choose_tiling(self.dot.shape, self.depth, self.dtype.itemsize, target)
+        panel = vectors * target.vector_bytes // self.dtype.itemsize
+        self.tiling = _tiles(self.dot.shape, self.depth, panel, self.dtype.itemsize, target)
         self.out = CPUPrinter(kernel, target)
         self.lanes = Lanes(self.out)
         self.batch, self.k = variable("batch", self.dot.shape[0]), variable("k", self.depth)
@@ -147,7 +156,7 @@ class _Dot:
             with out.loop("step", f"{first} / {count}", f"{end} / {count}"):
                 out.line(f"i64 {name} = step * {count};")
                 out.line(f"*(Floats *)&{element} = {self.lanes(vector)};")
-            if self.size(side, along_k) % count:
+            if edges.has_rest(self.size(side, along_k), count):
                 with out.loop(name, f"{end} / {count} * {count}", end):
                     out.line(f"{element} = {out(self.value(side, along_k))};")
             return
@@ -175,7 +184,7 @@ class _Dot:
 
         with out.loop("k", "start", "stop"):
             direct = self.vector(side, False) is not None
-            if self.size(side) % width:  # stale bits could be subnormal, and slow
+            if edges.has_rest(self.size(side), width):  # stale bits could be subnormal, and slow
                 last = f"({end} - {first} - 1) / {width} * {width}"
                 padded = place(last) if direct else f"staged[{last}]"
                 out.line(f"__builtin_memset(&{padded}, 0, {nbytes});")
@@ -186,7 +195,7 @@ class _Dot:
                 out.line(f"__builtin_memcpy(&{place('n')}, staged + n, {nbytes});")
 
     def pack_right(self) -> None:
-        out, count, (*_, panel, _, _, slab) = self.out, self.lanes.count, self.tiling
+        out, count, (panel, _, _, slab) = self.out, self.lanes.count, self.tiling
         if self.dtype is not dtypes.float32 or not self.runs_along_k(_RIGHT):
             return self.fill_across(_RIGHT, "left", "right", "b", panel)
         with out.loop("j", 0, f"(right - left + {panel - 1}) / {panel} * {panel}", count):
@@ -197,20 +206,20 @@ class _Dot:
 
     @contextlib.contextmanager
     def tiles(self) -> Iterator[None]:
-        out, (_, rows, columns), (*_, tall, wide, _) = self.out, self.dot.shape, self.tiling
+        out, (_, rows, columns), (_, tall, wide, _) = self.out, self.dot.shape, self.tiling
         across, down = ceil_div(columns, wide), ceil_div(rows, tall)
         with out.loop("item", "begin", "end"):
             out.define("batch", f"i64 batch = item / {across * down};")
             out.line(
                 f"i64 top = item / {across} % {down} * {tall}, left = item % {across} * {wide};",
-                f"i64 bottom = top + {tall} < {rows} ? top + {tall} : {rows};",
-                f"i64 right = left + {wide} < {columns} ? left + {wide} : {columns};",
+                edges.stop("bottom", "top", tall, rows),
+                edges.stop("right", "left", wide, columns),
             )
             yield
 
     def prefetch(self, strip: int, by_columns: bool) -> None:
         """Asks for a panel's share of the next strip, and for what its epilogue will touch."""
-        out, count, (*_, panel, _, wide, slab) = self.out, self.lanes.count, self.tiling
+        out, count, (panel, _, wide, slab) = self.out, self.lanes.count, self.tiling
         vector, steps = self.vector(_LEFT, not by_columns), slab // count
         share = ceil_div(strip * steps, wide // panel)
         for name, start, _ in self.lanes.streams([vector] if vector else []):
@@ -232,9 +241,9 @@ class _Dot:
                     for offset in range(0, panel, 64 // node.dtype.itemsize):
                         out.line(f"__builtin_prefetch({first} + {offset}, 0, 2);")
 
-    def write_packed(self) -> str:
+    def write_packed(self, packed: Packed) -> str:
         """Returns the helper that it calls."""
-        out, (height, _, panel, tall, wide, slab) = self.out, self.tiling
+        out, height, (panel, tall, wide, slab) = self.out, packed.height, self.tiling
         # A left operand that is stored by columns is packed that way, a vector of rows at a time.
         by_columns = not self.runs_along_k(_LEFT)
         depth, strip = self.depth, max(self.lanes.count * by_columns, height)
@@ -245,7 +254,7 @@ class _Dot:
         out.scratch("c", self.dtype, kept * wide)
         out.scratch("staged", self.dtype, max(wide, strip))
         with self.tiles(), out.loop("start", 0, depth, slab):
-            out.line(f"i64 stop = start + {slab} < {depth} ? start + {slab} : {depth};")
+            out.line(edges.stop("stop", "start", slab, depth))
             self.pack_right()
             with out.loop("i", "top", "bottom", strip):
                 out.line(f"i64 below = i + {strip} < bottom ? i + {strip} : bottom;")
@@ -266,11 +275,11 @@ class _Dot:
             vector_bytes=4 * self.lanes.count,
             row_stride=1 if by_columns else self.pitch,
             k_stride=strip if by_columns else 1,
-            **self.tiling._asdict(),
+            wide=wide,
+            **vars(packed),
         )
 
     def write_streamed(self, vector: Expr, height: int) -> None:
-        """For few rows. The right operand is not worth packing, so the lanes lie along K."""
         out, count, wide, depth = self.out, self.lanes.count, self.tiling.wide, self.depth
         rows, self.pitch = round_up(self.size(_LEFT), height), round_up(depth, 16) + 16
         out.scratch("a", self.dtype, rows * self.pitch)
@@ -292,7 +301,7 @@ class _Dot:
                         out.line(f"sums[n][r] += {left} * {right};")
                 with out.unrolled("n", height):
                     out.line(f"sum_each(c + (i + n) * {wide} + j - left, sums[n]);")
-            if depth % count:
+            if edges.has_rest(depth, count):
                 with out.loop("line", "left", "right"), out.loop("k", depth - depth % count, depth):
                     product = f"a[n * {self.pitch} + k] * {out(self.value(_RIGHT, True))}"
                     with out.loop("n", 0, rows):
@@ -309,13 +318,25 @@ class _Dot:
             out.finish(work, row, column)
 
 
-def render_dot(kernel: Kernel, name: str, target: Target, copies: int) -> Program:
-    dot = _Dot(kernel, target)
-    (batches, rows, columns), helpers = dot.dot.shape, ""
-    most = 6 if target.vector_bytes == 64 else 3  # rows whose sums fit in the registers
-    if rows <= 2 * most and dot.depth in _STREAMED_DEPTHS and (vector := dot.vector(_RIGHT, True)):
-        dot.write_streamed(vector, _even_part(rows, most, 1))
-    else:
-        helpers = dot.write_packed()
+def configurations(kernel: Kernel, target: Target) -> list[Packed | Streamed]:
+    """Those whose sums fit in the registers."""
+    roomy, dot = target.vector_bytes == 64, _Dot(kernel, target)
+    heights = (1, 2, 4, 8) if roomy else (1, 2, 4)
+    streams = dot.size(_LEFT) <= _BAND and dot.vector(_RIGHT, True) is not None
+    return [
+        *(Packed(height, vectors) for height in heights for vectors in (1, 2, 3)),
+        *(Streamed(height) for height in range(1, 7 if roomy else 4) if streams),
+    ]
+
+
+def render(
+    kernel: Kernel, form: Packed | Streamed, name: str, target: Target, copies: int
+) -> Program:
+    dot, helpers = _Dot(kernel, target, form.vectors if isinstance(form, Packed) else 1), ""
+    if isinstance(form, Packed):
+        helpers = dot.write_packed(form)
+    elif vector := dot.vector(_RIGHT, True):
+        dot.write_streamed(vector, form.height)
+    batches, rows, columns = dot.dot.shape
     items = batches * ceil_div(rows, dot.tiling.tall) * ceil_div(columns, dot.tiling.wide)
     return dot.out.program(name, items, helpers)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 
+from minigrad.codegen import edges
 from minigrad.codegen.c_printer import CPrinter, c_type, with_prelude
 from minigrad.codegen.program import ALIGNMENT, Program, Target
 from minigrad.codegen.work import Result, Scattered, Work, parameter_names
@@ -66,7 +67,7 @@ class CPUPrinter(CPrinter):
             self.line(f"for (int part = 0; part < {count}; part++) {name}_of[part] = {start};")
         with self.pieces(pieces), self.loop("at", 0, columns, count):
             last = f"(at + {count} > {columns} ? {columns % count} : {count})"
-            self.line(f"i64 count = {last if columns % count else count};")
+            self.line(f"i64 count = {last if edges.has_rest(columns, count) else count};")
             with self.loop("part", 0, "count", simd=True):
                 self.define("column", "i64 column = at + part;")
                 for total in totals:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
+from minigrad.codegen import edges
 from minigrad.codegen.c_printer import c_type
 from minigrad.codegen.cpu.printer import CPUPrinter
 from minigrad.codegen.program import Program, Target
@@ -19,10 +21,14 @@ from minigrad.schedule.kernel import Kernel
 
 _ITEM_SIZE = 1 << 14  # elements
 _NARROW_SPAN = 32  # so few cache lines that they are still there for the next row
-_LANES = 16  # of the widest vector
 _MOST_UNROLLED = 512  # operations in a row that is written out
 
 Needs = Callable[[Expr], list[Expr]]
+
+
+@dataclass(frozen=True)
+class Rows:
+    unrolled: bool  # whether each row is written out in full
 
 
 def _steady_length(kernel: Kernel, size: int, unit: int, needs: Needs) -> int:
@@ -62,8 +68,8 @@ def _each_row(out: CPUPrinter, rows: int, columns: int, run: int, span: int) -> 
     with out.loop("item", "begin", "end"):
         out.line(
             f"i64 top = item / {tiles} * {run}, left = item % {tiles} * {span};",
-            f"i64 bottom = top + {run} < {rows} ? top + {run} : {rows};",
-            f"i64 right = left + {span} < {columns} ? left + {span} : {columns};",
+            edges.stop("bottom", "top", run, rows),
+            edges.stop("right", "left", span, columns),
         )
         with out.loop("row", "top", "bottom"):
             yield
@@ -148,19 +154,14 @@ def _render_elements(kernel: Kernel, name: str) -> Program:
     return out.program(name, ceil_div(rows, run) * ceil_div(columns, span))
 
 
-def _is_short(kernel: Kernel, columns: int) -> bool:
-    # Compilers interleave the stores of only a few columns.
-    stores_rows = any(node.size == kernel.size for node in kernel.outputs)
-    return (
-        columns <= (4 if stores_rows else _LANES - 1)
-        and kernel.size >= columns * _LANES
-        and len(kernel.body) * columns <= _MOST_UNROLLED
-        and not kernel.stages_of(Op.CHUNK, Op.SCATTER)
-    )
+def configurations(kernel: Kernel, target: Target) -> list[Rows]:
+    plain = kernel.stages_of(Op.REDUCE) and not kernel.stages_of(Op.CHUNK, Op.SCATTER)
+    short = plain and len(kernel.body) * (kernel.columns or 1) <= _MOST_UNROLLED
+    return [Rows(unrolled=False)] + [Rows(unrolled=True)] * bool(short)
 
 
-def render_rows(kernel: Kernel, name: str, target: Target, copies: int) -> Program:
+def render(kernel: Kernel, rows: Rows, name: str, target: Target, copies: int) -> Program:
     if not (kernel.columns and kernel.stages_of(Op.REDUCE)):
         return _render_elements(kernel, name)
-    render = _render_short_rows if _is_short(kernel, kernel.columns) else _render_long_rows
-    return render(kernel, name, kernel.columns)
+    write = _render_short_rows if rows.unrolled else _render_long_rows
+    return write(kernel, name, kernel.columns)

@@ -13,6 +13,7 @@ import functools
 import math
 from typing import NamedTuple
 
+from minigrad.codegen import edges
 from minigrad.codegen.cpu.lanes import ROWS, Lanes
 from minigrad.codegen.cpu.printer import CPUPrinter
 from minigrad.codegen.program import Program, Target
@@ -125,7 +126,10 @@ class _Vector:
         def term(column: Expr) -> Expr:
             return lowering.at(stage.sources[0], self.row * self.columns + column)
 
-        row = "first + r < bottom ? first + r : bottom - 1" if self.rows % ROWS else "first + r"
+        # An item is whole turns of this loop, so only the matrix has an edge.
+        row = edges.clamped(
+            edges.steps("first", self.rows, ROWS) + edges.steps("r", ROWS), self.rows
+        )
         with out.loop("first", "top", "bottom", ROWS):
             out.line(f"Floats sums[{ROWS}] = {{{{0}}}};")
             for span in self.spans:
@@ -158,7 +162,7 @@ class _Vector:
         self.make_vectors()
         with out.loop("item", "begin", "end"):
             out.line(f"i64 top = item * {run};")
-            out.line(f"i64 bottom = top + {run} < {self.rows} ? top + {run} : {self.rows};")
+            out.line(edges.stop("bottom", "top", run, self.rows))
             for stage in (stage for stage in kernel.stages if stage.op is not Op.SCATTER):
                 place = out.scratch(name := out.fresh("stage"), stage.dtype, run, "top")
                 if stage.op is Op.REDUCE:
@@ -178,7 +182,11 @@ class _Vector:
                 out.line(f"__builtin_memcpy({arrays}, (bottom - top) * {stage.dtype.itemsize});")
 
 
-def render_vector(kernel: Kernel, name: str, target: Target, copies: int) -> Program:
+def configurations(kernel: Kernel, target: Target) -> list[None]:
+    return [None]
+
+
+def render(kernel: Kernel, _: None, name: str, target: Target, copies: int) -> Program:
     writer = _Vector(kernel, target)
     writer.write(run := writer.rows_in_item(target))
     return writer.out.program(name, ceil_div(writer.rows, run))

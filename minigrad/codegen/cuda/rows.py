@@ -13,28 +13,39 @@ from __future__ import annotations
 import contextlib
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
+from minigrad.codegen import edges
 from minigrad.codegen.c_printer import c_type
 from minigrad.codegen.cuda.printer import CUDAPrinter
 from minigrad.codegen.program import Program, Target
 from minigrad.codegen.work import Result, Work
 from minigrad.dtype import dtypes
-from minigrad.helpers import ceil_div, next_power_of_two
+from minigrad.helpers import ceil_div
 from minigrad.ir.index import TRUE, Expr, stride_of, variable
 from minigrad.ir.node import toposort
 from minigrad.ir.ops import Op
 from minigrad.schedule.kernel import Kernel
 
 _WARP = 32
-_MOST_STEPS = 8
+MOST_STEPS = 8
 
 
-class Layout(NamedTuple):
-    width: int
+@dataclass(frozen=True)
+class Block:
     across: int
     down: int
-    steps: int
+    steps: int = 1  # a reduction takes more, up to MOST_STEPS, if that covers its row
+
+
+_MAPS = [*(Block(across, 1) for across in (32, 64, 128, 256)), Block(256, 1, 4), Block(8, 32)]
+_BLOCKS = [
+    Block(threads // down, down)
+    for threads in (32, 64, 128, 256)
+    for down in (1, 2, 4, 8, 16, 32, 64)
+    if down <= threads
+]
+_REDUCING_BLOCKS = [Block(1, 128), Block(256, 2), Block(512, 1), Block(1024, 1)]
 
 
 def _transposing_length(kernel: Kernel) -> int | None:
@@ -50,77 +61,61 @@ def _transposing_length(kernel: Kernel) -> int | None:
     return None
 
 
-def choose_layout(kernel: Kernel, rows: int, columns: int, target: Target) -> Layout:
+def extents(kernel: Kernel) -> tuple[int, int, int]:
+    """The rows, the packs in each, and their width."""
+    columns = kernel.columns or _transposing_length(kernel) or kernel.size
     # The type that moves the most bytes gets the 16-byte accesses.
     moved: Counter[int] = Counter()
     for node in kernel.parameters:
         moved[node.dtype.itemsize] += min(node.size, kernel.size) * node.dtype.itemsize
     width = min(16 // max(moved, key=moved.__getitem__), 8, columns & -columns)
-    packs = columns // width
-    chunks = kernel.stages_of(Op.CHUNK)
-    run = chunks[0].arg[1] if chunks else rows
-    if kernel.stages_of(Op.REDUCE):
-        # Fewer threads to a row spend less on reducing, if there are rows enough to fill the GPU.
-        plenty = rows >= 8 * target.processors and len(kernel.parameters) * width <= 128
-        per_thread = 1 if rows < target.processors or len(chunks) > 3 else 4 if plenty else 2
-        across = next_power_of_two(
-            ceil_div(packs, min(per_thread * max(4 // width, 1), _MOST_STEPS))
-        )
-        across = min(max(across, min(next_power_of_two(packs), 8)), 512 if chunks else 1024)
-        across = min(across, 256) if plenty and packs > 1024 and not chunks else across
-        down = min(max(128 // across, 2 if chunks and across < 512 else 1), next_power_of_two(run))
-        return Layout(
-            width, across, max(down, _WARP // across), min(ceil_div(packs, across), _MOST_STEPS)
-        )
-    if rows > 1 and not chunks:  # a square of elements, so that both orders use whole cache lines
-        return Layout(width, 8, 32, 1)
-    if chunks:
-        # Threads go down the rows only as far as it takes to make enough of them.
-        wanted = 1024 * target.processors // (ceil_div(rows, run) * packs)
-        down = min(next_power_of_two(wanted), max(next_power_of_two(run) // 4, 1), 64)
-        across = min(next_power_of_two(packs), max(256 // down, 4))
-        return Layout(width, max(across, _WARP // down), down, 1)
-    across = min(max(next_power_of_two(packs), _WARP), 128 if packs < 1 << 16 else 256)
-    return Layout(width, across, 1, 1 if width >= 4 or packs < 1 << 18 else 4)
+    return kernel.size // columns, columns // width, width
+
+
+def configurations(kernel: Kernel, target: Target) -> list[Block]:
+    if not kernel.stages_of(Op.REDUCE):
+        return _BLOCKS if kernel.stages_of(Op.CHUNK) else _MAPS
+    if not kernel.stages_of(Op.CHUNK):
+        return _BLOCKS + _REDUCING_BLOCKS
+    packs = extents(kernel)[1]  # column sums need the row in registers, and so many of those
+    return [
+        block for block in _BLOCKS + _REDUCING_BLOCKS[:-1] if block.across * MOST_STEPS >= packs
+    ]
 
 
 class _Rows:
-    def __init__(self, kernel: Kernel, target: Target) -> None:
-        self.columns = kernel.columns or _transposing_length(kernel) or kernel.size
-        self.rows = kernel.size // self.columns
-        self.layout = layout = choose_layout(kernel, self.rows, self.columns, target)
-        self.out = CUDAPrinter(kernel, layout.width)
-        self.packs = self.columns // layout.width
-        self.row = variable("row", self.rows)
-        self.places = [variable(f"place{step}", self.packs) for step in range(layout.steps)]
+    def __init__(self, kernel: Kernel, block: Block) -> None:
+        self.rows, self.packs, width = extents(kernel)
+        self.columns, self.across, self.down = self.packs * width, block.across, block.down
+        covering = min(ceil_div(self.packs, block.across), MOST_STEPS)
+        self.steps = covering if kernel.stages_of(Op.REDUCE) else block.steps
+        self.out, self.row = CUDAPrinter(kernel, width), variable("row", self.rows)
+        places = [variable(f"place{step}", self.packs) for step in range(self.steps)]
         self.works = [
-            Work(kernel, self.row, place * layout.width + self.out.lane, self.columns)
-            for place in self.places
+            Work(kernel, self.row, place * width + self.out.lane, self.columns) for place in places
         ]
-        self.work = self.works[0]
-        self.span = layout.across * layout.steps
+        self.work, self.span = self.works[0], self.across * self.steps
         self.loops = bool(self.work.reductions) and self.span < self.packs
-        assert not (self.loops and self.work.chunks), "column sums need the row in registers"
         self.tiles = 1 if self.work.reductions else ceil_div(self.packs, self.span)
-        self.run = self.work.chunks[0].stage.arg[1] if self.work.chunks else layout.down
+        self.run = self.work.chunks[0].stage.arg[1] if self.work.chunks else self.down
         self.integer = "i32" if kernel.size < 1 << 30 else "i64"
         self.blocks = ceil_div(self.rows, self.run) * self.tiles
 
-    def define_places(self, start: str) -> None:
-        for step in range(self.layout.steps):
-            wanted = f"{start} + {step * self.layout.across} + x"
-            exact = self.packs % self.span == 0
-            self.out.line(f"bool inside{step} = {'true' if exact else f'{wanted} < {self.packs}'};")
-            line = f"{self.integer} place{step} = inside{step} ? {wanted} : {self.packs - 1};"
-            self.out.define(f"place{step}", line)
+    def define_places(self) -> None:
+        first = edges.steps("left", self.packs, self.span) + edges.steps("x", self.across)
+        for step in range(self.steps):
+            wanted, name = first + step * self.across, f"place{step}"
+            self.out.line(f"bool inside{step} = {edges.inside((wanted, self.packs))};")
+            self.out.define(name, f"{self.integer} {name} = {edges.clamped(wanted, self.packs)};")
 
     @contextlib.contextmanager
     def pass_over_row(self) -> Iterator[None]:
         if not self.loops:
             yield
             return
-        with self.out.block(f"for ({self.integer} at = 0; at < {self.packs}; at += {self.span})"):
-            self.define_places("at")
+        loop = f"for ({self.integer} left = 0; left < {self.packs}; left += {self.span})"
+        with self.out.block(loop):
+            self.define_places()
             yield
 
     def fetch(self, values: list[Expr]) -> None:
@@ -132,7 +127,7 @@ class _Rows:
 
     def prefetch(self, values: list[Expr]) -> None:
         """Asks for the next turn's rows now, so that they arrive while this turn's are reduced."""
-        out, down = self.out, self.layout.down
+        out, down = self.out, self.down
         with out.block(f"if ((turn + 1) * {down} < {self.run} && row + {down} < {self.rows})"):
             for load in (expr for expr in toposort(values) if expr.op is Op.LOAD):
                 start = out.pack_start(load.sources[0], load.sources[1], load.dtype)
@@ -157,14 +152,14 @@ class _Rows:
 
     def share(self, totals: list[Result]) -> None:
         """Leaves every thread of a row with the reduction over all of them."""
-        out, warps = self.out, self.layout.across // _WARP
-        out.shuffle(totals, min(self.layout.across, _WARP))
+        out, warps = self.out, self.across // _WARP
+        out.shuffle(totals, min(self.across, _WARP))
         if warps <= 1:
             return
         # A turn may start while slower warps still read the last, so turns alternate buffers.
         slots = "[turn & 1][y]"
         for stage, _, name in totals:
-            out.line(f"__shared__ {c_type(stage.dtype)} {name}_of[2][{self.layout.down}][{warps}];")
+            out.line(f"__shared__ {c_type(stage.dtype)} {name}_of[2][{self.down}][{warps}];")
             out.line(f"if (x % {_WARP} == 0) {name}_of{slots}[x / {_WARP}] = {name};")
         out.line("__syncthreads();")
         out.line(*(f"{name} = {name}_of{slots}[x % {warps}];" for _, _, name in totals))
@@ -200,16 +195,15 @@ class _Rows:
             out.line(f"if ({condition}{also}) {write};")
 
     def one_row(self) -> None:
-        out, layout = self.out, self.layout
-        offset = f"turn * {layout.down} + y"
-        exact = self.rows % self.run == 0 and self.run % layout.down == 0
-        live = "true" if exact else f"{offset} < {self.run} && first_row + {offset} < {self.rows}"
-        out.line(f"bool live = {live};")
-        out.define("row", f"{self.integer} row = live ? first_row + {offset} : {self.rows - 1};")
+        out, turn = self.out, edges.steps("turn", ceil_div(self.run, self.down))
+        offset = turn * self.down + edges.steps("y", self.down)
+        row = edges.steps("first_row", self.rows, self.run) + offset
+        out.line(f"bool live = {edges.inside((offset, self.run), (row, self.rows))};")
+        out.define("row", f"{self.integer} row = live ? {edges.text(row)} : {self.rows - 1};")
         everything = [each.value for work in self.works for each in work.reductions]
         everything += [value for work in self.works for value in work.last_pass()]
         self.fetch(everything)
-        if self.work.reductions and self.run > layout.down:
+        if self.work.reductions and self.run > self.down:
             self.prefetch(everything)
         for phase in self.work.phases():
             self.reduce(phase)
@@ -229,12 +223,12 @@ class _Rows:
 
     def store_chunks(self) -> None:
         """Combines the threads that went down the rows, halving their number each time."""
-        out, (width, across, down, steps) = self.out, self.layout
+        out, width, across, down = self.out, self.out.width, self.across, self.down
         size = max(each.stage.dtype.itemsize for each in self.work.chunks) * width
         out.line(f"__shared__ Pack<u64, {ceil_div(size, 16) * 2}> exchange[{across * down}];")
         for stage, _, name in self.work.chunks:
             pack = out.pack(stage.dtype)
-            for step in range(steps):
+            for step in range(self.steps):
                 own, slot = f"{name}_sum[{step}]", f"*({pack} *)(exchange + threadIdx.x"
                 with out.block(f"for (int half = {down // 2}; half; half /= 2)"):
                     out.line(f"if (y >= half && y < 2 * half) {slot}) = {own};", "__syncthreads();")
@@ -249,18 +243,20 @@ class _Rows:
                 out.line("__syncthreads();")
 
     def write(self) -> None:
-        out, layout, integer = self.out, self.layout, self.integer
+        out, integer = self.out, self.integer
         out.line("let_next_start();", "wait_for_previous();")
-        out.line(f"int x = threadIdx.x % {layout.across}, y = threadIdx.x / {layout.across};")
+        out.line(f"int x = threadIdx.x % {self.across}, y = threadIdx.x / {self.across};")
         out.line(f"{integer} first_row = ({integer})(blockIdx.x / {self.tiles}) * {self.run};")
+        if self.tiles > 1:
+            out.line(f"{integer} left = ({integer})(blockIdx.x % {self.tiles}) * {self.span};")
         if not self.loops:
-            self.define_places(f"({integer})(blockIdx.x % {self.tiles}) * {self.span}")
+            self.define_places()
         for stage, _, name in self.work.chunks:
             start = out.identity(stage.arg[0], stage.dtype)
-            out.line(f"{out.pack(stage.dtype)} {name}_sum[{layout.steps}];")
+            out.line(f"{out.pack(stage.dtype)} {name}_sum[{self.steps}];")
             with out.lanes():
-                out.line(*(f"{name}_sum[{i}].at[lane] = {start};" for i in range(layout.steps)))
-        turns = ceil_div(self.run, layout.down)
+                out.line(*(f"{name}_sum[{i}].at[lane] = {start};" for i in range(self.steps)))
+        turns = ceil_div(self.run, self.down)
         unroll = 1 if self.work.reductions else 4
         with out.block(f"#pragma unroll {unroll}\nfor (int turn = 0; turn < {turns}; turn++)"):
             self.one_row()
@@ -268,9 +264,7 @@ class _Rows:
             self.store_chunks()
 
 
-def render_rows(kernel: Kernel, name: str, target: Target, copies: int) -> Program:
-    rows = _Rows(kernel, target)
+def render(kernel: Kernel, block: Block, name: str, target: Target, copies: int) -> Program:
+    rows = _Rows(kernel, block)
     rows.write()
-    return rows.out.program(
-        name, rows.blocks, rows.layout.across * rows.layout.down, copies, target
-    )
+    return rows.out.program(name, rows.blocks, block.across * block.down, copies, target)

@@ -7,8 +7,9 @@ terms are added is free, so long as both operands agree. A block's warps divide 
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
+from minigrad.codegen import edges
 from minigrad.codegen.cuda.loads import Stream, fetch
 from minigrad.codegen.cuda.printer import CUDAPrinter
 from minigrad.codegen.program import Program, Target
@@ -21,24 +22,28 @@ from minigrad.ir.ops import Op
 from minigrad.ir.packed import RUN
 from minigrad.ir.scalar import convert
 from minigrad.schedule.kernel import Kernel
+from minigrad.schedule.packed import dot_of
+from minigrad.schedule.tiles import can_be_thin
+
+_WIDE = 32  # rows of the quantized operand that a block takes: a multiple of 16
 
 
-class Layout(NamedTuple):
-    rows: int  # of the other operand, that a block takes: a multiple of 8
-    columns: int  # rows of the quantized one: a multiple of 16
-    warps: int
+@dataclass(frozen=True)
+class Strip:
+    rows: int  # of the other operand, that a block takes
 
 
-def choose_layout(shape: tuple[int, ...], depth: int) -> Layout:
-    rows = min(ceil_div(shape[1], 8) * 8, 32)
-    most = 16 if rows <= 16 else 8  # whose sums fit the 48 KiB of shared memory that any GPU has
-    return Layout(rows, 32, min(most, ceil_div(depth, 4 * RUN)))
+def configurations(kernel: Kernel, target: Target) -> list[Strip]:
+    valid = can_be_thin(dot_of(kernel.stages_of(Op.MATMUL)[0]), target)
+    return [Strip(rows) for rows in (8, 16, 24, 32) if valid]
 
 
-def render_thin_dot(kernel: Kernel, name: str, target: Target, copies: int) -> Program:
+def render(kernel: Kernel, strip: Strip, name: str, target: Target, copies: int) -> Program:
     (dot,) = kernel.stages_of(Op.MATMUL)
     (batches, rows, columns), depth = dot.shape, dot.sources[0].shape[2]
-    tall, wide, warps = choose_layout(dot.shape, depth)
+    tall, wide = strip.rows, _WIDE
+    most = 16 if tall <= 16 else 8  # whose sums fit the 48 KiB of shared memory that any GPU has
+    warps = min(most, ceil_div(depth, 4 * RUN))
     down, across, runs = ceil_div(rows, tall), ceil_div(columns, wide), depth // RUN
     out, lowering = CUDAPrinter(kernel), kernel.lowering()
     batch, run = variable("batch", batches), variable("run", runs)
@@ -57,8 +62,9 @@ def render_thin_dot(kernel: Kernel, name: str, target: Target, copies: int) -> P
         """A run from each of this thread's rows. Past an edge the last row is repeated."""
         limit, found = dot.shape[1 + side], []
         for place in range(count // 8):
-            own, wanted = f"{stem}{place}", f"{start} + {8 * place} + g"
-            out.define(own, f"int {own} = {wanted} < {limit} ? {wanted} : {limit - 1};")
+            wanted = edges.steps(start, limit, count) + 8 * place + edges.steps("g", 8)
+            own = f"{stem}{place}"
+            out.define(own, f"int {own} = {edges.clamped(wanted, limit)};")
             at = (batch, variable(own, limit))
             found.append(
                 [lowering.value(dot.sources[side], (*at, run * RUN + i)) for i in range(RUN)]
@@ -82,13 +88,14 @@ def render_thin_dot(kernel: Kernel, name: str, target: Target, copies: int) -> P
 
     inputs, weights = runs_of(0, "row", "top", tall), runs_of(1, "column", "left", wide)
     stream = Stream(out, flatten(weights), "run")
-    stream.start(f"4 * warp + t < {runs} ? 4 * warp + t : {runs - 1}")
+    stream.start(edges.clamped(edges.steps("warp", warps) * 4 + edges.steps("t", 4), runs))
     out.line("wait_for_previous();", f"f32 sums[{wide // 16}][{tall // 8}][4] = {{}};")
     loop = f"for (int first = 4 * warp; first < {runs}; first += {4 * warps})"
     with out.block(f"#pragma unroll 1\n{loop}"):
         stream.advance(f"first + {4 * warps} + t", runs if runs > 4 * warps else 0)
-        out.line(f"bool inside = {f'first + t < {runs}' if runs % 4 else 'true'};")
-        out.define("run", f"int run = inside ? first + t : {runs - 1};")
+        wanted = edges.steps("first", runs, 4) + edges.steps("t", 4)
+        out.line(f"bool inside = {edges.inside((wanted, runs))};")
+        out.define("run", f"int run = {edges.clamped(wanted, runs)};")
         fetch(out, flatten(weights + inputs))
         for k in range(0, RUN, 4):
             for i in range(wide // 16):

@@ -11,8 +11,10 @@ rows, and the shifts that unpack a quantized matrix are constants.
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from minigrad.codegen import edges
 from minigrad.codegen.c_printer import c_type
 from minigrad.codegen.cuda.loads import Stream, fetch, prefetch
 from minigrad.codegen.cuda.printer import CUDAPrinter
@@ -33,11 +35,12 @@ _WORKING_REGISTERS = 16  # about what a thread needs besides its vector and two 
 _MOST_SUMS = 4096  # that a block's warps leave in shared memory
 
 
-class Layout(NamedTuple):
-    width: int  # neighbouring columns that a thread takes at each step
-    threads: int
+@dataclass(frozen=True)
+class Share:
+    """A block's share of the rows."""
+
     pairs: int  # of rows, in each turn
-    packed: bool
+    turns: int | None  # at the most; None is as many as let every block be resident at once
 
 
 class _Total(NamedTuple):
@@ -57,59 +60,64 @@ def _hoisted(totals: list[_Total]) -> int:
     return sum(bool(each.names) and "bundle" not in each.names for each in used)
 
 
-def choose_layout(kernel: Kernel, groups: int, columns: int) -> Layout:
-    densest = max(node.nbytes for node in kernel.inputs) / kernel.size  # bytes for each element
-    width = min(next_power_of_two(max(int(16 / max(densest, 0.25)), 1)), 32, columns & -columns)
-    packs, matrices = columns // width, len(kernel.stages_of(Op.REDUCE))
+def element_bytes(kernel: Kernel) -> float:
+    return max(node.nbytes for node in kernel.inputs) / kernel.size
+
+
+def extents(kernel: Kernel) -> tuple[int, int, int, int]:
+    """The groups of rows (pairs, or single ones), the neighbouring columns that a thread takes at
+    each step, the threads, and the steps."""
+    columns = kernel.columns or 1
+    rows, filling = kernel.size // columns, int(16 / max(element_bytes(kernel), 0.25))
+    width = min(next_power_of_two(max(filling, 1)), 32, columns & -columns)
+    packs = columns // width
     steps = max(min(16 // width, packs // _WARP), ceil_div(packs, 768), 1)
     threads = round_up(ceil_div(packs, steps), _WARP)
-    doubled = densest <= 1 and matrices * steps == 1 and threads <= 256 and groups % 2 == 0
-    return Layout(width, threads, 1 + doubled, densest <= 1)
+    return rows if rows % 2 else rows // 2, width, threads, steps
 
 
-def spare_registers(layout: Layout, held: int) -> int:
-    """How many more a thread can have, with its block alone on a multiprocessor."""
-    return min(_REGISTERS // round_up(layout.threads, 4 * _WARP), 255) - _WORKING_REGISTERS - held
-
-
-def choose_turns(
-    layout: Layout, bundles: int, sums: int, held: int, target: Target
-) -> tuple[int, int]:
-    """A block's turns, and `Program.resident`. A thread has `held` registers of data."""
-    _, threads, pairs, packed = layout
-    if not packed:  # many short blocks, which the GPU spreads evenly by itself
-        light = sums <= 4 and threads <= 512 and spare_registers(layout, held) >= 0
-        return 1 + (light and bundles >= 2 * target.processors), 0
-    # Packed rows are short, so it takes many of them to repay a block's work on the vector.
-    room = _REGISTERS // (threads * min(_WORKING_REGISTERS + held, 256))
-    resident = max(min(room, (512 if threads <= 256 else 768) // threads), 1)
-    turns = ceil_div(bundles, resident * target.processors)
-    most = max(min(threads // pairs, _MOST_SUMS // (sums * threads // _WARP)), 1)
-    return ceil_div(turns, ceil_div(turns, most)), resident
+def configurations(kernel: Kernel, target: Target) -> list[Share]:
+    doubled = [Share(2, None)] * (extents(kernel)[0] % 2 == 0)
+    return [Share(1, 1), Share(1, 2), Share(1, None), *doubled]
 
 
 class _Vector:
-    def __init__(self, kernel: Kernel, target: Target) -> None:
+    def __init__(self, kernel: Kernel, share: Share, target: Target) -> None:
         self.kernel, self.out, self.lowering = kernel, CUDAPrinter(kernel), kernel.lowering()
-        self.columns = kernel.columns or 1
+        self.columns, self.pairs = kernel.columns or 1, share.pairs
         rows = kernel.size // self.columns
         self.distance = kernel.pair_distance or 1
         self.rows = (variable("band", rows),) if rows % 2 else paired_rows(rows, self.distance)
-        groups = rows // len(self.rows)
-        self.layout = layout = choose_layout(kernel, groups, self.columns)
-        self.bundles, self.packs = groups // layout.pairs, self.columns // layout.width
-        self.warps = layout.threads // _WARP
-        steps = range(ceil_div(self.packs, layout.threads))
+        groups, width, self.threads, _ = extents(kernel)
+        self.bundles, self.packs = groups // self.pairs, self.columns // width
+        self.warps = self.threads // _WARP
+        steps = range(ceil_div(self.packs, self.threads))
         places = [variable(f"place{step}", self.packs) for step in steps]
-        self.steps = [[at * layout.width + i for i in range(layout.width)] for at in places]
+        self.steps = [[at * width + i for i in range(width)] for at in places]
         self.early = self.lower_prologue()
         self.totals, self.stores, self.scatters = self.lower_stages()
         hoisted = _hoisted(self.totals)
-        room = spare_registers(layout, hoisted * ceil_div(self.totals[0].stage.dtype.itemsize, 4))
+        room = self.spare_registers(hoisted * ceil_div(self.totals[0].stage.dtype.itemsize, 4))
         self.stream = Stream(self.out, _values(self.totals), "bundle", room)
-        work = len(self.totals) * layout.pairs, hoisted + 2 * self.stream.words
-        self.turns, self.resident = choose_turns(layout, self.bundles, *work, target)
+        held = hoisted + 2 * self.stream.words
+        if share.turns:
+            self.turns, self.resident = share.turns if self.spare_registers(held) >= 0 else 1, 0
+        else:
+            self.turns, self.resident = self.resident_turns(held, target)
         self.blocks = ceil_div(self.bundles, self.turns)
+
+    def spare_registers(self, held: int) -> int:
+        """How many more a thread can have, with its block alone on a multiprocessor."""
+        return min(_REGISTERS // round_up(self.threads, 4 * _WARP), 255) - _WORKING_REGISTERS - held
+
+    def resident_turns(self, held: int, target: Target) -> tuple[int, int]:
+        """A block's turns, and `Program.resident`. A thread has `held` registers of data."""
+        threads, sums = self.threads, len(self.totals) * self.pairs
+        room = _REGISTERS // (threads * min(_WORKING_REGISTERS + held, 256))
+        resident = max(min(room, (512 if threads <= 256 else 768) // threads), 1)
+        turns = ceil_div(self.bundles, resident * target.processors)
+        most = max(min(threads // self.pairs, _MOST_SUMS // (sums * self.warps)), 1)
+        return ceil_div(turns, ceil_div(turns, most)), resident
 
     def terms(self, stage: Node, row: Expr) -> Terms:
         source, start = stage.sources[0], row * self.columns
@@ -141,7 +149,7 @@ class _Vector:
                     scatters.append(Scattered(stage, value, names[stage], place, inside))
                     continue
                 if stage.op is Op.REDUCE:
-                    rows = [self.row_of(pair, side) for pair in range(self.layout.pairs)]
+                    rows = [self.row_of(pair, side) for pair in range(self.pairs)]
                     pairs = [self.terms(stage, each) for each in rows]
                     totals.append(_Total(stage, self.out.fresh("total"), pairs))
                     value = placeholder(totals[-1].name, stage.dtype)
@@ -154,12 +162,11 @@ class _Vector:
 
     def define_places(self) -> None:
         """This thread's columns, and the pair of rows whose epilogue is left to it."""
-        out, threads, pairs = self.out, self.layout.threads, self.layout.pairs
+        out, threads, pairs = self.out, self.threads, self.pairs
         for step in range(len(self.steps)):
-            wanted, whole = f"x + {step * threads}", (step + 1) * threads <= self.packs
-            out.line(f"bool inside{step} = {'true' if whole else f'{wanted} < {self.packs}'};")
-            place = f"inside{step} ? {wanted} : {self.packs - 1}"
-            out.define(f"place{step}", f"int place{step} = {place};")
+            wanted = edges.steps("x", threads) + step * threads
+            out.line(f"bool inside{step} = {edges.inside((wanted, self.packs))};")
+            out.define(f"place{step}", f"int place{step} = {edges.clamped(wanted, self.packs)};")
         out.line(
             f"int own = blockIdx.x + x / {pairs} * {self.blocks};",
             f"bool finishes = x < {self.turns * pairs} && own < {self.bundles};",
@@ -213,7 +220,7 @@ class _Vector:
             self.reduce([total], "0")
             out.line("__syncthreads();")
             self.gather([total], "0")
-        self.declare(totals, self.turns * self.layout.pairs)
+        self.declare(totals, self.turns * self.pairs)
         more = f"at < {self.bundles}" if self.turns > 1 else "turn < 1"
         loop = f"for (int turn = 0, at = blockIdx.x; {more}; turn++, at += {self.blocks})"
         with out.block(f"#pragma unroll 1\n{loop}"):
@@ -232,8 +239,7 @@ class _Vector:
                 out.scatter(scatter, "true")
 
 
-def render_vector(kernel: Kernel, name: str, target: Target, copies: int) -> Program:
-    writer = _Vector(kernel, target)
+def render(kernel: Kernel, share: Share, name: str, target: Target, copies: int) -> Program:
+    writer = _Vector(kernel, share, target)
     writer.write()
-    launch = writer.blocks, writer.layout.threads, copies, target, writer.resident
-    return writer.out.program(name, *launch)
+    return writer.out.program(name, writer.blocks, writer.threads, copies, target, writer.resident)

@@ -10,10 +10,11 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
+from minigrad.codegen import edges
 from minigrad.codegen.program import Program, Target
 from minigrad.codegen.triton.printer import TritonPrinter, precision, triton_type
 from minigrad.helpers import ceil_div, next_power_of_two
@@ -28,62 +29,61 @@ _LOG2_E = math.log2(math.e)
 _QUERY, _KEY, _VALUE, _ALLOWED, _BIAS, _KEEP, _GRADIENT, _LARGEST, _LOG2_SUM, _ROW_SUM = range(10)
 
 
-class Blocking(NamedTuple):
+@dataclass(frozen=True)
+class Blocking:
     held: int  # the rows that a block owns
     step: int  # the rows that it takes in each turn of its loop
-    warps: int
-    stages: int
-    resident: int = 0  # see Program
 
 
-# By kernel, and by the most bytes in one head's vector.
-_BLOCKINGS = {
-    "output": {
-        128: Blocking(64, 64, 4, 2),
-        256: Blocking(64, 64, 4, 3),
-        512: Blocking(64, 32, 4, 2),
-    },
-    "query": {
-        128: Blocking(64, 64, 4, 3),
-        256: Blocking(64, 32, 4, 2),
-        512: Blocking(32, 32, 4, 1),
-    },
-    "key": {128: Blocking(64, 32, 4, 3), 256: Blocking(64, 32, 4, 2), 512: Blocking(32, 32, 4, 1)},
+DECODING = Blocking(16, 128)
+# By kernel, and by the most bytes in one head's vector: the largest blocking, and its stages.
+_LARGEST_BLOCKINGS = {
+    "output": {128: (64, 64, 2), 256: (64, 64, 3), 512: (64, 32, 2)},
+    "query": {128: (64, 64, 3), 256: (64, 32, 2), 512: (32, 32, 1)},
+    "key": {128: (64, 32, 3), 256: (64, 32, 2), 512: (32, 32, 1)},
 }
 
 
-def choose_blocking(
-    family: str, shape: tuple[int, int, int, int], itemsize: int, target: Target
-) -> Blocking:
-    """`shape` is (batch, held rows, looped rows, head size)."""
-    batches, held, looped, head = shape
-    size = head * itemsize * (2 if itemsize == 4 or target.shared_bytes < 150_000 else 1)
-    resident = ceil_div(batches, target.processors)
-    decodes = family == "output" and held <= 16 and looped >= 128
-    if decodes and itemsize == 2 and size <= 256 and resident <= 2:
-        return Blocking(16, 128, 8, 4 - resident, resident)  # few blocks, so large ones
-    best = _BLOCKINGS[family][min(max(size, 128), 512)]
-    rows = min(best.held, max(next_power_of_two(held), 16))
-    step = min(best.step, max(next_power_of_two(looped), 16))
-    return Blocking(rows, step, best.warps, best.stages if rows == best.held else 2)
+def _family(kernel: Kernel) -> str:
+    return {"query": "query", "key": "key", "value": "key"}.get(kernel.stages[0].arg.part, "output")
+
+
+def _padded(size: int) -> int:
+    return max(next_power_of_two(size), 16)
+
+
+def _head_bytes(kernel: Kernel, target: Target) -> int:
+    """Doubled where there is half the room, or float32 operands are split in two."""
+    query, _, value = kernel.stages[0].sources[:3]
+    size = _padded(max(query.shape[-1], value.shape[-1])) * query.dtype.itemsize
+    doubled = query.dtype.itemsize == 4 or target.shared_bytes < 150_000
+    return min(max(size << doubled, 128), 512)
+
+
+def extents(kernel: Kernel) -> tuple[int, int, int]:
+    """The batch, the rows that blocks hold, and those that they loop over."""
+    *batch, queries, keys = kernel.stages[0].sources[_ALLOWED].shape
+    held, looped = (keys, queries) if _family(kernel) == "key" else (queries, keys)
+    return math.prod(batch), held, looped
+
+
+def configurations(kernel: Kernel, target: Target) -> list[Blocking]:
+    family, size, sides = _family(kernel), _head_bytes(kernel, target), (16, 32, 64)
+    tallest, longest, _ = _LARGEST_BLOCKINGS[family][size]
+    found = [Blocking(a, b) for a in sides for b in sides if a <= tallest and b <= longest]
+    half = kernel.stages[0].sources[_QUERY].dtype.is_half
+    return found + [DECODING] * (family == "output" and half and size <= 256)
 
 
 class _Attention:
-    def __init__(self, kernel: Kernel, target: Target) -> None:
+    def __init__(self, kernel: Kernel, blocking: Blocking, target: Target) -> None:
         self.out, self.lowering = TritonPrinter(kernel, target), kernel.lowering()
         self.results = {node.arg.part: (f"out{i}", node) for i, node in enumerate(kernel.outputs)}
         self.sources, self.arg = kernel.stages[0].sources, kernel.stages[0].arg
-        part = self.arg.part
-        self.family = {"query": "query", "key": "key", "value": "key"}.get(part, "output")
-        *batch, queries, keys = self.sources[_ALLOWED].shape
-        self.batches = math.prod(batch)
-        self.batch = unflatten(variable("batch", self.batches), batch)
-        self.by_key = self.family == "key"
-        self.held, self.looped = (keys, queries) if self.by_key else (queries, keys)
-        self.dtype = self.sources[_QUERY].dtype
-        head = max(self.padded(_QUERY), self.padded(_VALUE))
-        shape = (self.batches, self.held, self.looped, head)
-        self.blocking = choose_blocking(self.family, shape, self.dtype.itemsize, target)
+        self.family, self.blocking = _family(kernel), blocking
+        self.batches, self.held, self.looped = extents(kernel)
+        self.batch = unflatten(variable("batch", self.batches), self.sources[_ALLOWED].shape[:-2])
+        self.by_key, self.dtype = self.family == "key", self.sources[_QUERY].dtype
         self.blocks = ceil_div(self.held, self.blocking.held)
         # "row" numbers the held rows and "column" the looped ones, across the tile of scores.
         # "line" numbers the looped ones too, but down a tile of vectors.
@@ -100,7 +100,7 @@ class _Attention:
         self.folded = self.bias.op is Op.CONSTANT and self.bias.arg == 0 and self.arg.scale > 0
 
     def padded(self, place: int) -> int:
-        return max(next_power_of_two(self.sources[place].shape[-1]), 16)
+        return _padded(self.sources[place].shape[-1])
 
     def at(self, place: int, first: Expr, second: Expr) -> Expr:
         return self.lowering.value(self.sources[place], (*self.batch, first, second))
@@ -132,10 +132,10 @@ class _Attention:
         out.define(
             "top", f"top = ({block if self.by_key else f'{self.blocks - 1} - {block}'}) * {size}"
         )
-        out.tile("row", "top", size, 0, self.held)
+        out.tile("row", edges.steps("top", self.held, size), size, 0, self.held)
         for place in (_QUERY, _VALUE):
             out.tile(
-                self.feature(place).arg, "0", self.padded(place), 1, self.sources[place].shape[-1]
+                self.feature(place).arg, ZERO, self.padded(place), 1, self.sources[place].shape[-1]
             )
 
     @contextlib.contextmanager
@@ -165,8 +165,8 @@ class _Attention:
             start = f"tl.cast(tl.minimum({start}, {self.looped}), tl.int32) // {step} * {step}"
         with out.block(f"for first in range({start}, {end}, {step})"):
             out.line(f"start = tl.multiple_of(tl.cast(first, tl.int32), {step})")
-            out.tile("column", "start", step, 1, limit)
-            out.tile("line", "start", step, 0, limit)
+            for name, axis in (("column", 1), ("line", 0)):
+                out.tile(name, edges.steps("start", self.looped, step), step, axis, limit)
             yield
 
     def scores(self, left: str, right: str) -> None:
@@ -263,11 +263,14 @@ class _Attention:
         self.store("value", f"for_values * {self.arg.keep_scale}", self.feature(_VALUE))
 
 
-def render_attention(kernel: Kernel, name: str, target: Target, copies: int) -> Program:
-    writer = _Attention(kernel, target)
+def render(kernel: Kernel, blocking: Blocking, name: str, target: Target, copies: int) -> Program:
+    writer = _Attention(kernel, blocking, target)
     writer.start()
     {"output": writer.forward, "query": writer.query_gradient, "key": writer.key_gradient}[
         writer.family
     ]()
-    _, _, warps, stages, resident = writer.blocking
-    return writer.out.program(name, writer.batches * writer.blocks, warps, stages, 1, resident)
+    tallest, _, stages = _LARGEST_BLOCKINGS[writer.family][_head_bytes(kernel, target)]
+    blocks, stages = writer.batches * writer.blocks, stages if blocking.held == tallest else 2
+    if blocking == DECODING and (resident := ceil_div(blocks, target.processors)) <= 2:
+        return writer.out.program(name, blocks, 8, 4 - resident, 1, resident)
+    return writer.out.program(name, blocks, 4, stages, 1, 0)

@@ -8,32 +8,41 @@ after tile, so the next tile's loads overlap this one's epilogue.
 from __future__ import annotations
 
 import contextlib
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from minigrad.codegen import edges
 from minigrad.codegen.program import Program, Target
 from minigrad.codegen.triton.printer import TritonPrinter, precision
 from minigrad.codegen.triton.unpack import unpacked_tile
 from minigrad.codegen.work import Work
 from minigrad.dtype import dtypes
 from minigrad.helpers import ceil_div, next_power_of_two
-from minigrad.ir.index import TRUE, Expr, placeholder, stride_of, variable
+from minigrad.ir.index import TRUE, ZERO, Expr, placeholder, stride_of, variable
 from minigrad.ir.node import toposort
 from minigrad.ir.ops import Op
 from minigrad.ir.scalar import conjuncts, convert
 from minigrad.schedule.kernel import Kernel
-from minigrad.schedule.packed import FUSED, fused_tile, unpacking_of
-from minigrad.schedule.tiles import Shape, Tile, choose_tile, is_short, one_pass
+from minigrad.schedule.packed import dot_of
+from minigrad.schedule.tiles import Dot, Tile, one_pass, valid_tiles
 
 _GROUP = 8  # rows of tiles that are worked through together, so that they share the L2 cache
 # With few rows, the start of each weight row is requested while the previous kernel finishes.
 _AHEAD, _LINE = 8, 64
 
 
-class Style(NamedTuple):
+@dataclass(frozen=True)
+class Tiling:
     tile: Tile
-    persistent: bool
-    parts: int  # the epilogue takes the tile in this many pieces, to save registers
-    brief: bool  # whether it starts while the previous kernel finishes
+    persistent: bool  # whether a block takes tile after tile
+
+
+def configurations(kernel: Kernel, target: Target) -> list[Tiling]:
+    dot = dot_of(kernel.stages_of(Op.MATMUL)[0])
+    tiles = valid_tiles(dot, target)
+    lasting = [tile for tile in tiles if tile.kind == "large" and tile.rows >= 64]
+    lasting = lasting if target.capability >= 90 and one_pass(dot.dtype) else []
+    return [Tiling(tile, False) for tile in tiles] + [Tiling(tile, True) for tile in lasting]
 
 
 class Matrix(NamedTuple):
@@ -48,20 +57,24 @@ class Matrix(NamedTuple):
         return f"[{'batch, ' * self.batched}{', '.join(starts)}]"
 
 
-def choose_style(kernel: Kernel, shape: Shape, copies: int, target: Target) -> Style:
-    left, right = kernel.stages_of(Op.MATMUL)[0].sources
-    itemsize, whole = left.dtype.itemsize, (shape[0] * copies, *shape[1:])
-    packed, short = unpacking_of(right) == FUSED, is_short(whole, itemsize, target)
-    tile = (fused_tile if packed else choose_tile)(whole, itemsize, target)
-    depth = max(min(tile.depth * 2 // itemsize, next_power_of_two(shape[3])), 16)
-    parts = max(tile.columns // 64, 1)
-    persistent = target.capability >= 90 and one_pass(itemsize) and tile.rows >= 64 and not short
-    # A block that goes on to another tile cannot lend its stages to the epilogue.
-    room = target.shared_bytes - 1024 - (0 if short else 4 * tile.rows * tile.columns // parts)
-    stages = min(tile.stages, room // ((tile.rows + tile.columns) * depth * itemsize))
-    one_wave = itemsize == 2 and tile.blocks(whole) <= target.processors
-    brief = short or packed or one_wave or shape[1] < 128
-    return Style(tile._replace(depth=depth, stages=max(stages, 2)), persistent, parts, brief)
+def _pieces(tile: Tile) -> int:
+    """The epilogue takes the tile in so many, to save registers."""
+    return max(tile.columns // 64, 1)
+
+
+def _fitted(tile: Tile, dot: Dot, target: Target) -> Tile:
+    """With the depth, the stages and the limit on blocks that it has in this launch."""
+    itemsize, sides = dot.dtype.itemsize, tile.rows + tile.columns
+    depth = max(min(tile.depth * 2 // itemsize, next_power_of_two(dot.shape[3])), 16)
+    blocks = ceil_div(tile.blocks(dot.shape), target.processors)
+    if tile.kind == "short":  # below 64 rows one stage is in registers
+        room = target.shared_bytes // min(blocks, tile.resident) - 1500
+        stages = room // (sides * tile.depth * itemsize) + (tile.rows < 64)
+    else:  # a block that goes on to another tile cannot lend its stages to the epilogue
+        room = target.shared_bytes - 1024 - 4 * tile.rows * tile.columns // _pieces(tile)
+        stages = room // (sides * depth * itemsize)
+    resident = blocks if blocks <= tile.resident else 0
+    return tile._replace(depth=depth, stages=max(min(stages, tile.stages), 2), resident=resident)
 
 
 def _flipped(tile: str) -> str:
@@ -69,12 +82,17 @@ def _flipped(tile: str) -> str:
 
 
 class _Dot:
-    def __init__(self, kernel: Kernel, target: Target, copies: int) -> None:
+    def __init__(self, kernel: Kernel, tiling: Tiling, target: Target, copies: int) -> None:
         self.kernel, self.target, self.out = kernel, target, TritonPrinter(kernel, target)
         (self.dot,) = kernel.stages_of(Op.MATMUL)
-        batches, rows, columns = self.dot.shape
-        self.shape = (batches, rows, columns, self.dot.sources[0].shape[2])
-        self.style = choose_style(kernel, self.shape, copies, target)
+        self.shape, launch = dot_of(self.dot).shape, dot_of(self.dot, copies)
+        self.tile = tile = _fitted(tiling.tile, launch, target)
+        self.persistent = tiling.persistent
+        one_wave = launch.dtype.itemsize == 2 and tile.blocks(launch.shape) <= target.processors
+        # Whether it starts while the previous kernel finishes.
+        self.brief = tile.kind != "large" or one_wave or self.shape[1] < 128
+        self.top = edges.steps("top", self.shape[1], tile.rows)
+        self.left = edges.steps("left", self.shape[2], tile.columns)
         self.batch = variable("batch", self.shape[0])
 
     def describe(
@@ -114,7 +132,7 @@ class _Dot:
 
     def locate(self, tile: str) -> None:
         """From a tile's number to its batch, top and left."""
-        size = self.style.tile
+        size = self.tile
         down, across = ceil_div(self.shape[1], size.rows), ceil_div(self.shape[2], size.columns)
         group = next(n for n in range(min(_GROUP, down), 0, -1) if down % n == 0)
         self.out.define("batch", f"batch = {tile} // {down * across}")
@@ -123,7 +141,7 @@ class _Dot:
         self.out.line(f"left = {tile} // {group} % {across} * {size.columns}")
 
     def write(self, name: str, copies: int) -> Program:
-        out, (tile, persistent, _, brief) = self.out, self.style
+        out, tile, persistent, brief = self.out, self.tile, self.persistent, self.brief
         _, rows, columns, depth = self.shape
         lowering = self.kernel.lowering()
         # A lone row needs its variable too, for the mask that leaves out the rest of the tile.
@@ -135,7 +153,7 @@ class _Dot:
             return lowering.value(self.dot.sources[1], (self.batch, column, k))
 
         right = right_at(right_k)
-        packed = unpacking_of(self.dot.sources[1]) == FUSED
+        packed = tile.kind == "packed"
         # The copy engine makes up rows past the edge several times slower than it fetches them.
         ragged = rows == 1 or (brief and not (persistent or packed) and rows % tile.rows)
         a = None if ragged else self.describe("a", left, (row, left_k), (tile.rows, tile.depth))
@@ -148,8 +166,8 @@ class _Dot:
             and depth >= _AHEAD * _LINE
         ):
             self.locate("tl.program_id(0)")
-            out.tile("column", "left", tile.columns, 1, columns)
-            out.tile("line", "0", _AHEAD, 0, None)
+            out.tile("column", self.left, tile.columns, 1, columns)
+            out.tile("line", ZERO, _AHEAD, 0, _AHEAD)
             out.prefetch(right_at(variable("line", _AHEAD) * _LINE))
         out.wait_for_previous(brief)
 
@@ -165,9 +183,9 @@ class _Dot:
                 stack.enter_context(out.block(loop))
             self.locate("tile")
             if not a:
-                out.tile("row", "top", tile.rows, 0, rows)
+                out.tile("row", self.top, tile.rows, 0, rows)
             if not b:
-                out.tile("column", "left", tile.columns, 1, columns)
+                out.tile("column", self.left, tile.columns, 1, columns)
             # Only the left operand can go from registers straight to the tensor cores.
             shape = (tile.columns, tile.rows) if packed else (tile.rows, tile.columns)
             out.line(f"sums = tl.zeros({shape}, tl.float32)")
@@ -184,7 +202,7 @@ class _Dot:
                 out.line(f"finished += {blocks}")
                 self.locate("finished")
             if a:
-                out.tile("row", "top", tile.rows, 0, rows)
+                out.tile("row", self.top, tile.rows, 0, rows)
             self.epilogue(row)
         warps = tile.warps if a and b else max(tile.warps, 4)  # then the threads do the loading
         return out.program(name, blocks, warps, tile.stages, copies, tile.resident)
@@ -203,14 +221,15 @@ class _Dot:
                 f"{matrix.name}.load({matrix.place(*starts)})" + f".reshape{block}" * matrix.batched
             )
             return loaded + ".T" * matrix.transposed
-        self.out.tile(k, "k", self.style.tile.depth, starts.index("k"), self.shape[3])
+        step, depth = self.tile.depth, self.shape[3]
+        self.out.tile(k, edges.steps("k", depth, step), step, starts.index("k"), depth)
         return self.out.operand(value, shape, k)
 
     def epilogue(self, row: Expr) -> None:
-        out, tile = self.out, self.style.tile
+        out, tile = self.out, self.tile
         _, rows, columns, _ = self.shape
         pieces, width = ["sums"], tile.columns
-        while len(pieces) < self.style.parts:
+        while len(pieces) < _pieces(tile):
             width //= 2
             for piece in pieces:
                 halves = f"{piece}.reshape({tile.rows}, 2, {width}).permute(0, 2, 1).split()"
@@ -220,9 +239,7 @@ class _Dot:
         works = []
         for place, piece in enumerate(pieces):
             column = variable(f"column{place}", columns)
-            out.tile(f"column{place}", f"left + {place * width}", width, 1, columns)
-            if columns % tile.columns:
-                out.limits[f"column{place}"] = columns
+            out.tile(f"column{place}", self.left + place * width, width, 1, columns)
             out.scopes[-1].names.add(piece)
             product = convert(placeholder(piece, dtypes.float32), self.dot.dtype)
             work = Work(self.kernel, self.batch * rows + row, column, columns, product)
@@ -236,5 +253,5 @@ class _Dot:
                 out.store(name, work.index, out.filled(value, (tile.rows, width)))
 
 
-def render_dot(kernel: Kernel, name: str, target: Target, copies: int) -> Program:
-    return _Dot(kernel, target, copies).write(name, copies)
+def render(kernel: Kernel, tiling: Tiling, name: str, target: Target, copies: int) -> Program:
+    return _Dot(kernel, tiling, target, copies).write(name, copies)

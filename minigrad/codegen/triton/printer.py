@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 
+from minigrad.codegen import edges
 from minigrad.codegen.printer import Printer, sum_text
 from minigrad.codegen.program import Program, Target
 from minigrad.codegen.work import parameter_names
@@ -82,11 +83,12 @@ class TritonPrinter(Printer):
         if self.early_start:
             self.line("cuda.gdc_launch_dependents()", "cuda.gdc_wait()")
 
-    def tile(self, name: str, start: str, size: int, axis: int, limit: int | str | None) -> None:
+    def tile(self, name: str, start: Expr, size: int, axis: int, limit: int | str) -> None:
         """Defines `name` as `size` indices from `start`, along one axis of a two-axis tile."""
-        self.define(name, f"{name} = tl.arange(0, {size})" + f" + {start}" * (start != "0"))
+        offset = "" if start.high == 0 else f" + {edges.text(start)}"
+        self.define(name, f"{name} = tl.arange(0, {size}){offset}")
         self.axes[name] = axis
-        if isinstance(limit, str) or (limit is not None and limit % size):
+        if edges.may_pass(start + size - 1, limit):
             self.limits[name] = limit
 
     def _spread(self, names: Collection[str]) -> str:

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from minigrad.codegen import edges
 from minigrad.codegen.triton.printer import TritonPrinter, triton_type
 from minigrad.codegen.unpacking import cheaper_weight, is_weight
-from minigrad.ir.index import Expr, variable
+from minigrad.ir.index import ZERO, Expr, variable
 from minigrad.schedule.tiles import Tile
 
 
@@ -19,14 +20,16 @@ def unpacked_tile(
 ) -> str | None:
     """The right operand's tile at `k`, given its element at any depth. None if it is not packed."""
     deep, wide = tile.depth, tile.columns
-    for run in (run for run in (4, 8, 16, 32) if run < deep and depth % deep == 0):
+    if edges.has_rest(depth, deep):  # it has no mask for K
+        return None
+    for run in (run for run in (4, 8, 16, 32) if run < deep):
         start = variable("step", depth // deep) * deep + variable("word", deep // run) * run
         if is_weight(value_at(start)) and is_weight(value_at(start + run - 1)):
             break
     else:
         return None
     out.define("step", f"step = k // {deep}")
-    out.tile("word", "0", deep // run, 1, None)
+    out.tile("word", ZERO, deep // run, 1, deep // run)
     out.axes["column"] = 0  # it is made transposed, as it is stored
     values = [cheaper_weight(value_at(start + i)) for i in range(run)]
     dtype = values[0].dtype
