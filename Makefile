@@ -5,6 +5,8 @@ VENV ?= .venv
 # For pytest, as in: make test ARGS="-k attention"
 ARGS ?=
 JOBS ?= auto
+# For the sweep, as in: make test-gpu SEED=7
+SEED ?= 0
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
@@ -14,7 +16,7 @@ DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>
 	| sed -n '1s/^\([0-9][0-9]*\)\..*/\1/p')
 CUDA_EXTRA := $(shell [ "$(DRIVER)" -lt 580 ] 2>/dev/null && echo cuda12 || echo cuda)
 
-.PHONY: run test test-slow lint clean
+.PHONY: run test test-slow test-gpu lint clean
 
 run: $(VENV)/.run
 	$(BIN)/python examples/train_bert.py
@@ -29,6 +31,9 @@ test: $(VENV)/.test
 
 test-slow: $(VENV)/.test
 	$(PYTEST) -m slow $(ARGS)
+
+test-gpu: $(VENV)/.test
+	PYTHONPATH=.:test $(BIN)/python -m sweep --seed $(SEED) $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

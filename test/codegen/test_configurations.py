@@ -1,0 +1,249 @@
+"""Every configuration of every skeleton is forced at small, ragged sizes.
+
+The compiler prefers most of them only at sizes that no quick test has. A case here is run once for
+each option of the decisions that it names, and the last test fails if full-size work is offered an
+option that no case is.
+"""
+
+import dataclasses
+import itertools
+import math
+import re
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from support.emulator import A100, H100, Emulator, targeting
+from sweep import operations
+from sweep.families import SHARES
+from sweep.trial import Trial
+
+from minigrad import Context, Device, Tensor, Variable
+from minigrad.engine.realize import Schedule
+from minigrad.ir.interpreter import evaluate
+from minigrad.quant.api import to_config
+
+TOLERANCE = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}  # of the largest element
+
+
+class Case(NamedTuple):
+    device: str
+    decisions: str  # a pattern for their names
+    function: object
+    sizes: tuple
+    dtype: str
+    settings: dict
+
+
+CASES = {}
+
+
+def case(device, decisions, *sizes, dtype="float16", **settings):
+    def register(function):
+        name = "-".join(map(str, (device, function.__name__, *sizes, dtype, *settings.values())))
+        CASES[name] = Case(device, decisions, function, sizes, dtype, settings)
+        return function
+
+    return register
+
+
+def with_gradients(new, output, *inputs):
+    return [output, *output.gradient(*inputs, gradient=new(*output.shape))]
+
+
+# 320 and 192 columns: the pieces of a tile's epilogue divide them, and the tile does not.
+@case("GPU", "dot", 136, 320, 72, "nt")
+@case("GPU", "dot", 192, 192, 264, "tn", dtype="bfloat16")
+@case("GPU", "dot", 131, 77, 267, "nn")
+@case("GPU", "dot", 72, 96, 136, "nt", dtype="float32")
+@case("GPU", "dot", 136, 320, 36, "nt", dtype="float32", ALLOW_TF32=1)
+@case("GPU", "split K", 19, 24, 768 * 3, "nt")
+@case("CPU", "dot", 13, 53, 149, "nt", dtype="float32")
+@case("CPU", "dot", 37, 48, 401, "tn")
+def dot(new, rows, columns, depth, layout):
+    x = new(rows, depth) if layout[0] == "n" else new(depth, rows).T
+    weight = new(depth, columns) if layout[1] == "n" else new(columns, depth).T
+    return [x @ weight + new(columns) * new(rows, columns)]
+
+
+@case("GPU", "dot", 70, 40, 24)
+def computed_operands(new, rows, columns, depth):
+    """No load's zero stands in for these past the end of K."""
+    ramp = Tensor.arange(depth).cast(new(1).dtype) / 16 + 1
+    return [ramp.expand(3, rows, depth) @ ramp[:, None].expand(3, depth, columns) * new(columns)]
+
+
+@case("GPU", "dot", 35, 40, 256, "int4", QUANT_KERNEL="fused")
+@case("GPU", "dot", 9, 72, 160, "rtn3:g32", dtype="bfloat16", QUANT_KERNEL="fused")
+@case("GPU", "dot", 19, 40, 128, "int8", dtype="float32", QUANT_KERNEL="fused")
+@case("GPU", "unpacking", 3, 24, 256, "int4")
+@case("GPU", "split K", 35, 24, 768, "rtn4:g32", QUANT_KERNEL="fused")
+@case("GPU", "vector", 1, 44, 1056, "rtn4:g32")
+@case("CPU", "unpacking", 3, 24, 256, "int4", dtype="float32")
+def quantized(new, rows, columns, depth, spec):
+    with Context(DEV="NUMPY"):
+        weight = to_config(spec).quantize(new(columns, depth)).realize()
+    return [new(rows, depth) @ weight.to(Device.DEFAULT).realize().T + new(columns)]
+
+
+@case("GPU", "vector", 268, 520)
+@case("GPU", "vector", 131, 77, dtype="float32")
+@case("CPU", "vector", 131, 77, dtype="float32")
+def matrix_vector(new, rows, columns):
+    return [(new(1, columns).layernorm() @ new(rows, columns).T).silu() + new(rows)]
+
+
+@case("GPU", "attention", 71, 139, 24)
+@case("GPU", "attention", 48, 48, 32, dtype="float32")
+def attention(new, queries, keys, depth):
+    inputs = [new(2, length, depth) for length in (queries, keys, keys)]
+    return with_gradients(new, Tensor.scaled_dot_product_attention(*inputs), *inputs)
+
+
+@case("GPU", "attention", 77, 16, dtype="bfloat16")
+def windowed_attention(new, length, depth):
+    inputs, places = [new(1, length, depth) for _ in range(3)], Tensor.arange(length)
+    seen = (places <= places[:, None]) & (places > places[:, None] - 40)
+    mask = seen.where(new(length), -math.inf)
+    with Tensor.train():
+        return with_gradients(new, Tensor.scaled_dot_product_attention(*inputs, mask, 0.1), *inputs)
+
+
+@case("GPU", "split keys", 360)
+@case("GPU", "split keys", 7 * 16)
+@case("GPU", "split keys", 11 * 13)
+@case("CPU", "attention", 77, dtype="float32")
+def decoding(new, length):
+    seen = Tensor.arange(length) <= Variable("position", 0, length - 1).bind(length - 20)
+    cache = new(1, 2, length, 16)
+    return [new(1, 4, 1, 16).scaled_dot_product_attention(cache, cache, seen, enable_gqa=True)]
+
+
+@case("GPU", "map", 37, 51)
+@case("GPU", "map", 40, 328, dtype="float32")
+@case("CPU", "map", 37, 51)
+def elementwise(new, rows, columns):
+    return [new(rows, columns) * new(columns) + new(columns, rows).T, new(rows * columns).exp()]
+
+
+@case("GPU", "rows", 67, 50 * 4, dtype="float32")
+@case("CPU", "rows", 67, 7, dtype="float32")
+def softmax(new, rows, columns):
+    return [new(rows, columns).softmax()]
+
+
+@case("GPU", "rows_columns", 301, 56)
+@case("CPU", "rows_columns", 301, 56)
+def norm_gradient(new, rows, columns):
+    x = new(rows, columns)
+    centred = x - x.mean(1, keepdim=True)
+    return [centred, (centred * x).float().sum(0)]
+
+
+@case("GPU", "columns", 77, 38)
+@case("CPU", "columns", 77, 38)
+def column_sums(new, rows, columns):
+    return [new(rows, columns).float().sum(0)]
+
+
+@case("GPU", "scan", 67, 35)
+@case("CPU", "scan", 67, 35)
+def scan(new, rows, columns):
+    return [new(rows, columns).cumsum(1)]
+
+
+def kind_of(decision):
+    """Without its sizes. Skeletons offer a scatter what they would without it."""
+    return re.sub(r"_\d.*", "", decision).replace("_scatter", "").replace("scatter", "map")
+
+
+class Chooser:
+    """Picks `forced` wherever a decision that fits the pattern offers it."""
+
+    def __init__(self, pattern, forced=()):
+        self.pattern, self.forced, self.offered = pattern, forced, {}
+
+    def __call__(self, decision, options, preferred):
+        if not re.fullmatch(rf"({self.pattern})(_queries|_keys)?", kind := kind_of(decision)):
+            return preferred
+        self.offered |= dict.fromkeys((kind, option) for option in options)
+        return next((option for option in options if option in self.forced), preferred)
+
+
+def build(case):
+    random = np.random.default_rng(0)
+    Tensor.manual_seed(0)
+    return case.function(
+        lambda *shape: Tensor(random.standard_normal(shape), dtype=case.dtype), *case.sizes
+    )
+
+
+def small_target(device):
+    """With so few processors, blocks take several tiles or turns. A CPU has its widest vectors,
+    which a compiler splits if it must."""
+    return dataclasses.replace(Device[device].target, processors=2, vector_bytes=64)
+
+
+def offered(case, device):
+    chooser = Chooser(case.decisions)
+    with targeting(device, dataclasses.replace(small_target(device), chooser=chooser)):
+        with Context(**case.settings):
+            Schedule([result._cell for result in build(case)])
+    return list(chooser.offered)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_option(name, request):
+    case = CASES[name]
+    device = request.getfixturevalue("gpu") if case.device == "GPU" else "CPU"
+    options, wanted = dict.fromkeys(option for _, option in offered(case, device)), None
+    assert options
+    tolerance = TOLERANCE["float16" if case.settings.get("ALLOW_TF32") else case.dtype]
+    for option in options:
+        target = dataclasses.replace(
+            small_target(device), chooser=Chooser(case.decisions, [option])
+        )
+        with targeting(device, target), Context(**case.settings):
+            results = build(case)
+            wanted = wanted or evaluate([result.node for result in results])
+            Tensor.realize(*results)
+        assert any(each == option for _, each in target.chooser.offered)
+        for result, expected in zip(results, wanted, strict=True):
+            expected = expected.astype(np.float64)
+            bound = tolerance * np.abs(expected).max()
+            np.testing.assert_allclose(result.numpy(), expected, 0, bound, err_msg=str(option))
+
+
+class Scheduling(Trial):
+    """A case of the sweep that is scheduled and not run."""
+
+    def compare(self, ours, theirs, *specs, gradients=False):
+        inputs = []
+        for spec in specs:
+            empty = Tensor.empty(*spec.shape, dtype="int32" if spec.below else self.dtype)
+            inputs.append(to_config(spec.quantized).quantize(empty) if spec.quantized else empty)
+        with self.precise(self.precision), Tensor.train():
+            result = ours(*inputs)
+            targets = [
+                each for each, spec in zip(inputs, specs, strict=True) if spec[2:] == (None,) * 2
+            ]
+            seed = Tensor.empty(*result.shape, dtype=result.dtype)
+            slopes = result.gradient(*targets, gradient=seed, materialize_grads=True)
+            Schedule([each._cell for each in (result, *slopes * gradients)])
+
+
+@pytest.mark.parametrize("kind", ["sm_90", "sm_80", "CPU"])
+def test_full_size_work_is_offered_nothing_that_is_not_run_above(gpu, kind):
+    if not isinstance(Device[gpu], Emulator):
+        pytest.skip("the same on any machine")
+    device, family = ("CPU", "CPU") if kind == "CPU" else (gpu, "GPU")
+    run = {
+        each for case in CASES.values() if case.device == family for each in offered(case, device)
+    }
+    target = {"sm_90": H100, "sm_80": A100}.get(kind, Device["CPU"].target)
+    families = [each for each in SHARES if each.__module__ == operations.__name__]
+    with targeting(device, dataclasses.replace(target, chooser=(chooser := Chooser(".*")))):
+        for number, function in zip(range(120), itertools.cycle(families)):
+            function(Scheduling(kind, number))
+    assert len(chooser.offered) > 15
+    assert [each for each in chooser.offered if each not in run] == []

@@ -1,0 +1,1 @@
+"""Random work at real models' sizes, against float32 PyTorch. `make test-gpu` runs it."""

@@ -1,0 +1,23 @@
+"""Which kind of case each number is."""
+
+import random
+
+from . import operations, whole_models
+
+# Cases in each hundred. Those that compile many kernels are few.
+SHARES = {
+    operations.dot: 32,
+    operations.batched_dot: 5,
+    operations.rows: 29,
+    operations.quantized: 13,
+    operations.attention: 12,
+    operations.convolution: 6,
+    whole_models.whole_model: 2,
+    whole_models.decoding: 1,
+}
+_ORDER = [family for family, share in SHARES.items() for _ in range(share)]
+random.Random(0).shuffle(_ORDER)
+
+
+def family_of(number):
+    return _ORDER[number % len(_ORDER)]
