@@ -11,6 +11,7 @@ from __future__ import annotations
 import sys
 from typing import Any, NamedTuple
 
+import spot_check
 import workloads
 from workloads import LAYER_COUNTS
 
@@ -75,6 +76,7 @@ def measure(name: str) -> Result:
     wait = Device[Device.DEFAULT].synchronize
     seconds = workloads.best_time(lambda _: fresh_inputs(name), step, wait)
     work = GlobalCounters.global_ops, GlobalCounters.global_mem, GlobalCounters.kernel_count
+    spot_check.check(step, fresh_inputs(name))
     return Result(*(figure / repeats for figure in (seconds, *work)))
 
 

@@ -78,10 +78,16 @@ def write_gguf(model: str, kind: str, file: Path) -> None:
 
 
 def decode_minigrad(file: str, kind: str) -> list[float]:
+    from spot_check import checked
+
     from extra.models.llama import LlamaForCausalLM
 
     model = LlamaForCausalLM.from_pretrained(file, dtype="float16" if kind == "F16" else None)
-    return [token_rate(lambda: model.stream(PROMPT, TOKENS + 1, eos_token_id=[]))]
+    rate = token_rate(lambda: model.stream(PROMPT, TOKENS + 1, eos_token_id=[]))
+    model.release_cache()
+    with checked():
+        list(model.stream(PROMPT, TOKENS + 1, eos_token_id=[]))
+    return [rate]
 
 
 def decode_peer(file: str, kind: str) -> list[float]:
@@ -108,9 +114,13 @@ def _matrices() -> np.ndarray:
 
 
 def matmul_minigrad() -> list[float]:
+    from spot_check import checked
+
     from minigrad import Tensor
 
     left, right = (Tensor(each).realize() for each in _matrices())
+    with checked():
+        (left @ right).realize()
     return [2e-9 * SIDE**3 / best_seconds(lambda: (left @ right).realize(), 1, 4 * RUNS)]
 
 
@@ -127,6 +137,8 @@ def _bert_inputs() -> list[np.ndarray]:
 
 
 def bert_minigrad() -> list[float]:
+    from spot_check import check
+
     from extra.models.bert import BertForSequenceClassification
     from minigrad import Tensor, TinyJit, nn
 
@@ -147,7 +159,10 @@ def bert_minigrad() -> list[float]:
             return loss.realize(*optimizer.schedule_step())
 
     runs = (lambda: forward(*inputs[:2]).numpy(), lambda: step(*inputs).item())
-    return [1e3 * best_seconds(run, 2) for run in runs]
+    times = [1e3 * best_seconds(run, 2) for run in runs]
+    check(forward, *inputs[:2])
+    check(step, *inputs)
+    return times
 
 
 def bert_peer() -> list[float]:

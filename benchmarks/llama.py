@@ -18,6 +18,7 @@ from pathlib import Path
 import llama_cases
 import numpy as np
 import quantized_linear
+import spot_check
 import workloads
 from llama_cases import Case
 
@@ -89,13 +90,17 @@ def measure_decoding(model: LlamaForCausalLM, case: Case) -> dict[str, float]:
     cold, _ = run(False)
     run(False)  # captures the prefill
     times = [run(False) for _ in range(llama_cases.repeats())]
-    return {
+    figures = {
         "cold": cold,
         "first": min(first for first, _ in times),
         "seconds": min(each for _, each in times),
         "streamed": run(True)[1],
         "memory": GlobalCounters.mem_used,  # captured steps keep their intermediates: a peak
     }
+    model.release_cache()
+    with spot_check.checked():
+        run(False)
+    return figures
 
 
 def measure_prefill(model: LlamaForCausalLM, length: int) -> float:
@@ -104,6 +109,9 @@ def measure_prefill(model: LlamaForCausalLM, length: int) -> float:
         start = time.perf_counter()
         model.generate(prompt, max_new_tokens=1)
         times.append(time.perf_counter() - start)
+    model.release_cache()
+    with spot_check.checked():
+        model.generate(prompt, max_new_tokens=1)
     return min(times[2:])
 
 

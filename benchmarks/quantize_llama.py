@@ -13,6 +13,7 @@ import time
 
 import llama
 import quantized_linear
+import spot_check
 import workloads
 
 from minigrad import Context, Device, Tensor, getenv
@@ -37,10 +38,14 @@ def main() -> bool:
         rows = llama.random_prompts(model, *shape)[:, None]
         start = time.perf_counter()
         quantize_(model, config or GPTQConfig(calibration=list(rows)), report=note)
+        took, model = time.perf_counter() - start, llama.load(dtype, "")
+        with spot_check.checked():  # every block has the first one's kernels
+            config = config or GPTQConfig(calibration=list(rows))
+            quantize_(model, config, lambda _, name: ".layers.0." in name)
     times = [start, *ends.values()]
     for block, begin, end in zip(ends, times, times[1:], strict=False):
         print(f"{block}: {end - begin:.2f} s")
-    print(f"in all: {time.perf_counter() - start:.2f} s")
+    print(f"in all: {took:.2f} s")
     return True
 
 

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import spot_check
 import workloads
 
 from minigrad import Context, Device, Tensor, TinyJit, getenv
@@ -79,7 +80,9 @@ def seconds(weights: list[Tensor], first: Tensor) -> float:
 
     step = TinyJit(chain)
     step(), step()
-    return best(step, Device[first.device].synchronize) / len(weights)
+    took = best(step, Device[first.device].synchronize) / len(weights)
+    spot_check.check(step)
+    return took
 
 
 def best(run: Callable[[], object], wait: Callable[[], None]) -> float:

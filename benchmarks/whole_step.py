@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 import numpy as np
+import spot_check
 import workloads
 
 from minigrad import Context, Device, GlobalCounters, Tensor, TinyJit
@@ -39,6 +40,7 @@ def measure(build: Build, batch: Batch, dtype: str) -> dict[str, float]:
     figures["seconds"] = workloads.best_time(prepare, lambda inputs: step(*inputs), wait)
     # A captured step keeps the memory of all its intermediates, so this level is its peak.
     figures["memory"] = GlobalCounters.mem_used
+    spot_check.check(step, *prepare(0))
     return figures
 
 

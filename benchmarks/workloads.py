@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from spot_check import WrongValues
 
 from minigrad import Context, Device, dtypes, getenv
 from minigrad.helpers import SettingError
@@ -138,5 +139,5 @@ def run_main(main: Callable[[], bool]) -> None:
     """Runs a benchmark, which says whether it measured everything that was asked for."""
     try:
         sys.exit(0 if main() else 1)
-    except SettingError as error:
+    except (SettingError, WrongValues) as error:
         sys.exit(f"error: {error}")
