@@ -1,16 +1,19 @@
+import re
 from pathlib import Path
 
 from setuptools import find_namespace_packages, setup
 
 README = Path(__file__).with_name("README.md")
+PACKAGE = Path(__file__).with_name("minigrad").joinpath("__init__.py").read_text(encoding="utf-8")
 
 # Kernels are compiled by these packages, so a GPU needs its driver and no CUDA toolkit.
-CUDA = ["cuda-bindings>=13.0.3,<14", "nvidia-cuda-nvrtc>=13,<14", "triton>=3.6"]
-CUDA_12 = ["cuda-bindings>=12.9.4,<13", "nvidia-cuda-nvrtc-cu12>=12.8", "triton>=3.6"]
+CUDA = ["cuda-bindings>=13.0.3,<14", "nvidia-cuda-nvrtc>=13,<14", "triton>=3.6,<3.10"]
+# Later releases of Triton assemble for some GPUs with CUDA 13, which an older driver cannot load.
+CUDA_12 = ["cuda-bindings>=12.9.4,<13", "nvidia-cuda-nvrtc-cu12>=12.8", "triton>=3.6,<3.7"]
 
 setup(
     name="minigrad",
-    version="0.1.0",
+    version=re.findall(r'__version__ = "(.+)"', PACKAGE)[0],
     description="A small lazy tensor framework that compiles for CPUs and NVIDIA GPUs",
     long_description=README.read_text(encoding="utf-8") if README.exists() else "",
     long_description_content_type="text/markdown",
@@ -45,6 +48,7 @@ setup(
             "hqq",
             "tiktoken",
             "protobuf",
+            "setuptools",
             "ruff",
             "mypy",
         ],

@@ -26,6 +26,8 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="minigrad", description="Runs language models.")
+    version = importlib.import_module("minigrad").__version__
+    parser.add_argument("--version", action="version", version=f"minigrad {version}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name in COMMANDS:
         module = importlib.import_module(f".commands.{name}", __package__)

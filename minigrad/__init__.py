@@ -1,12 +1,17 @@
 """minigrad: lazy tensors, compiled into fused kernels for CUDA or the CPU."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
+
+if sys.platform not in ("linux", "darwin"):
+    raise ImportError(f"minigrad runs on Linux and macOS, not {sys.platform}; try WSL 2")
 
 from minigrad import moved as _moved  # noqa: F401 (it keeps old import paths working)
 from minigrad.device import Device
 from minigrad.dtype import dtypes
 from minigrad.engine import debug as _debug  # noqa: F401 (it follows its settings)
+from minigrad.engine import forking as _forking  # noqa: F401 (it makes forks safe)
 from minigrad.engine.jit import TinyJit
 from minigrad.helpers import PROFILE, Context, GlobalCounters, fetch, getenv
 from minigrad.ir.symbol import Variable
@@ -17,6 +22,7 @@ if TYPE_CHECKING:
     from minigrad.custom import CustomKernel
     from minigrad.profiling import Profile
 
+__version__ = "0.2.0"
 __all__ = [
     "Context",
     "CustomKernel",

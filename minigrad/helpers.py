@@ -6,9 +6,11 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import IO, Any, ClassVar, Generic, TypeVar, overload
+from typing import Any, ClassVar, Generic, TypeVar, overload
+
+from minigrad.atomic import atomic_write
 
 T = TypeVar("T")
 
@@ -160,14 +162,28 @@ class Context(contextlib.ContextDecorator):
             listener()
 
 
-class GlobalCounters:
+class _Memory(type):
+    leased_bytes = 0
+    settle: Callable[[], None] = staticmethod(lambda: None)  # takes dead buffers off that figure
+
+    @property
+    def mem_used(cls) -> int:
+        cls.settle()
+        return cls.leased_bytes
+
+    @mem_used.setter
+    def mem_used(cls, nbytes: int) -> None:
+        cls.settle()
+        cls.leased_bytes = nbytes
+
+
+class GlobalCounters(metaclass=_Memory):
     """Work done since `reset`, replays included. `mem_used` is a level, so it is never reset."""
 
     global_ops: ClassVar[int] = 0
     global_mem: ClassVar[int] = 0
     time_sum_s: ClassVar[float] = 0.0
     kernel_count: ClassVar[int] = 0
-    mem_used: ClassVar[int] = 0
 
     @staticmethod
     def reset() -> None:
@@ -192,25 +208,6 @@ class Timing(contextlib.ContextDecorator):
         if self.enabled:
             suffix = self.on_exit(self.et) if self.on_exit else ""
             print(f"{self.prefix}{self.et / 1e6:6.2f} ms{suffix}")
-
-
-@contextlib.contextmanager
-def atomic_write(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
-    """A binary file that takes the place of `path` only once it is whole."""
-    target = Path(os.path.realpath(path))
-    partial = target.with_name(f".{target.name[:64]}.{os.urandom(6).hex()}.partial")
-    try:
-        file = open(partial, "xb")
-    except OSError as error:
-        raise type(error)(error.errno, error.strerror, os.fspath(path)) from None
-    try:
-        with file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, target)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def cache_folder() -> Path:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import sys
 import time
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from minigrad import Tensor
+from minigrad.atomic import partial, remove_leftovers
 from minigrad.ir.packed import ZEROS
 from minigrad.quant import GPTQConfig, HqqConfig, RoundingConfig, compute_error, quantize_
 from minigrad.quant.formats import GPTQ_BITS
@@ -91,15 +91,8 @@ def _config(arguments: Namespace) -> Config:
 def _scratch_for(out: Path) -> Iterator[Path]:
     # A mount point cannot be replaced, and a shell would be left in the folder that was.
     stays = os.path.ismount(out) or (out.exists() and out.samefile("."))
-    scratch = (out if stays else out.parent) / f".{out.name[:64]}.{os.urandom(6).hex()}.partial"
-    try:
-        scratch.mkdir(parents=True)
-    except OSError as error:
-        raise type(error)(error.errno, error.strerror, os.fspath(out)) from None
-    try:
+    with partial(out, out if stays else out.parent, is_folder=True) as (scratch, _):
         yield scratch
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _publish(scratch: Path, out: Path) -> None:
@@ -126,6 +119,8 @@ def run(arguments: Namespace) -> None:
     from tqdm import tqdm
 
     config, out = _config(arguments), Path(arguments.out).expanduser().resolve()
+    for folder in (out, out.parent):
+        remove_leftovers(folder, out.name)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise FileExistsError(f"{arguments.out} already exists and is not an empty folder")
     source = resolve(arguments.model, check=LlamaConfig.from_dict)

@@ -17,6 +17,13 @@ from minigrad.engine.realize import promised
 from minigrad.ir.node import Node, Shape
 from minigrad.ir.ops import External, Op
 
+MOST_BYTES = 1 << 30  # in one call: before version 4 of the standard, MPI counts in 32 bits
+
+
+def _pieces(flat: np.ndarray) -> list[np.ndarray]:
+    length = MOST_BYTES // flat.itemsize
+    return [flat[start : start + length] for start in range(0, flat.size, length)]
+
 
 @dataclass(frozen=True)
 class Collective(External):
@@ -43,14 +50,22 @@ class Collective(External):
         origin = f" from rank {self.root}" * (self.name == "broadcast")
         ranks.meet(f"{self.name} of {self.dtype.name}{list(self.shape)}{origin}")
         if self.name == "broadcast":
-            ranks.finish(ranks.world.Ibcast(part.view(np.uint8), self.root))
+            for piece in _pieces(part.view(np.uint8)):
+                ranks.finish(ranks.world.Ibcast(piece, self.root))
             return part
         if self.name == "all_gather":
-            whole = np.empty(ranks.size * part.nbytes, np.uint8)
-            ranks.finish(ranks.world.Iallgather(part.view(np.uint8), whole))
+            whole = np.empty((ranks.size, part.nbytes), np.uint8)
+            if whole.nbytes <= MOST_BYTES:
+                ranks.finish(ranks.world.Iallgather(part.view(np.uint8), whole))
+                return whole
+            whole[ranks.rank] = part.view(np.uint8)
+            for root, row in enumerate(whole):
+                for piece in _pieces(row):
+                    ranks.finish(ranks.world.Ibcast(piece, root))
             return whole
         total = part.astype(np.float32) if self.dtype.is_half else part
-        ranks.finish(ranks.world.Iallreduce(ranks.mpi.IN_PLACE, total, ranks.mpi.SUM))
+        for piece in _pieces(total):
+            ranks.finish(ranks.world.Iallreduce(ranks.mpi.IN_PLACE, piece, ranks.mpi.SUM))
         with np.errstate(over="ignore"):
             return total.astype(part.dtype, copy=False)
 

@@ -24,21 +24,32 @@ class CheckpointError(ValueError):
     """A weights file, or its configuration, that is damaged or does not fit the model."""
 
 
+class _Descriptor:
+    def __init__(self, number: int) -> None:
+        self.number = number
+        weakref.finalize(self, os.close, number).atexit = False  # exit handlers may read
+
+
+# One for each file however often it is opened, since a process may have only about 1,000.
+_descriptors: weakref.WeakValueDictionary[Any, _Descriptor] = weakref.WeakValueDictionary()
+
+
 class OpenFile:
     """A file as it was when opened, even if it is renamed, replaced or deleted later."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.fspath(path)
-        self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe must not block
-        weakref.finalize(self, os.close, self._descriptor).atexit = False  # exit handlers may read
-        status = os.fstat(self._descriptor)
+        opened = _Descriptor(os.open(path, os.O_RDONLY | os.O_NONBLOCK))  # a pipe must not block
+        status = os.fstat(opened.number)
         if not stat.S_ISREG(status.st_mode):
             raise CheckpointError(f"{self.path} is not a regular file")
+        identity = status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
+        self._descriptor = _descriptors.setdefault(identity, opened)
         self.size, self._modified = status.st_size, status.st_mtime_ns
 
     def bytes(self, start: int, count: int) -> np.ndarray:
         """A read-only mapping, whose pages are given back when the last view of it goes."""
-        status = os.fstat(self._descriptor)
+        status = os.fstat(self._descriptor.number)
         if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
             raise CheckpointError(f"{self.path} was changed after it was opened; load it again")
         if start < 0 or count < 0 or start + count > self.size:
@@ -49,7 +60,7 @@ class OpenFile:
             return np.empty(0, np.uint8)
         lead = start % mmap.ALLOCATIONGRANULARITY
         pages = mmap.mmap(
-            self._descriptor, lead + count, access=mmap.ACCESS_READ, offset=start - lead
+            self._descriptor.number, lead + count, access=mmap.ACCESS_READ, offset=start - lead
         )
         return np.frombuffer(pages, np.uint8, count, lead)
 

@@ -1,11 +1,13 @@
 """PyTorch's .pth and .bin files, read without PyTorch.
 
 The pickle inside is interpreted here, not by `pickle`: nothing is imported or called on the file's
-behalf, and the only objects that it can build are plain containers and views of its own bytes.
+behalf, and the only objects that it can build are plain containers, numbers and views of its own
+bytes.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 import mmap
 import os
@@ -51,7 +53,13 @@ _FUNCTIONS = (
     "torch._utils._rebuild_tensor_v2",
     "torch._utils._rebuild_tensor_v3",
     "torch._utils._rebuild_parameter",
+    # NumPy's scalars, such as a best score beside the weights.
+    "numpy.core.multiarray.scalar",
+    "numpy._core.multiarray.scalar",
+    "numpy.dtype",
+    "_codecs.encode",
 )
+_SCALAR_TYPES = frozenset("b1 i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split())
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 _TUPLE_LENGTHS = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 _LITERALS = frozenset(
@@ -74,6 +82,12 @@ class _Storage:
     @property
     def nbytes(self) -> int:
         return self.count * self.dtype.itemsize
+
+
+@dataclass
+class _ScalarType:
+    code: str
+    byte_order: str = "="
 
 
 def _is_count(value: object) -> bool:
@@ -133,6 +147,9 @@ class _Interpreter:
                 stack.append(self._call(*_pop(stack, 2)))
             elif name == "BUILD" and type(stack[-2]) is dict:
                 stack.pop()  # a state dict's `_metadata`
+            elif name == "BUILD" and type(stack[-2]) is _ScalarType:
+                state = stack.pop()
+                stack[-1].byte_order = ">" if state[1] == ">" else "<"
             elif name not in ("PROTO", "FRAME", "STOP"):
                 raise ValueError(f"its pickle uses {name}, which no file of tensors needs")
         return stack.pop()
@@ -164,13 +181,22 @@ class _Interpreter:
                     return sizes
                 case "_rebuild_parameter", (tensor, _, _):
                     return tensor
-                case "_rebuild_tensor_v2", (_Storage() as storage, offset, shape, strides, *_):
-                    return self._tensor(storage, storage.dtype, offset, shape, strides)
-                case "_rebuild_tensor_v3", (_Storage() as storage, *view, _, _, _Global(kind)):
-                    return self._tensor(storage, numpy_dtype(_DTYPES[kind]), *view)
+                case "_rebuild_tensor_v2", (_Storage() as storage, offset, shape, strides, *rest):
+                    return self._tensor(storage, storage.dtype, rest[2:], offset, shape, strides)
+                case "_rebuild_tensor_v3", (_Storage() as storage, *rest) if len(rest) >= 6:
+                    if isinstance(kind := rest[5], _Global):
+                        dtype = numpy_dtype(_DTYPES[kind.name])
+                        return self._tensor(storage, dtype, rest[6:], *rest[:3])
+                case "encode", (str(text), "latin1") if len(text) <= 16:  # a scalar's bytes
+                    return text.encode("latin1")
+                case "dtype", (str(code), _, _) if code in _SCALAR_TYPES:
+                    return _ScalarType(code)
+                case "scalar", (_ScalarType(code, order), bytes(data)):
+                    if len(data) == np.dtype(code).itemsize:
+                        return np.frombuffer(data, order + code)[0]
         raise ValueError(f"its pickle calls {name} wrongly")
 
-    def _tensor(self, storage: _Storage, dtype: np.dtype, *view: Any) -> Any:
+    def _tensor(self, storage: _Storage, dtype: np.dtype, flags: list[Any], *view: Any) -> Any:
         self.instructions += 16  # so that the limit also bounds the number of tensors
         offset, shape, strides = view
         sound = type(shape) is type(strides) is tuple and len(shape) == len(strides) <= MAX_AXES
@@ -188,8 +214,21 @@ class _Interpreter:
         item = dtype.itemsize
         steps = tuple(stride * item * (n > 1) for n, stride in zip(shape, strides, strict=True))
         array = stored_array(fetch, offset * item, dtype, shape, steps)
+        if negated := _is_negated(*flags):
+            array = LazyArray(dtype, shape, functools.partial(_negative, array))
         # Tied weights become one array, so that nobody need read them to see that they are equal.
-        return self.wrap(self.arrays.setdefault((storage.key, dtype, *view), array))
+        return self.wrap(self.arrays.setdefault((storage.key, dtype, negated, *view), array))
+
+
+def _is_negated(flags: Any = None) -> bool:
+    """PyTorch can keep a negation as a flag. Conjugation, the other flag, leaves reals alone."""
+    if flags is not None and (type(flags) is not dict or flags.keys() - {"neg", "conj"}):
+        raise ValueError("a tensor has flags other than neg and conj")
+    return bool(flags and flags.get("neg"))
+
+
+def _negative(array: LazyArray) -> np.ndarray:
+    return np.asarray(np.negative(array.read()))
 
 
 def _pop(stack: list[Any], count: int) -> list[Any]:
@@ -204,6 +243,7 @@ def _fill(container: Any, items: list[Any], pairs: bool) -> None:
         raise ValueError("its pickle adds items to something that cannot hold them")
     for key, value in zip(items[::2], items[1::2], strict=True):
         # Nested tuples and huge integers can be made to take for ever to hash.
+        key = key.item() if isinstance(key, np.generic) else key
         if not (isinstance(key, str | float | None) or (isinstance(key, int) and abs(key) < 2**64)):
             raise ValueError(f"a dictionary key is a {type(key).__name__}, not a string or number")
         container[key] = value

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from minigrad.codegen.program import ALIGNMENT
 from minigrad.helpers import getenv, round_up
+from minigrad.runtime.leases import end_expired
 
 LARGEST_SMALL = 1 << 20  # blocks up to this size share slabs
 SLAB_BYTES = 8 << 20
@@ -94,6 +95,7 @@ class Allocator:
 
     def trim(self) -> None:
         """Returns every idle segment to the device."""
+        end_expired()
         with _lock:
             self._shrink(0)
 
@@ -107,6 +109,7 @@ class Allocator:
 
     def _take(self, nbytes: int) -> int:
         size = size_class(nbytes) if self.pooled else nbytes or 1
+        end_expired()
         with _lock:
             self._collect_released()
             if self.pooled and (blocks := self._cached.get(size)):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -44,9 +45,11 @@ class Graph(ABC):
 class Backend(ABC):
     """One device. Its work runs in the order given, and perhaps after the call returns."""
 
+    named: ClassVar[Callable[[str], Backend]]  # opens a device; devices.py provides it
     name: str
     target: Target
     records_calls = False  # whether `graph` takes a `Call`
+    eager_release_bytes = math.inf  # larger buffers go back when they die, the others a bit later
 
     @abstractmethod
     def allocate(self, nbytes: int) -> int:

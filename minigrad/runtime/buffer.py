@@ -10,7 +10,7 @@ import numpy as np
 
 from minigrad.helpers import GlobalCounters
 from minigrad.runtime.backend import Backend
-from minigrad.runtime.devices import Device
+from minigrad.runtime.leases import finalizer, lease
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -85,18 +85,12 @@ class Buffer:
                 self.backend.write(address, contents)
             if self._address is None:  # another thread may have been quicker
                 self._address, self._load = address, None
-                GlobalCounters.mem_used += self.nbytes
+                lease(self, self.backend, address, self.nbytes)
                 Buffer.peak = max(Buffer.peak, GlobalCounters.mem_used)
             return self._address
         finally:
             if self._address != address:
                 self.backend.release(address, self.nbytes)
-
-    # The default argument keeps the counters reachable while the interpreter shuts down.
-    def __del__(self, counters: type[GlobalCounters] = GlobalCounters) -> None:
-        if self._address is not None:
-            counters.mem_used -= self.nbytes
-            self.backend.release(self._address, self.nbytes)
 
     def __reduce__(self) -> Any:
         """Copies and pickles carry the bytes: two owners of one address would release it twice."""
@@ -115,7 +109,8 @@ class BorrowedBuffer(Buffer):
         super().__init__(backend, nbytes)
         self._address, self._owner = address, owner
 
-    def __del__(self, counters: Any = None) -> None:
+    @finalizer
+    def __del__(self) -> None:
         try:
             self.backend.synchronize()  # the owner knows nothing of our queued work
         except Exception:  # after a fault or at exit the driver refuses, and nothing is lost
@@ -123,4 +118,4 @@ class BorrowedBuffer(Buffer):
 
 
 def _restore(device: str, contents: np.ndarray) -> Buffer:
-    return Buffer.from_host(Device[device], contents)
+    return Buffer.from_host(Backend.named(device), contents)

@@ -111,6 +111,7 @@ class _Device:
 
 
 Device = _Device()
+Backend.named = Device.__getitem__
 
 
 def is_dtype_supported(dtype: DType, device: str | None = None) -> bool:

@@ -24,6 +24,8 @@ def array_address(array: np.ndarray) -> int:
 class HostBackend(Backend):
     """Everything but running programs."""
 
+    eager_release_bytes = LARGEST_SMALL
+
     def __init__(self, name: str, target: Target) -> None:
         self.name, self.target = name, target
         self._segments: dict[int, np.ndarray] = {}

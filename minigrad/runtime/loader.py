@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import threading
 import weakref
@@ -67,10 +68,18 @@ def binaries(compiler: Compiler, programs: dict[str, Program]) -> Iterator[tuple
 
 
 class Loader(Generic[Kernel]):
-    """A device's loaded kernels. Programs with equal keys share one."""
+    """A device's loaded kernels. Programs with equal keys share one.
 
-    def __init__(self, compiler: Compiler, load: Callable[[Program, bytes], Kernel]) -> None:
-        self._compiler, self._load = compiler, load
+    Beyond `capacity` it forgets them all. Those still in use are soon back, from the disk cache.
+    """
+
+    def __init__(
+        self,
+        compiler: Compiler,
+        load: Callable[[Program, bytes], Kernel],
+        capacity: float = math.inf,
+    ) -> None:
+        self._compiler, self._load, self.capacity = compiler, load, capacity
         self._by_key: dict[str, Kernel] = {}
         self._by_program: weakref.WeakKeyDictionary[Program, Kernel] = weakref.WeakKeyDictionary()
 
@@ -78,12 +87,14 @@ class Loader(Generic[Kernel]):
         keys = {each: self._compiler.key(each) for each in programs if each not in self._by_program}
         missing = {key: program for program, key in keys.items() if key not in self._by_key}
         for key, binary in binaries(self._compiler, missing):
+            if len(self._by_key) >= self.capacity:
+                self._by_key, self._by_program = {}, weakref.WeakKeyDictionary()
             self._by_key[key] = self._load(missing[key], binary)
         for program, key in keys.items():
-            self._by_program[program] = self._by_key[key]
+            if (kernel := self._by_key.get(key)) is not None:
+                self._by_program[program] = kernel
 
     def __getitem__(self, program: Program) -> Kernel:
-        if (kernel := self._by_program.get(program)) is None:
+        while (kernel := self._by_program.get(program)) is None:
             self.prepare([program])
-            return self._by_program[program]
         return kernel

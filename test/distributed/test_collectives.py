@@ -9,6 +9,7 @@ import pytest
 from support.ranks import on_ranks
 
 from minigrad import Device, Tensor, TinyJit, distributed, dtypes, nn
+from minigrad.distributed import collectives
 from minigrad.nn.training import Trainer
 
 
@@ -226,3 +227,32 @@ def test_nccl_inside_one_graph(ranks):
     if gpu_count() < ranks:
         pytest.skip("needs two GPUs")
     assert len(set(on_ranks(ranks, rank_uses_nccl, DEV="CUDA").stdout.split())) == ranks
+
+
+def check_pieces():
+    group = distributed.init()
+    collectives.MOST_BYTES = 16
+    rows = np.arange(group.size * 11, dtype=np.float16).reshape(group.size, 11)
+    own = Tensor(rows[group.rank])
+    assert group.broadcast(own, 1).tolist() == rows[1].tolist()
+    assert group.all_gather(own).tolist() == rows.flatten().tolist()
+    assert group.all_reduce(own).tolist() == rows.sum(0).tolist()
+
+
+def test_large_tensors_go_in_pieces():
+    on_ranks(3, check_pieces)
+
+
+def check_two_gibibytes():
+    group, size = distributed.init(), (1 << 31) + 3
+    own = Tensor(np.full(size, group.rank + 1, np.uint8))
+    for call, ends in (group.broadcast, [1, 1]), (group.all_reduce, [3, 3]):
+        assert call(own)[:: size - 1].tolist() == ends
+    assert group.all_gather(own)[:: 2 * size - 1].tolist() == [1, 2]
+
+
+@pytest.mark.slow
+def test_two_gibibytes():
+    if os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 32 << 30:
+        pytest.skip("needs 32 GiB of free memory")
+    on_ranks(2, check_two_gibibytes)

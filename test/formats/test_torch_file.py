@@ -95,6 +95,22 @@ def test_a_training_checkpoint(tmp_path, zipped):
     np.testing.assert_array_equal(read_torch(path)["weight"][1:], layer.weight.detach()[1:])
 
 
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_numpy_scalars_and_the_negation_flag(tmp_path, zipped, protocol):
+    x = torch.tensor([2.0, -3.0])
+    scores = [np.float64(0.25), np.float32(-1.5), np.float16(3), np.int64(-7), np.uint8(200)]
+    saved = {"x": x, "neg": x._neg_view(), "scores": [*scores, np.True_], np.int64(3): "key"}
+    options = dict(pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
+    torch.save(saved, tmp_path / "a.pt", **options)
+    loaded = torch_load(tmp_path / "a.pt")
+    assert (loaded["x"].tolist(), loaded["neg"].tolist(), loaded[3]) == ([2, -3], [-2, 3], "key")
+    assert repr(loaded["scores"]) == repr(saved["scores"])
+    torch.save(np.datetime64("2020"), tmp_path / "b.pt", **options)
+    with pytest.raises(CheckpointError, match="dtype"):
+        torch_load(tmp_path / "b.pt")
+
+
 def test_nothing_is_read_until_used(tmp_path):
     path, before = save(tmp_path / "a.pt", {"a": torch.ones(1 << 16)}), GlobalCounters.mem_used
     loaded = torch_load(path)

@@ -1,7 +1,9 @@
 """The shape of the package: which way imports point, what importing costs, and installing it."""
 
 import ast
+import graphlib
 import os
+import runpy
 import shutil
 import statistics
 import subprocess
@@ -13,6 +15,7 @@ from support.handwritten import python
 
 from extra import cli
 from minigrad import Device
+from minigrad.runtime.cuda.versions import TRITONS
 
 ROOT = Path(__file__).parents[2]
 # Each may import only those after it.
@@ -20,7 +23,7 @@ LAYERS = """
     extra minigrad.extra minigrad minigrad.distributed minigrad.quant minigrad.profiling minigrad.nn
     minigrad.formats minigrad.custom minigrad.tensor minigrad.engine minigrad.device
     minigrad.runtime minigrad.codegen minigrad.schedule minigrad.ir minigrad.dtype minigrad.helpers
-    minigrad.walk minigrad.moved
+    minigrad.atomic minigrad.walk minigrad.moved
 """.split()
 # Even within extra/, whose imports are relative: `extra` may be the user's own package.
 FORBIDDEN = set("torch tinygrad transformers test support benchmarks examples extra".split())
@@ -59,6 +62,38 @@ def test_imports_point_one_way():
             if layer(name) in above or name.partition(".")[0] in FORBIDDEN
         ]
     assert not wrong
+
+
+def test_no_module_imports_itself_through_others():
+    """Imports inside functions and those for type checking count too."""
+    files = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in ROOT.glob("minigrad/**/*.py")
+    }
+    graph = {
+        module: {name if name in files else name.rpartition(".")[0] for name in imports(path)}
+        for module, path in files.items()
+    }
+    graphlib.TopologicalSorter(graph).prepare()  # its error lists the cycle
+
+
+def test_the_version_and_the_bounds_agree_with_the_package(capsys, monkeypatch):
+    declared = {}
+    monkeypatch.setattr("setuptools.setup", declared.update)
+    runpy.run_path(str(ROOT / "setup.py"))
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["--version"])
+    assert capsys.readouterr().out == f"minigrad {declared['version']}\n"
+    without_cuda_13 = [release for release, first in TRITONS.items() if not first]
+    for extra, releases in (("cuda", list(TRITONS)), ("cuda12", without_cuda_13)):
+        bounds = f"triton>=3.{releases[0][1]},<3.{releases[-1][1] + 1}"
+        assert bounds in declared["extras_require"][extra]
+
+
+def test_other_systems_are_refused(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+    with pytest.raises(ImportError, match="Linux and macOS, not win32"):
+        runpy.run_path(str(ROOT / "minigrad/__init__.py"))
 
 
 def test_importing_leaves_slow_modules_until_they_are_used():

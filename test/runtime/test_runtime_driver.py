@@ -1,5 +1,6 @@
 """The CUDA backend and the real bindings, over a stand-in for the driver's library."""
 
+import contextlib
 import ctypes
 import dataclasses
 import functools
@@ -19,6 +20,7 @@ from minigrad.codegen.program import Target
 from minigrad.device import Device
 from minigrad.runtime.backend import Launch
 from minigrad.runtime.buffer import Buffer
+from minigrad.runtime.cuda import versions
 from minigrad.runtime.cuda.backend import CUDABackend
 from minigrad.runtime.errors import CompileError, DeviceError
 
@@ -112,7 +114,7 @@ def check_graphs():
     graph.replay()
     del graph
     node = "node kernel 3x1x1 64 65536 1 2"
-    hopper = backend.target.capability == 90
+    hopper = backend.target.capability == 90 and "RELEASE" not in os.environ
     assert calls() == [
         node,
         *([node, "programmatic 1 2"] if hopper else ["edge 1 2", node]),
@@ -238,6 +240,39 @@ def test_which_kernels_start_early_and_how_many_fit(with_driver):
 
 def test_graphs_before_hopper_have_plain_edges(with_driver):
     assert with_driver(f"import {__name__} as t; t.check_graphs()", FAKE_MAJOR="8").stderr == ""
+
+
+def test_graphs_on_a_driver_before_12_3_have_plain_edges(with_driver):
+    script = f"""
+        import os, {__name__} as t
+        t.Device["CUDA"].driver.release = t.versions.driver_version(int(os.environ["RELEASE"]))
+        t.check_graphs()
+    """
+    assert with_driver(script, RELEASE="12020").stderr == ""
+
+
+@pytest.mark.parametrize(
+    "driver, nvrtc, release, capability, advice",
+    [
+        ((13, 0), (13, 5), (3, 9), 90, None),
+        ((12, 2), (12, 9), (3, 6), 100, None),
+        ((12, 8), (12, 9), (3, 8), 90, None),
+        ((12, 8), (12, 9), (3, 9), 80, None),
+        ((12, 8), (12, 9), (3, 9), 90, "Triton 3.9 compiles for sm_90 with CUDA 13.*cuda12"),
+        ((12, 8), (13, 5), (3, 6), 90, "pip uninstall nvidia-cuda-nvrtc`"),
+    ],
+)
+def test_compilers_must_suit_the_driver(driver, nvrtc, release, capability, advice):
+    with pytest.raises(CompileError, match=advice) if advice else contextlib.nullcontext():
+        versions.check_compilers(driver, nvrtc, release, capability)
+
+
+@pytest.mark.parametrize("release", ["3.5", "3.10"])
+def test_an_untested_triton_is_refused(with_driver, tmp_path, release):
+    (tmp_path / "triton.py").write_text(f"__version__ = '{release}.0'")
+    result = with_driver(f"import sys; sys.path.insert(0, {str(tmp_path)!r}); {DEFAULT}")
+    assert result.stdout == "CPU CPU\n"
+    assert f"Triton {release} is installed, and minigrad is tested with 3.6 to 3.9" in result.stderr
 
 
 def test_a_warm_start_runs_no_compiler(with_driver, tmp_path):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import _ctypes
 import ctypes
 import functools
+import weakref
 from array import array
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -18,6 +20,7 @@ from minigrad.runtime.host import HostBackend
 from minigrad.runtime.loader import Loader
 
 _MOST_THREADS = 1024
+_MOST_LOADED = 8192  # each takes two memory mappings or more, of the 65,530 that a process may have
 
 
 def _threads() -> int:
@@ -26,12 +29,17 @@ def _threads() -> int:
     return THREADS.value
 
 
-def _load_function(program: Program, binary: bytes) -> int:
-    try:
-        function = load_library(program.name, binary)[program.name]
-    except AttributeError:
-        raise CompileError(f"the source of {program.name} defines no such function") from None
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+class _Function:
+    """A kernel's code, which is unloaded along with this object."""
+
+    def __init__(self, program: Program, binary: bytes) -> None:
+        library = load_library(program.name, binary)
+        # At exit it stays: exit handlers and daemon threads may still run it.
+        weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
+        try:
+            self.address = ctypes.cast(library[program.name], ctypes.c_void_p).value or 0
+        except AttributeError:
+            raise CompileError(f"the source of {program.name} defines no such function") from None
 
 
 class _PoolCompiler(CCompiler):
@@ -46,7 +54,8 @@ def _native_runner() -> Callable[[int, int, int], int]:
     source = Path(__file__).with_name("pool.c").read_text()
     pool = Program("run_launches", "c", source, (), (1, 1, 1))
     signature = ctypes.CFUNCTYPE(ctypes.c_long, ctypes.c_void_p, ctypes.c_long, ctypes.c_long)
-    return signature(Loader(_PoolCompiler(), _load_function)[pool])
+    library = Loader(_PoolCompiler(), lambda _, binary: load_library(pool.name, binary))[pool]
+    return signature((pool.name, library))
 
 
 def _run(words: array[int], count: int) -> None:
@@ -56,27 +65,28 @@ def _run(words: array[int], count: int) -> None:
         )
 
 
-_functions = Loader(CCompiler(), _load_function)  # CPU, CPU:1 and so on share their code
+_functions = Loader(CCompiler(), _Function, _MOST_LOADED)  # shared by CPU, CPU:1 and so on
 
 
-def _pack(program: Program, addresses: Sequence[int]) -> array[int]:
-    """One `Launch` of pool.c."""
+def _pack(program: Program, function: _Function, addresses: Sequence[int]) -> array[int]:
+    """One `Launch` of pool.c. The caller keeps `function` alive for as long as that may run."""
     check_arguments(program, addresses)
-    header = _functions[program], program.grid[0], program.scratch_bytes, len(addresses)
+    header = function.address, program.grid[0], program.scratch_bytes, len(addresses)
     return array("Q", (*header, *addresses))
 
 
 class CPUGraph(Graph):
     def __init__(self, launches: Sequence[Launch]) -> None:
         self._words = array("Q")
-        self._places: list[tuple[Program, int]] = []
+        self._places: list[tuple[Program, _Function, int]] = []
         for launch in launches:
-            self._places.append((launch.program, len(self._words)))
-            self._words += _pack(launch.program, launch.addresses)
+            function = _functions[launch.program]
+            self._places.append((launch.program, function, len(self._words)))
+            self._words += _pack(launch.program, function, launch.addresses)
 
     def rebind(self, position: int, addresses: Sequence[int]) -> None:
-        program, start = self._places[position]
-        words = _pack(program, addresses)
+        program, function, start = self._places[position]
+        words = _pack(program, function, addresses)
         self._words[start : start + len(words)] = words
 
     def replay(self) -> None:
@@ -91,7 +101,8 @@ class CPUBackend(HostBackend):
         _functions.prepare(programs)
 
     def launch(self, program: Program, addresses: Sequence[int]) -> None:
-        _run(_pack(program, addresses), 1)
+        function = _functions[program]
+        _run(_pack(program, function, addresses), 1)
 
     def graph(self, launches: Sequence[Launch]) -> Graph:
         self.prepare([launch.program for launch in launches])

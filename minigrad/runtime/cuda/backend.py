@@ -12,19 +12,22 @@ import threading
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from minigrad.codegen.program import Program, Target
-from minigrad.helpers import next_power_of_two
+from minigrad.helpers import SettingError, getenv, next_power_of_two
 from minigrad.runtime.allocator import Allocator
 from minigrad.runtime.backend import Backend, Call, Graph, Launch, LaunchList, check_arguments
 from minigrad.runtime.buffer import Buffer
-from minigrad.runtime.cuda.compiler import Cubin, CUDACompiler, nvrtc_version, triton_version
-from minigrad.runtime.cuda.driver import INSTALL_ADVICE, Handle, KernelCall, open_driver
+from minigrad.runtime.cuda.compiler import Cubin, CUDACompiler, nvrtc_version, triton_release
+from minigrad.runtime.cuda.driver import Driver, Handle, KernelCall, library
+from minigrad.runtime.cuda.pycuda_driver import PyCUDADriver
+from minigrad.runtime.cuda.versions import check_compilers
 from minigrad.runtime.errors import CompileError, DeviceError
 from minigrad.runtime.host import array_address
+from minigrad.runtime.leases import finalizer
 from minigrad.runtime.loader import Loader, is_exiting
 
 MOST_POINTERS = 510  # with Triton's two, the 4 KiB of parameters that every driver allows
@@ -41,6 +44,14 @@ _DELAY = Program(
     parameters=(),
     grid=(1, 1, 1),
 )
+
+
+def open_driver(ordinal: int) -> Driver:
+    name = getenv("CUDA_DRIVER", "").lower() or "bindings"
+    if name not in ("bindings", "pycuda"):
+        raise SettingError(f"CUDA_DRIVER={name!r}: expected bindings or pycuda")
+    library()
+    return Driver(ordinal) if name == "bindings" else cast(Driver, PyCUDADriver(ordinal))
 
 
 class _Kernel(NamedTuple):
@@ -94,9 +105,7 @@ class CUDABackend(Backend):
         if capability < 80:
             raise DeviceError(f"{name} is sm_{capability}, and minigrad needs sm_80 or later")
         try:
-            triton_version()
-            if nvrtc_version()[0] > driver.version:
-                raise CompileError(f"NVRTC is newer than the NVIDIA driver; {INSTALL_ADVICE}")
+            check_compilers(driver.release, nvrtc_version(), triton_release(), capability)
         except CompileError as error:
             raise DeviceError(str(error)) from None
         processors = driver.attribute("MULTIPROCESSOR_COUNT")
@@ -293,6 +302,7 @@ class CUDAGraph(Graph):
         if nbytes := backend.scratch_bytes(program):
             self._scratch[position] = backend.allocate(nbytes), nbytes
         early = after_kernel and program.dependent_launch and backend.target.capability >= 90
+        early = early and self._driver.release >= (12, 3)  # which brought such edges to graphs
         call = self._bind(position, launch.addresses)
         try:
             node = self._driver.add_node(self._graph, call, [] if early else after)
@@ -315,6 +325,7 @@ class CUDAGraph(Graph):
         if self._nodes:
             self._driver.launch_graph(self._executable)
 
+    @finalizer
     def __del__(self) -> None:
         for address, nbytes in self._scratch.values():
             self._backend.release(address, nbytes)

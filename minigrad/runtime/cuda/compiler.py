@@ -19,7 +19,7 @@ from typing import Any
 
 from minigrad.codegen.program import Program
 from minigrad.dtype import DType
-from minigrad.runtime.cuda.driver import INSTALL_ADVICE
+from minigrad.runtime.cuda.versions import INSTALL_ADVICE, check_triton
 from minigrad.runtime.errors import CompileError
 from minigrad.runtime.loader import binaries
 
@@ -121,13 +121,25 @@ def _triton_environment() -> dict[str, str]:
     return {"TRITON_DISABLE_LINE_INFO": "1", "TRITON_DEFAULT_FP_FUSION": "1", **os.environ, **ours}
 
 
-@functools.cache
-def triton_version() -> str:
-    """Identifies the installed Triton and its settings, without the time it takes to import it."""
+def _triton_package() -> Path:
     specification = importlib.util.find_spec("triton")
     if specification is None or specification.origin is None:
         raise CompileError(f"CUDA needs the triton package; {INSTALL_ADVICE}")
-    package = Path(specification.origin)
+    return Path(specification.origin)
+
+
+def triton_release() -> tuple[int, int]:
+    """That of the installed Triton, if it is one that minigrad is tested with."""
+    found = re.search(r"__version__ = .(\d+)\.(\d+)", _triton_package().read_text())
+    check_triton(release := (int(found[1]), int(found[2])) if found else (0, 0))
+    return release
+
+
+@functools.cache
+def triton_version() -> str:
+    """Identifies the installed Triton and its settings, without the time it takes to import it."""
+    triton_release()
+    package = _triton_package()
     release = re.findall(r"__version__ = .*", package.read_text())
     build = sorted(file.stat().st_size for file in package.parent.glob("_C/libtriton*.so"))
     settings = sorted(

@@ -1,4 +1,4 @@
-"""Every call into the CUDA driver. Callers see opaque handles and integer addresses."""
+"""The CUDA driver, through cuda-bindings. Callers see opaque handles and integer addresses."""
 
 from __future__ import annotations
 
@@ -7,15 +7,10 @@ import ctypes
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
-from minigrad.helpers import SettingError, getenv
+from minigrad.runtime.cuda.versions import INSTALL_ADVICE, driver_version
 from minigrad.runtime.errors import DeviceError, NoDeviceError
-
-INSTALL_ADVICE = (
-    'run `pip install ".[cuda]"` in minigrad\'s folder, or ".[cuda12]" if the driver is older '
-    "than release 580"
-)
 
 Handle = Any
 
@@ -33,7 +28,7 @@ class _OutOfMemory(DeviceError):
     pass
 
 
-def _library() -> ctypes.CDLL:
+def library() -> ctypes.CDLL:
     try:
         return ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -47,29 +42,17 @@ def gpu_count() -> int:
     """Opens no context, which would take memory on the first GPU."""
     count = ctypes.c_int(0)
     with contextlib.suppress(NoDeviceError):
-        if not _library().cuInit(0):
-            _library().cuDeviceGetCount(ctypes.byref(count))
+        if not library().cuInit(0):
+            library().cuDeviceGetCount(ctypes.byref(count))
     return count.value
 
 
 def ordinal_of(address: int) -> int:
     """The GPU that holds memory which another library allocated."""
     ordinal, attribute = ctypes.c_int(0), 9  # CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-    if _library().cuPointerGetAttribute(ctypes.byref(ordinal), attribute, ctypes.c_uint64(address)):
+    if library().cuPointerGetAttribute(ctypes.byref(ordinal), attribute, ctypes.c_uint64(address)):
         raise ValueError(f"{address:#x} is not an address in a GPU's memory")
     return ordinal.value
-
-
-def open_driver(ordinal: int) -> Driver:
-    name = getenv("CUDA_DRIVER", "").lower() or "bindings"
-    if name not in ("bindings", "pycuda"):
-        raise SettingError(f"CUDA_DRIVER={name!r}: expected bindings or pycuda")
-    _library()
-    if name == "bindings":
-        return Driver(ordinal)
-    from minigrad.runtime.cuda.pycuda_driver import PyCUDADriver
-
-    return cast(Driver, PyCUDADriver(ordinal))
 
 
 class Driver:
@@ -92,7 +75,8 @@ class Driver:
             raise NoDeviceError("CUDA: the NVIDIA driver sees no GPU")
         if int(status):
             raise self._error(api.cuInit, status)
-        self.version: int = self._query(api.cuDriverGetVersion) // 1000
+        self.release = driver_version(self._query(api.cuDriverGetVersion))
+        self.version: int = self.release[0]
         if self.version < int(__version__.split(".")[0]):
             raise DeviceError(
                 f"the NVIDIA driver supports CUDA {self.version}, but cuda-bindings is "

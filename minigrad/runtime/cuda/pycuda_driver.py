@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from minigrad.runtime.cuda.driver import Handle, KernelCall, gpu_count
+from minigrad.runtime.cuda.versions import driver_version
 from minigrad.runtime.errors import DeviceError, NoDeviceError
 
 
@@ -28,7 +29,8 @@ class PyCUDADriver:
             raise DeviceError(f"CUDA_DRIVER=pycuda needs PyCUDA ({error}); {advice}") from None
         self.api = driver
         driver.init()
-        self.version: int = driver.get_driver_version() // 1000
+        self.release = driver_version(driver.get_driver_version())
+        self.version: int = self.release[0]
         self._device = driver.Device(ordinal)
         self.context = self._device.retain_primary_context()
         self.stream = self._call(driver.Stream, 0)  # it takes turns with the default stream
