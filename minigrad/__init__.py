@@ -12,9 +12,9 @@ from minigrad.device import Device
 from minigrad.dtype import dtypes
 from minigrad.engine import debug as _debug  # noqa: F401 (it follows its settings)
 from minigrad.engine import forking as _forking  # noqa: F401 (it makes forks safe)
-from minigrad.engine.jit import TinyJit
 from minigrad.helpers import PROFILE, Context, GlobalCounters, fetch, getenv
 from minigrad.ir.symbol import Variable
+from minigrad.jit import TinyJit
 from minigrad.tensor import Tensor
 
 if TYPE_CHECKING:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import itertools
 import sys
+import sysconfig
 import types
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -96,6 +98,32 @@ def walk(
             inside = [(each, (*keys, key), member) for key, each in held]
             most -= len(inside)
             pending.extendleft(inside[::-1]) if every_path else pending.extend(inside)
+
+
+def _package(value: Any) -> str:
+    """That of a module, a class or a function."""
+    if issubclass(type(value), types.ModuleType):
+        return vars(value).get("__name__", "").partition(".")[0]
+    named = issubclass(type(value), type | types.FunctionType)
+    return str(value.__module__).partition(".")[0] if named else ""
+
+
+@functools.cache
+def _is_users_module(name: str) -> bool:
+    scope = getattr(sys.modules.get(name), "__dict__", {})
+    if (package := name.partition(".")[0]) == "minigrad" or package in sys.stdlib_module_names:
+        return name.startswith("minigrad.extra")
+    libraries = sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
+    installed = str(scope.get("__file__")).startswith(libraries)
+    return not installed or "minigrad" in map(_package, list(scope.values()))
+
+
+def is_users(code: type | types.ModuleType | dict[str, Any]) -> bool:
+    """Whether a class, a module or a module's globals belong to the program and not to a library.
+    An installed module belongs to it if it imports minigrad."""
+    if isinstance(code, type):
+        return _is_users_module(str(code.__module__))
+    return _is_users_module(str((code if isinstance(code, dict) else vars(code)).get("__name__")))
 
 
 def is_sequence(tree: Any) -> bool:

@@ -14,7 +14,6 @@ import sys
 import time
 import traceback
 from pathlib import Path
-from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
@@ -25,7 +24,6 @@ from support.programs import INVALID, generate
 from support.reference import EPSILON, World, numbers
 
 from minigrad import Context, Tensor, TinyJit, Variable
-from minigrad.engine import lead
 from minigrad.schedule.outline import StaleValueError
 
 MODES = ("fused", "unfused", "jitted")
@@ -73,7 +71,7 @@ def on_minigrad(text, mode):
         "jit": TinyJit if mode == "jitted" else lambda function: function,
     }
     # However short they are, a GPU replay's first kernels start before its checks.
-    with Context(FUSE=int(mode != "unfused")), mock.patch.object(lead, "_SHORTEST", 0):
+    with Context(FUSE=int(mode != "unfused")):
         return _execute(
             text, mode, scope, lambda x: (x.numpy().astype(float), x.dtype.name), leaves
         )

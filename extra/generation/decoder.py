@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from minigrad import Tensor, TinyJit, Variable, dtypes
 from minigrad.engine.modes import ModeBlock
 from minigrad.helpers import next_power_of_two, round_up
-from minigrad.walk import members as members_of
+from minigrad.nn.state import get_parameters
 
 from .sampling import Sampler
 
@@ -32,8 +32,8 @@ def _clear(caches: list[Any]) -> None:
 
 
 def _step(
-    model: Any,
     caches: list[Any],
+    model: Any,
     tokens: Tensor,
     padding: Tensor | None,
     sampler: Sampler,
@@ -49,24 +49,27 @@ def _step(
     chosen = logits.max(-1, keepdim=True).isfinite().where(chosen, UNKNOWN)
     given = tokens[:, place : place + 1]  # by the rest of the prompt, or by a teacher
     tokens[:, place : place + 1] = (given == UNKNOWN).where(chosen.to(tokens.device), given)
-    scores = [logits.float()] if keep_scores else []
-    del logits, chosen, given  # a tensor that is still named would be stored
-    tokens.realize(*scores, *(tensor for cache in caches for tensor in cache))
-    return scores[0] if keep_scores else None
+    return logits.float() if keep_scores else None
+
+
+def _plain_step(caches: list[Any], model: Any, tokens: Tensor, *rest: Any) -> Tensor | None:
+    """Also runs what the step leaves pending, as TinyJit does."""
+    scores = _step(caches, model, tokens, *rest)
+    tokens.realize(*get_parameters([scores, caches]))
+    return scores
+
+
+def _describe(caches: list[Any]) -> list[Any]:
+    return [(tensor.shape, tensor.dtype, tensor.device) for cache in caches for tensor in cache]
 
 
 class Decoder:
     """Serves one batch size and capacity. Nothing in it keeps the model alive."""
 
-    def __init__(self, model: Generative, batch: int, capacity: int, contents: list[Any]) -> None:
-        self.batch, self.capacity, self.contents = batch, capacity, contents
-        for reference in contents:
-            if isinstance(reference, _Weight) and (weight := reference.tensor()) is not None:
-                weight.realize()  # singly, so that making one never needs room for two
-        caches = model.new_caches(batch, capacity)
+    def __init__(self, batch: int, capacity: int, caches: list[Any]) -> None:
+        self.batch, self.capacity, self.caches = batch, capacity, caches
         _clear(caches)
-        self._plain_step = functools.partial(_step, weakref.proxy(model), caches)
-        self._captured_step = TinyJit(self._plain_step)
+        self.captured_step = TinyJit(functools.partial(_step, caches))
         self.clear = TinyJit(functools.partial(_clear, caches))
 
     def chunks(self, length: int) -> Iterator[tuple[int, int, int]]:
@@ -80,6 +83,7 @@ class Decoder:
 
     def step(
         self,
+        model: Generative,
         tokens: Tensor,
         padding: Tensor | None,
         sampler: Sampler,
@@ -91,45 +95,9 @@ class Decoder:
         start, real, length = chunk
         position = Variable("start", 0, self.capacity - length).bind(start)
         last = Variable("last", 0, length - 1).bind(real - 1) if length > 1 else 0
-        step = self._captured_step if graph else self._plain_step
+        step = self.captured_step if graph else functools.partial(_plain_step, self.caches)
         with ModeBlock(no_grad=True):
-            return step(tokens, padding, sampler, position, length, last, keep_scores)
-
-
-class _Weight:
-    """Stands for a tensor without keeping it alive."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = weakref.ref(tensor)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Weight) and self.tensor() is other.tensor()
-
-
-def _is_ours(item: Any) -> bool:
-    """Whether calling `item` runs only this package's code, which reads nothing but attributes."""
-    homes = (type(item).__module__, getattr(type(item).__call__, "__module__", "extra."))
-    return all(str(home).startswith(("extra.", "minigrad.")) for home in homes)
-
-
-def _contents(model: Generative) -> list[Any]:
-    """All that a captured step takes for granted. It changes if a layer is swapped or edited."""
-    found: list[Any] = []
-    stack: list[Any] = [model]
-    seen = set()
-    while stack:
-        item = stack.pop()
-        if isinstance(item, Tensor):
-            found += [_Weight(item), item.dtype, item.device]
-        elif isinstance(item, int | float | str | None):
-            found.append(item)
-        elif id(item) not in seen:
-            seen.add(id(item))
-            found.append((type(item), id(item)))
-            if (item is model or callable(item)) and not _is_ours(item):
-                found.append(object())  # it may read anything, so no two calls are alike
-            stack.extend(member for _, member in members_of(item))
-    return found
+            return step(model, tokens, padding, sampler, position, length, last, keep_scores)
 
 
 # Kept beside the models, so that they go with them and are no part of a copy or a state dict.
@@ -143,16 +111,14 @@ def release(model: Generative) -> None:
 @contextlib.contextmanager
 def borrow(model: Generative, batch: int, capacity: int) -> Iterator[Decoder]:
     """A decoder with empty caches, for one caller alone: the model's latest, if it still fits."""
-    decoder, contents = _idle.pop(model, None), _contents(model)
-    if decoder and (decoder.batch, decoder.capacity, decoder.contents) == (
-        batch,
-        capacity,
-        contents,
-    ):
+    decoder, caches = _idle.pop(model, None), model.new_caches(batch, capacity)  # still lazy
+    if decoder and _describe(decoder.caches) == _describe(caches):
         decoder.clear()  # an overflow in an earlier call may have left NaNs
     else:
         del decoder  # before its successor allocates
-        decoder = Decoder(model, batch, capacity, contents)
+        for weight in get_parameters(model):
+            weight.realize()  # singly, so that making one never needs room for two
+        decoder = Decoder(batch, capacity, caches)
     with contextlib.suppress(GeneratorExit):  # a stream that is dropped leaves the decoder sound
         yield decoder
     _idle[model] = decoder

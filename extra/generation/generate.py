@@ -160,7 +160,9 @@ class Job:
             chunks = list(device.chunks(length))
             while self.done < self.count:
                 for chunk in chunks:
-                    logits = device.step(self.tokens, padding, sampler, chunk, scores, graph)
+                    logits = device.step(
+                        self.model, self.tokens, padding, sampler, chunk, scores, graph
+                    )
                 chunks, self.done = [(length + self.done, 1, 1)], self.done + 1
                 yield logits
 

@@ -89,14 +89,14 @@ class Cell:
         if self.tenants is not None:
             self.tenants.append(weakref.ref(tensor))
 
-    def vacate(self, staying: Handle | None = None) -> None:
+    def vacate(self) -> None:
         """Moves the tenants to a lazy copy, where they keep this value and are still aliases."""
-        copy = Cell(self.node.mark(Op.DETACH))
+        copy = None
         for reference in self.tenants or ():
-            if (tensor := reference()) is not None and tensor is not staying:
-                if tensor._cell is self:
-                    tensor._cell, tensor._generation = copy, tensor._generation + 2
-        self.tenants = [] if staying is None else [weakref.ref(staying)]
+            if (tensor := reference()) is not None and tensor._cell is self:
+                copy = copy or Cell(self.node.mark(Op.DETACH))
+                tensor._cell, tensor._generation = copy, tensor._generation + 2
+        self.tenants = []
 
     def renew(self) -> None:
         """Starts a new version in the same buffer, which a replay is about to overwrite."""
@@ -141,10 +141,13 @@ def holder(node: Node) -> Cell | None:
     return cell if cell is not None and cell.node is node else None
 
 
-def lazy_readers(nodes: Iterable[Node], before: float = math.inf) -> list[Cell]:
+def lazy_readers(
+    nodes: Iterable[Node], before: float = math.inf, past: object = None
+) -> list[Cell]:
     """The cells that would lose their value if the memory of `nodes` were overwritten now.
 
-    Only nodes with a serial below `before` are followed.
+    Only nodes with a serial below `before` are followed. The search goes on beyond cells whose
+    birth is `past`, to find what it would if those had no name.
     """
     found, seen, stack = [], set(), list(nodes)
     while stack:
@@ -155,7 +158,7 @@ def lazy_readers(nodes: Iterable[Node], before: float = math.inf) -> list[Cell]:
             seen.add(user)
             if cell := holder(user):
                 found.append(cell)
-            else:
+            if not cell or past and cell.birth is past and cell.home is None:
                 stack.append(user)
     return sorted(found, key=lambda cell: cell.node.serial)
 
@@ -170,7 +173,7 @@ class Handle:
     _view: tuple[Node, Node] | None = None
     _requires_grad: bool | None = None
     _is_leaf = True  # whether gradients end here
-    _grad: Any = None
+    _grad: Any = None  # a Tensor, or a Node or Cell that becomes one when it is asked for
     _birth: object = None  # the TinyJit recording in which it was made
     _generation = 0  # for TinyJit: its low bit flips with `requires_grad`, and `replace` adds 2
     _original: Any = None  # the argument that it stands for in a jitted function, which has `_grad`

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from minigrad.codegen.program import Program
+from minigrad.engine.clock import spent_on
 from minigrad.helpers import DEBUG, GlobalCounters
 from minigrad.ir.interpreter import evaluate
 from minigrad.ir.node import Node
@@ -110,15 +111,16 @@ def _report(step: Step, pointers: Sequence[int], run: Callable[[], None]) -> Non
     )
 
 
-def run_steps(steps: Sequence[Step], addresses: Sequence[int]) -> None:
+def run_steps(steps: Sequence[Step], addresses: Sequence[int] | Mapping[int, int]) -> None:
     watching: list[Any] = [_report] * (DEBUG.value >= 2) + observers
-    for step in steps:
-        pointers = [addresses[slot] for slot in step.slots]
-        run = functools.partial(_run, step, pointers)
-        for observer in watching:
-            run = functools.partial(observer, step, pointers, run)
-        run()
-        count(1, step.operations, step.nbytes)
+    with spent_on("running"):
+        for step in steps:
+            pointers = [addresses[slot] for slot in step.slots]
+            run = functools.partial(_run, step, pointers)
+            for observer in watching:
+                run = functools.partial(observer, step, pointers, run)
+            run()
+            count(1, step.operations, step.nbytes)
 
 
 def write_scalars(buffer: Buffer, values: Sequence[int]) -> None:

@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 from minigrad.codegen.program import ALIGNMENT, Program
 from minigrad.codegen.select import kernel_name, render
 from minigrad.engine import stored_plans
+from minigrad.engine.clock import spent_on
 from minigrad.engine.execute import Step, observers
 from minigrad.helpers import ALLOW_TF32, FUSE, QUANT_KERNEL
 from minigrad.ir.node import Node
@@ -65,8 +66,9 @@ class Plan:
             for step in self.steps:
                 if step.program:
                     programs[step.device].append(step.program)
-            for device, wanted in programs.items():
-                Device[device].prepare(list(dict.fromkeys(wanted)))
+            with spent_on("compiling"):
+                for device, wanted in programs.items():
+                    Device[device].prepare(list(dict.fromkeys(wanted)))
             self._prepared = True
 
 
@@ -91,7 +93,8 @@ def _settings(device: str) -> tuple[Any, ...]:
 
 
 def _generate(kernel: Kernel, copies: int) -> tuple[str, Program | None, int, int]:
-    program = render(kernel, Device[kernel.device].target, copies)
+    with spent_on("compiling"):
+        program = render(kernel, Device[kernel.device].target, copies)
     name = program.name if program else kernel_name(kernel)
     return name, program, copies * kernel.operations(), copies * kernel.nbytes()
 

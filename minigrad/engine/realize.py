@@ -7,9 +7,10 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import Any
 
 from minigrad.engine.cell import Cell, active, holder, lazy_readers, lock, recorded_by, stored_cells
+from minigrad.engine.clock import spent_on
 from minigrad.engine.execute import Step, run_steps, scalar_addresses
 from minigrad.engine.findings import raise_finding
 from minigrad.engine.history import detached
@@ -50,7 +51,8 @@ def _gather(wanted: list[Cell]) -> tuple[list[Cell], list[Node]]:
                     met.append(cell)
         cells.update(dict.fromkeys(met))
         overwritten = [cell.home for cell in wanted + met if cell.home is not None]
-        wanted = [cell for cell in lazy_readers(overwritten) if cell not in cells]
+        readers = lazy_readers(overwritten, past=active.recording and active.recording.token)
+        wanted = [cell for cell in readers if cell not in cells]
         cells.update(dict.fromkeys(wanted))
     order += [cell.home for cell in cells if cell.home is not None and cell.home not in extent]
     return list(cells), order
@@ -63,24 +65,26 @@ def _unseen_sources(node: Node, seen: dict[Node, int]) -> Any:
 class Schedule(list[Step]):
     """The steps that compute some cells, bound to buffers. It can be run any number of times."""
 
-    runs: ClassVar[int] = 0  # of any schedule
-
     def __init__(self, wanted: list[Cell]) -> None:
         # The compiler is imported when first needed.
         from minigrad.engine.plan import known_plan, plan_for
         from minigrad.engine.varying import with_variables
 
-        self.cells, order = _gather(wanted)
-        outputs: Any = [(cell.node, cell.home) for cell in self.cells]
-        if has_extents(order):
-            order, outputs = at_capacity(order, outputs)
-        graph = outline(order, outputs)
-        plan = known_plan(graph[0])
-        if not plan:
-            capturing = active.recording and active.recording.capturing
-            graph = with_variables(graph, numbers=not capturing) or graph
-        structure, stored, variables = graph
-        self.plan = plan or plan_for(structure)
+        with spent_on("scheduling"):
+            self.cells, order = _gather(wanted)
+            outputs: Any = [(cell.node, cell.home) for cell in self.cells]
+            if has_extents(order):
+                order, outputs = at_capacity(order, outputs)
+            graph = outline(order, outputs)
+            if active.recording:
+                active.recording.before_schedule(graph[0], [node.arg for node in graph[2]])
+            plan = known_plan(graph[0])
+            if not plan:
+                capturing = active.recording and active.recording.capturing
+                graph = with_variables(graph, numbers=not capturing) or graph
+            self.outline, stored, variables = graph
+            self.plan = plan or plan_for(self.outline)
+        self.asked = len(wanted)  # the outline's other outputs are stored for having a name
         super().__init__(self.plan.steps)
         self.inputs: list[Buffer] = [node.buffer for node in stored]
         self.scalars = [(node.device, node.arg) for node in variables]
@@ -113,7 +117,6 @@ class Schedule(list[Step]):
     def run(self) -> None:
         addresses, held = self.bind()
         with uninterrupted() if self.plan.overwrites else contextlib.nullcontext():
-            Schedule.runs += 1
             run_steps(self, addresses)
             self.commit()
         del held

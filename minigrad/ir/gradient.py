@@ -19,7 +19,7 @@ def settled(x: Node) -> Node:
     """`x` read from memory. A compiler may round a recomputed value differently each time, which
     would break a test for equality with its own maximum."""
     views, result = [], x
-    while result.op in VIEWS:
+    while result.op in VIEWS and result.buffer is None:
         views.append(result)
         result = result.sources[0]
     result = result.mark(Op.CONTIGUOUS)

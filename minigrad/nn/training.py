@@ -172,7 +172,6 @@ class Trainer:
                     self.group, self.params, grads, loss, len(losses)
                 )
             state = self._update(grads, count, reached if reached and reached.absent else None)
-            del count, reached  # a tensor that is still named would be stored
             Tensor.realize(loss, *state)
         return loss
 
@@ -195,7 +194,6 @@ class Trainer:
                     grads[place].assign(grads[place] + widen(grad))
                 elif grad is not None:
                     grads[place] = widen(grad) if len(losses) > 1 else grad
-            del grad
         if not grads and not self.group:
             raise RuntimeError("Trainer: the loss depends on none of the optimizer's parameters")
         return mean, grads

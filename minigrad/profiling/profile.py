@@ -10,9 +10,9 @@ from typing import Any, Self
 
 from minigrad.engine import execute
 from minigrad.engine.cell import lock
-from minigrad.engine.replay import Replay
 from minigrad.helpers import PROFILE, GlobalCounters, atomic_write, getenv
 from minigrad.ir.label import want_labels
+from minigrad.jit.replay import Replay
 from minigrad.profiling import files
 from minigrad.profiling.layers import label_here
 from minigrad.profiling.recorder import Recorder

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 
 from minigrad.engine import execute
 from minigrad.engine.execute import Step
-from minigrad.engine.replay import Replay, stepwise
 from minigrad.helpers import GlobalCounters
+from minigrad.jit.replay import Replay, stepwise
 from minigrad.profiling.attribution import Attributor, Work
 from minigrad.runtime.devices import Device
 
@@ -46,14 +46,13 @@ def _idle_bytes(replay: Replay) -> list[int]:
     first: dict[int, int] = {}
     last: dict[int, int] = {}
     for position, step in enumerate(replay.steps):
-        for slot in replay.spans.keys() & step.slots:
+        for slot in replay.sizes.keys() & step.slots:
             first.setdefault(slot, position)
             last[slot] = position
     changes = [0] * (len(replay.steps) + 1)
     for slot, position in first.items():
-        start, end = replay.spans[slot]
-        changes[position] += end - start
-        changes[last[slot] + 1] -= end - start
+        changes[position] += replay.sizes[slot]
+        changes[last[slot] + 1] -= replay.sizes[slot]
     live = list(itertools.accumulate(changes))
     peak = max(live)
     return [peak - each for each in live[:-1]]
@@ -101,7 +100,7 @@ class Recorder:
         if not replay.steps:
             return
         if replay not in self._sections:
-            self._sections[replay] = Section(replay.name.rpartition("<locals>.")[2])
+            self._sections[replay] = Section(replay.name)
             self.steps.append(self._sections[replay])
         section, observers = self._sections[replay], execute.observers[:]
         execute.observers.remove(self.observe)

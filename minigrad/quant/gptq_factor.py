@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from minigrad.engine.jit import TinyJit
 from minigrad.helpers import round_up
 from minigrad.ir.symbol import Variable
+from minigrad.jit import TinyJit
 from minigrad.tensor import Tensor
 
 

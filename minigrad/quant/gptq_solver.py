@@ -8,10 +8,10 @@ did to a block is (W - Q) R times that block's inverse. So no large matrix is in
 from __future__ import annotations
 
 from minigrad.dtype import dtypes
-from minigrad.engine.jit import TinyJit
 from minigrad.formats.packed_array import from_codes
 from minigrad.helpers import ceil_div, round_up
 from minigrad.ir.symbol import Variable
+from minigrad.jit import TinyJit
 from minigrad.quant.gptq_factor import Factor, Factoring
 from minigrad.quant.rounding import Format, Grid, Groups
 from minigrad.tensor import Tensor

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Self
 
-from minigrad.engine.cell import active, lock
+from minigrad.engine.cell import Cell, active, lock, recorded_by
 from minigrad.engine.history import detached
 from minigrad.ir.gradient import differentiate
 from minigrad.ir.node import Node, needed_sources, toposort
@@ -18,11 +18,14 @@ from minigrad.tensor.operands import Topic
 class Autograd(Topic):
     @property
     def grad(self) -> Self | None:
-        if active.recording:
-            active.recording.before_gradient_read(self)
         holder = self if self._original is None else self._original
         if isinstance(holder._grad, Node):
             holder._grad = self._computed(holder._grad.mark(Op.DETACH))
+        elif isinstance(holder._grad, Cell):
+            with recorded_by(None):  # an earlier replay made it
+                holder._grad = self._over(holder._grad)
+        if active.recording:
+            active.recording.on_gradient_read(self)
         return holder._grad
 
     @grad.setter

@@ -64,6 +64,8 @@ class TensorCore(Handle, metaclass=HasModes):
         else:
             array, device = to_array(data, wanted), Device.canonicalize(device)
             buffer = Buffer.from_host(Device[device], array)
+            if active.recording:
+                active.recording.trace.append(hash(array.tobytes()))
             node = stored(buffer, from_numpy(array.dtype), array.shape, device)
         self._start(Cell(node.cast(wanted or node.dtype)), None)
         self.requires_grad = requires_grad

@@ -204,7 +204,7 @@ def test_a_graph_records_calls_whose_buffers_move(gpu):
         [[2 * n], [4, 6 * n]] for n in range(5)
     ]
     assert [x.item() for x, _ in pairs] == [1, 2, 3, 4, 5]
-    assert len(double._entries[0].capture.replay.segments) == 1 or not Device[gpu].records_calls
+    assert len(double.captures[0].replay.segments) == 1 or not Device[gpu].records_calls
 
 
 def rank_uses_nccl():
@@ -215,7 +215,7 @@ def rank_uses_nccl():
     for number in range(5):
         result = step(Tensor([float(number)]))
         assert result.tolist() == [2 * (number * group.size + 1)] * group.size
-    assert len(step._entries[0].capture.replay.segments) == 1
+    assert len(step.captures[0].replay.segments) == 1
     print(group.device)
 
 

@@ -45,7 +45,7 @@ def test_a_capture_keeps_its_numbers_compiled_in(plans):
     scaled = TinyJit(lambda x, factor: x * factor)
     for factor in (2, 3, 4, 4, 4):
         assert scaled(Tensor([5]), factor).item() == 5 * factor
-    assert not scaled._entries[0].capture.scalars
+    assert not scaled.captures[0].scalars
 
 
 @pytest.mark.parametrize("carried", [lambda y: y.detach(), lambda y: y[:, :].T.T.detach()])

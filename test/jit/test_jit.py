@@ -10,9 +10,9 @@ import weakref
 
 import numpy as np
 import pytest
+from minigrad.engine.jit import JitError
 
 from minigrad import Context, GlobalCounters, Tensor, TinyJit, Variable, nn
-from minigrad.engine.jit import JitError
 
 
 def counted(function):
@@ -146,7 +146,7 @@ def test_the_cache_is_bounded():
     for tag in range(200):
         assert [function(x, tag).item() for _ in range(3)] == [2, 2, 2]
         used.append(GlobalCounters.mem_used)
-    assert len(runs) == 400 and len(function._entries) <= 32 and used[-1] <= used[99]
+    assert len(runs) == 400 and len(function.captures) <= 32 and used[-1] <= used[99]
 
 
 def test_warns_once_about_the_argument_that_keeps_changing():

@@ -7,7 +7,7 @@ import pytest
 from support.jitted import same_jitted
 
 from minigrad import Tensor, TinyJit, nn
-from minigrad.engine import routes
+from minigrad.jit.state import State
 from minigrad.quant import add_lora
 
 pytestmark = pytest.mark.filterwarnings("ignore:TinyJit cannot replay")
@@ -171,9 +171,7 @@ def test_a_proxy_with_nothing_behind_it_is_within_reach():
 @pytest.mark.parametrize("earlier", [[], [0.0] * 20, [None] * 20_000], ids=len)
 def test_a_history_of_any_length_is_kept_and_seldom_captured(earlier, monkeypatch):
     history, attempts = list(earlier), []
-    monkeypatch.setattr(
-        "minigrad.engine.jit.Routes", lambda *args: attempts.append(0) or routes.Routes(*args)
-    )
+    monkeypatch.setattr("minigrad.jit.State", lambda *args: attempts.append(0) or State(*args))
     step = TinyJit(lambda x: history.append(x * 2))
     for i in range(40):
         step(Tensor([i]))

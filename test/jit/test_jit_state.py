@@ -7,8 +7,7 @@ import pytest
 from support.jitted import same_jitted
 
 from minigrad import Context, GlobalCounters, Tensor, TinyJit, Variable, nn
-from minigrad.engine import lead
-from minigrad.engine.jit import JitError
+from minigrad.jit import JitError
 
 pytestmark = pytest.mark.filterwarnings("ignore:TinyJit cannot replay")
 
@@ -202,13 +201,7 @@ def test_a_lazy_random_parameter_is_drawn_once():
     assert len({step().numpy().tobytes() for _ in range(4)}) == 1
 
 
-def test_kernels_started_before_the_checks_change_nothing(gpu, monkeypatch):
-    monkeypatch.setattr(lead, "_SHORTEST", 0)
-    started, start = [], lead.Lead.start
-    monkeypatch.setattr(
-        lead.Lead, "start", lambda *given: started.append(start(*given)) or started[-1]
-    )
-
+def test_a_gpu_graph_meets_every_kind_of_argument(gpu):
     def program(jit):
         weight, total = Tensor([1.0, 2.0, 3.0, 4.0]), Tensor.zeros(4)
         step = jit(lambda x: total.assign(total + (x[0] * weight).contiguous().flip(0)) * 1)
@@ -227,7 +220,6 @@ def test_kernels_started_before_the_checks_change_nothing(gpu, monkeypatch):
 
     with Context(DEV=gpu):
         same_jitted(lambda jit: list(program(jit)))
-    assert sum(each is not None for each in started) > 7
 
 
 @pytest.mark.parametrize(
@@ -290,9 +282,7 @@ def test_a_view_that_only_later_calls_write():
     assert base.tolist() == [5, 0]
 
 
-def test_kernels_started_early_draw_the_numbers_of_a_plain_call(gpu, monkeypatch):
-    monkeypatch.setattr(lead, "_SHORTEST", 0)
-
+def test_a_gpu_graph_draws_the_numbers_of_a_plain_call(gpu):
     def step(x):
         with Tensor.train():
             return (x.dropout(0.5).contiguous().T * 2).contiguous().sum(0)
@@ -306,9 +296,7 @@ def test_kernels_started_early_draw_the_numbers_of_a_plain_call(gpu, monkeypatch
             results.append(function(x if turn == 4 else x.realize()).tolist())
         return results
 
-    jitted = TinyJit(step)
-    assert run(jitted) == run(step)
-    assert jitted._entries[0].capture.lead.first_keyed == 0
+    assert run(TinyJit(step)) == run(step)
 
 
 def test_a_variable_serves_in_any_arithmetic():

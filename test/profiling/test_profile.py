@@ -12,8 +12,8 @@ from support.profiled import Model, batch, layers_of, trainer
 from minigrad import Context, Device, GlobalCounters, Profile, Tensor, TinyJit, nn
 from minigrad.engine import execute
 from minigrad.engine.realize import run_schedule
-from minigrad.engine.replay import Replay
 from minigrad.ir.node import Node
+from minigrad.jit.replay import Replay
 from minigrad.profiling import recorder, roofline
 
 pytestmark = pytest.mark.usefixtures("fixed_roofline")

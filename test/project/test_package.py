@@ -21,7 +21,8 @@ ROOT = Path(__file__).parents[2]
 # Each may import only those after it.
 LAYERS = """
     extra minigrad.extra minigrad minigrad.distributed minigrad.quant minigrad.profiling minigrad.nn
-    minigrad.formats minigrad.custom minigrad.tensor minigrad.engine minigrad.device
+    minigrad.formats minigrad.custom minigrad.tensor minigrad.jit
+    minigrad.engine minigrad.device
     minigrad.runtime minigrad.codegen minigrad.schedule minigrad.ir minigrad.dtype minigrad.helpers
     minigrad.atomic minigrad.walk minigrad.moved
 """.split()

@@ -61,7 +61,7 @@ def test_values_and_gradients_inside_one_graph(language, gpu):
         expected = x * x * (y.T + 1) / 4, x * (y.T + 1) / 2, (x * x).T / 4
         for actual, wanted in zip(found, expected, strict=True):
             np.testing.assert_allclose(actual.numpy(), wanted, rtol=1e-5, atol=1e-6)
-    assert len(step._entries[0].capture.replay.segments) == 1
+    assert len(step.captures[0].replay.segments) == 1
 
 
 def test_constants_as_inputs_and_assigning_over_an_input():

@@ -1,0 +1,206 @@
+"""TinyJit: runs a function's kernels again without running its Python. See docs/jit.md."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import sys
+import time
+import types
+import warnings
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from minigrad.engine.cell import active, lock
+from minigrad.engine.clock import HostClock, spent_on
+from minigrad.engine.findings import raise_finding
+from minigrad.helpers import JIT
+from minigrad.jit.capture import Capture
+from minigrad.jit.guards import Guard
+from minigrad.jit.recording import JitError, Recording, Unrepeatable
+from minigrad.jit.results import Results, run_recorded
+from minigrad.jit.signature import Call
+from minigrad.jit.state import State, Survey
+from minigrad.walk import WRAPPERS
+
+__all__ = ["JitError", "TinyJit"]
+
+_MOST_CAPTURES, _MOST_SIGNATURES = 32, 1024
+_MISSES_BEFORE_WARNING = 16  # in a row
+_RETRY_EVERY = 32  # calls, once three captures in a row have served none
+# A value is taken for a counter once its changes have wasted this much. A capture that equals the
+# one before counts 4 if that one was never replayed, and 1 if it was only briefly.
+_MOST_WASTE, _BRIEFLY = 8, 100
+
+
+def _warn(message: str) -> None:
+    frame, level = sys._getframe(), 1
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(__name__):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(f"TinyJit {message}", RuntimeWarning, stacklevel=level)
+
+
+class TinyJit:
+    """Runs `fxn` plainly the first time it sees a signature, captures it the second time, and
+    from then on replays the capture. `state` holds the models, optimizers and tensors that `fxn`
+    uses besides its arguments. Without it they are searched for."""
+
+    __class_getitem__: Any = classmethod(types.GenericAlias)
+
+    def __init__(
+        self, fxn: Callable, prune: bool = False, optimize: bool = False, *, state: Any = None
+    ) -> None:
+        if not callable(fxn):
+            raise TypeError(f"TinyJit: expected a function, got {fxn!r}")
+        if isinstance(state, str | int | float | types.GeneratorType):
+            raise TypeError(f"TinyJit: state must hold models or tensors, and is {state!r}")
+        functools.update_wrapper(self, fxn, updated=())
+        named = getattr(fxn, "func", fxn)  # a partial has no name
+        self._name = getattr(named, "__qualname__", type(named).__name__).rpartition(">.")[2]
+        self.fxn, self.function, self._state, self._is_method = fxn, fxn, state, False
+        self._instances: dict[int, TinyJit] = {}
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets every capture."""
+        self.captures: list[Capture] = []  # the most recently used first
+        # By signature, the latest last: the calls since a capture served, and the last one's trace.
+        self._seen: dict[Hashable, tuple[int, Any]] = {}
+        self._arenas: dict[str, Any] = {}  # its captures never run at once, so they share these
+        self._copy_views = True  # until the function writes to one
+        self._waste: Counter[str] = Counter()  # by label
+        self._counters: set[str] = set()  # what the function itself changes, to no effect
+        self._misses, self._warned, self._obstacle, self.cnt = 0, False, "", 0
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else _Method(self, instance)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> TinyJit:
+        return TinyJit(copy.deepcopy(self.fxn, memo), state=copy.deepcopy(self._state, memo))
+
+    def __reduce__(self) -> Any:
+        """Without its captures. A decorated function goes by its name, which now means this."""
+        named: Any = sys.modules.get(self.__module__)
+        for part in (name := getattr(self, "__qualname__", "")).split("."):
+            named = getattr(named, part, None)
+        return name if named is self else (TinyJit, (self.fxn,), {"_state": self._state})
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not JIT.value or active.recording:
+            return self.fxn(*args, **kwargs)
+        with lock, spent_on("guards") as clock:
+            self.cnt += 1
+            call, reason = Call(self.fxn, self._state, args, kwargs, self._copy_views), ""
+            for capture in self.captures:
+                if capture.signature == call.signature:
+                    if not (objection := capture.objection(call)):
+                        if clock:
+                            clock.switch("replaying")
+                        return self._replay(call, capture)
+                    reason = reason or objection
+            with spent_on("capturing"):
+                return self._run(call, self._note_miss(call, reason))
+
+    def _replay(self, call: Call, capture: Capture) -> Any:
+        result = capture.run(call)
+        if capture is not self.captures[0]:
+            self.captures = [capture, *(each for each in self.captures if each is not capture)]
+        if self._misses:
+            self._misses, self._obstacle, self._seen[call.signature] = 0, "", (1, capture.trace)
+        raise_finding()
+        return result
+
+    def _note_miss(self, call: Call, reason: str) -> str:
+        """Gives the reason that no capture serves `call`, and warns once if that goes on."""
+        latest: Any = next(reversed(self._seen), ())
+        if latest == call.signature and self.captures:
+            latest = self.captures[0].signature
+        new = [key[0] for key, old in zip(call.signature, latest, strict=False) if key != old]
+        reason = reason or (f"argument {new[0]!r} changed" if new else "it had no capture")
+        self._misses += 1
+        if self._misses == _MISSES_BEFORE_WARNING and not self._warned:
+            self._warned, advice = True, "pass a changing number as a Tensor or a Variable"
+            _warn(f"cannot replay {self._name}: {self._obstacle or f'{reason} again; {advice}'}")
+        return reason
+
+    def _run(self, call: Call, reason: str) -> Any:
+        """Runs the function's Python, and captures it unless that is unlikely to pay."""
+        start, (calls, last_trace) = time.perf_counter(), self._seen.get(call.signature, (0, None))
+        capturing = 0 < calls < 4 or calls % _RETRY_EVERY == 3
+        earlier = [x for x in self.captures if capturing and x.signature == call.signature]
+        outdated = {x: labels for x in earlier if (labels := set(x.guard.changes(call)))}
+        before = Survey(call) if capturing else None
+        recording, results, after = run_recorded(call, capturing)
+        if capturing and recording.carried:
+            _warn(
+                f"assigns state of shape {recording.carried[0]} a value that has a history. Only "
+                "without TinyJit would a gradient flow through it to earlier calls; detach it"
+            )
+        if self._copy_views and any(x._view and x._cell in recording.written for x in call.tensors):
+            self._copy_views, self.captures, after = False, [], None
+            call = Call(self.fxn, self._state, call.args, call.kwargs, False)
+        self._seen.pop(call.signature, None)
+        self._seen[call.signature] = calls + 1, recording.trace
+        if len(self._seen) > _MOST_SIGNATURES:
+            del self._seen[next(iter(self._seen))]
+        try:
+            if before and after:
+                state = State(before, after, recording, self._is_method)
+                self._find_counters(state, recording.trace, last_trace, outdated)
+                self._capture(call, recording, results, state, list(outdated))
+                if clock := HostClock.current:
+                    clock.captures.append((self._name, reason, time.perf_counter() - start))
+        except Unrepeatable as obstacle:
+            self._obstacle = str(obstacle)
+        return results.fill(call, recording.hand_over())
+
+    def _capture(
+        self, call: Call, recording: Recording, results: Results, state: State, old: list[Capture]
+    ) -> None:
+        results.check(recording, state.tensors)
+        guard = Guard(state, {label for label, n in self._waste.items() if n >= _MOST_WASTE})
+        # Each holds memory, so of those that are out of date one stays: a swap is often undone.
+        kept = [each for each in self.captures if each not in old[1:] and not each.is_dead()]
+        self.captures, self._obstacle = kept[: _MOST_CAPTURES - 1], ""
+        self.captures.insert(0, Capture(call, recording, results, guard, self._arenas))
+        self.captures[0].replay.name = self._name
+        if not old or old[0].replays:
+            self._seen[call.signature] = 1, recording.trace
+
+    def _find_counters(self, state: State, trace: Any, last_trace: Any, outdated: Any) -> None:
+        """Tells the numbers that change to no effect from those that the kernels depend on."""
+        if (unknown := state.counters - self._counters) and trace != last_trace:
+            raise Unrepeatable(f"it changes {min(unknown)}, and computes something else each time")
+        self._counters |= state.counters
+        capture = next(iter(outdated), None)
+        if not capture or capture.trace != trace:
+            return
+        for label in sorted(outdated[capture] - state.by_value):
+            self._waste[label] += capture.replays < _BRIEFLY if capture.replays else 4
+            if self._waste[label] >= _MOST_WASTE:
+                _warn(
+                    f"stops checking {label} for {self._name}: it keeps changing, so far to no "
+                    "effect. If a later value matters, pass it as an argument"
+                )
+
+
+class _Method:
+    """A jitted method of one instance. Its captures live and die with that instance."""
+
+    def __init__(self, jit: TinyJit, instance: Any) -> None:
+        if hasattr(instance, "__weakref__") and id(instance) not in jit._instances:
+            jit._instances[id(instance)] = TinyJit(jit.fxn, state=jit._state)
+            weakref.finalize(instance, jit._instances.pop, id(instance))
+        self.instance, self.jit = instance, jit._instances.get(id(instance), jit)
+        self.jit._is_method = True
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.jit(self.instance, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("jit"), name)
+
+
+WRAPPERS.update({TinyJit: ("fxn",), _Method: ("instance", "jit")})

@@ -1,0 +1,117 @@
+"""Checks that what a function can read is as it was when the function was captured.
+
+A model has thousands of members and the GPU waits meanwhile, so each guard is compiled into one
+Python function without loops, which `Guard.source` shows. It keeps no layer or tensor alive.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Container, Iterator
+from typing import Any
+
+from minigrad.jit.signature import ATOMS, Call, Identity, is_array, value_key
+from minigrad.jit.state import CONTAINERS, State, is_tensor, is_value, label_of
+from minigrad.walk import Member
+
+
+class _Size:
+    """The size of what holds state. New numbers in it, unless some code names them, are notes."""
+
+    def __init__(self, holder: Any, names: Container[str]) -> None:
+        self.names, self.length = names, len(holder)
+        self.count = self._count(holder)
+
+    def _count(self, holder: Any) -> int:
+        items = holder.items() if isinstance(holder, dict) else enumerate(holder)
+        return sum(key in self.names or type(value) not in ATOMS for key, value in items)
+
+    def differs(self, holder: Any) -> bool:
+        if not (differs := self._count(holder) != self.count):
+            self.length = len(holder)
+        return differs
+
+
+class Guard:
+    def __init__(self, state: State, unchecked: Container[str]) -> None:
+        """What has its label in `unchecked` is free to change."""
+        self.leaves_tensors = bool(state.leftovers)
+        self._lines, self._labels = ["def check(x0, restore):", "yield from ()"], ["", ""]
+        self._constants: dict[str, Any] = {"value_key": value_key}
+        self._variables = {id(state.members[0].value): "x0"}
+        for member in state.members[1:]:
+            self._member(member, state, unchecked)
+        for number, tensor in state.tensors.items():
+            if number not in self._variables:  # it is reached in a way that no survey follows
+                self._add(f"x = {self._constant(weakref.ref(tensor))}()", repr(tensor))
+                self._differs(f"x._generation != {tensor._generation}", repr(tensor))
+        self.source = "\n    ".join(self._lines)
+        exec(compile(self.source, "<guard>", "exec"), self._constants)
+        self._check = self._constants.pop("check")
+
+    def changes(self, call: Call) -> Iterator[str]:
+        """The label of each thing that has changed, up to the first that is gone."""
+        try:
+            yield from self._check(call, False)
+        except Exception as error:
+            assert error.__traceback__ and (inside := error.__traceback__.tb_next)
+            yield self._labels[inside.tb_lineno - 1]
+
+    def restore(self, call: Call) -> None:
+        """Puts the tensors that the function leaves behind where it puts them."""
+        list(self._check(call, True))
+
+    def _constant(self, value: Any) -> str:
+        self._constants[name := f"c{len(self._constants)}"] = value
+        return name
+
+    def _add(self, line: str, label: str) -> None:
+        self._lines.append(line)
+        self._labels.append(label)
+
+    def _differs(self, condition: str, label: str) -> None:
+        self._add(f"if {condition}: yield {label!r}", label)
+
+    def _require(self, condition: str, label: str) -> None:
+        """For what later lines rely on."""
+        self._add(f"if not ({condition}): raise LookupError", label)
+
+    def _member(self, member: Member, state: State, unchecked: Container[str]) -> None:
+        assert member.holder
+        value, link, label = member.value, member.keys[-1], label_of(member)
+        holder, kind = self._variables[id(member.holder.value)], type(member.value)
+        key = repr(link.key) if type(link.key) in (int, str) else self._constant(link.key)
+        code = link.code.format(holder, key)
+        if code == f"{holder}[{key}]" and hasattr(member.holder.value, "__missing__"):
+            self._require(f"{key} in {holder}", label)
+        if member.keys in state.leftovers:
+            self._require(f"type({code}) is {self._constant(kind)}", label)
+            place, code = code, self._constant(value)
+            self._add(f"if restore and {place} is not {code}: {place} = {code}", label)
+        if is_value(value):
+            differs = f"value_key({code}) != {self._constant(value_key(value))}"
+            quick = f"{code} is not {self._constant(value)} and " if kind in ATOMS else ""
+            return None if label in unchecked else self._differs(quick + differs, label)
+        if id(value) in self._variables:
+            return self._differs(f"{code} is not {self._variables[id(value)]}", label)
+        if is_tensor(value) and id(value) not in state.tensors:
+            return self._differs(f"type({code}) is not {self._constant(kind)}", label)
+
+        self._variables[id(value)] = x = f"x{len(self._variables)}"
+        self._add(f"{x} = {code}", label)
+        if is_tensor(value):
+            other = f"{x} is not {self._constant(weakref.ref(value))}()"
+            return self._differs(f"{other} or {x}._generation != {value._generation}", label)
+        # What compares by value counts for its members alone, and so may be made anew.
+        alike = kind.__eq__ is not object.__eq__ and not is_array(value)
+        if alike or label in unchecked:
+            self._require(f"type({x}) is {self._constant(kind)}", label)
+        else:
+            self._require(f"{x} is {self._constant(Identity(value).get)}()", label)
+        if member.keys in state.sized and (label := f"len({label})") not in unchecked:
+            contained = issubclass(kind, CONTAINERS)
+            x, items = (x, value) if contained else (f"{x}.__dict__", vars(value))
+            if contained and member.keys not in state.holders:
+                return self._differs(f"len({x}) != {len(items)}", label)
+            size = self._constant(_Size(items, state.names))
+            self._differs(f"len({x}) != {size}.length and {size}.differs({x})", label)

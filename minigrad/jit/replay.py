@@ -1,0 +1,125 @@
+"""Recorded steps over a planned arena, replayed as few native calls."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Collection, Mapping
+from typing import ClassVar
+
+from minigrad.engine import execute
+from minigrad.engine.execute import Step
+from minigrad.helpers import JIT
+from minigrad.runtime.backend import Call, Graph, Launch
+from minigrad.runtime.buffer import Buffer
+from minigrad.runtime.devices import Device
+
+
+def stepwise() -> bool:
+    return execute.observed() or JIT.value == 2
+
+
+def _graph_device(step: Step) -> str | None:
+    recorded = step.external and step.external.in_graph and Device[step.device].records_calls
+    return step.device if step.program or recorded else None
+
+
+class Replay:
+    """Each run of steps that one device can record is a graph. The rest run between the graphs."""
+
+    supervisor: ClassVar[Callable[[Replay], None] | None] = None  # the profiler; it calls `launch`
+
+    def __init__(
+        self,
+        steps: list[Step],
+        addresses: dict[int, int],
+        sizes: dict[int, tuple[str, int]],
+        moving: Collection[int],
+        arenas: dict[str, Buffer],
+    ) -> None:
+        """By slot, each buffer has an address or else, as a temporary, a device and a size.
+        Only the `moving` slots get other addresses later."""
+        from minigrad.engine.plan import place_temporaries
+
+        self.steps, self.addresses, self.name = steps, addresses, "a function"
+        temporaries = {x: sizes[x] for step in steps for x in step.slots if x not in addresses}
+        places, needed = place_temporaries(steps, temporaries)
+        for device, size in needed.items():
+            if device not in arenas or arenas[device].nbytes < size:
+                arenas[device] = Buffer(Device[device], size)
+        self._arenas = [arenas[device] for device in needed]
+        self.sizes = {slot: size for slot, (_, size) in temporaries.items()}
+        addresses |= {slot: arenas[device].address + at for slot, (device, at) in places.items()}
+
+        graphed = [step for step in steps if _graph_device(step)]
+        self._work = (
+            len(graphed),
+            sum(s.operations for s in graphed),
+            sum(s.nbytes for s in graphed),
+        )
+        self._calls = [step.external for step in graphed if step.external]
+        # A recorded call cannot be rebound, so a moving slot is copied to and from a fixed one.
+        self._fixed: dict[int, Buffer] = {}
+        for step in (step for step in graphed if step.external):
+            for slot, node in zip(step.slots, step.kernels[0].parameters, strict=True):
+                if slot in moving and slot not in self._fixed:
+                    self._fixed[slot] = Buffer(Device[step.device], node.nbytes)
+                    addresses[slot] = self._fixed[slot].address
+        self._copied_out = {x for s in steps for x in s.slots[: s.written] if x in self._fixed}
+
+        self.segments: list[Graph | list[Step]] = []
+        self._uses: dict[int, list[tuple[Graph, int, Step]]] = {slot: [] for slot in moving}
+        for name, group in itertools.groupby(steps, _graph_device):
+            run = list(group)
+            graph = Device[name].graph(self._launches(run)) if name else None
+            self.segments.append(graph or run)
+            for position, step in enumerate(run):
+                for slot in self._uses.keys() & step.slots:
+                    self._uses[slot] += [(graph, position, step)] if graph else []
+
+    def _launches(self, steps: list[Step]) -> list[Launch | Call]:
+        launches: list[Launch | Call] = []
+        written: set[int] = set()
+        for step in steps:
+            pointers = [self.addresses[slot] for slot in step.slots]
+            if program := step.program:
+                if any(pointers[place] in written for place in program.early_reads):
+                    program = dataclasses.replace(program, dependent_launch=False)
+                launches.append(Launch(program, pointers))
+            elif call := step.external:
+                backend = Device[step.device]
+                launches.append(
+                    Call(functools.partial(call.launch, backend, pointers[0], pointers[1:]))
+                )
+            written.update(pointers[: step.written])
+        return launches
+
+    def run(self, moved: Mapping[int, int]) -> None:
+        """Runs once, with these addresses in the moving slots."""
+        addresses, stale = self.addresses, []
+        for slot, address in moved.items():
+            if buffer := self._fixed.get(slot):
+                buffer.backend.copy(buffer.address, address, buffer.nbytes)
+            elif addresses[slot] != address:
+                addresses[slot] = address
+                stale += self._uses[slot]
+        for graph, position, step in dict.fromkeys(stale):
+            graph.rebind(position, [addresses[slot] for slot in step.slots])
+        (Replay.supervisor or Replay.launch)(self)
+        for slot in self._copied_out:
+            buffer = self._fixed[slot]
+            buffer.backend.copy(moved[slot], buffer.address, buffer.nbytes)
+
+    def launch(self) -> None:
+        if stepwise():
+            execute.run_steps(self.steps, self.addresses)
+            return
+        for call in self._calls:
+            call.queued()
+        for segment in self.segments:
+            if isinstance(segment, list):
+                execute.run_steps(segment, self.addresses)
+            else:
+                segment.replay()
+        execute.count(*self._work)

@@ -1,0 +1,285 @@
+"""Finds what a function can read besides its arguments, by following the names in its code."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import functools
+import io
+import keyword
+import random
+import types
+from collections import defaultdict
+from collections.abc import Container, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minigrad.engine.cell import Handle
+from minigrad.ir.symbol import Symbol
+from minigrad.jit.recording import Recording, Unrepeatable
+from minigrad.jit.signature import ATOMS, Call, is_array, value_key
+from minigrad.walk import (
+    SEQUENCES,
+    WRAPPERS,
+    Attribute,
+    Member,
+    attributes,
+    is_users,
+    members,
+    walk,
+)
+
+CONTAINERS = (dict, *SEQUENCES)
+# What is larger is data, which a replay has no time to look through.
+_MOST_MEMBERS, _MOST_ITEMS, _MOST_BYTES = 100_000, 1000, 1 << 16
+_MOST_SINGLE_VALUES = 16  # more in one list are compared all at once
+_CALLABLES = {
+    types.MethodType: ("__self__", "__func__"),
+    functools.partial: ("func", "args", "keywords"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget",),
+}
+_CODE = (types.FunctionType, *_CALLABLES)
+_PROGRAM = (type, types.ModuleType, types.FunctionType)
+_NOT_IMPLIED = ("__init__", "__post_init__", "__repr__")  # other special methods need no naming
+
+
+class Link(NamedTuple):
+    """How to get from an object to one of its members."""
+
+    code: str  # Python, with {0} for the object and {1} for `key`
+    key: Any = None
+    label: str = ""  # a variable, or else what follows the object's label
+    name: str = ""  # it matters only if some code has this name
+
+
+Path = tuple[Link, ...]
+
+
+def label_of(member: Member) -> str:
+    label = ""
+    for link in member.keys:
+        label = label + link.label if link.label[:1] in ".[" else link.label
+    return label or "the function"
+
+
+@functools.lru_cache(4096)
+def _names(code: types.CodeType) -> tuple[set[str], set[str]]:
+    """The globals that `code` reads, and every word that could be an attribute."""
+    read = {each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")}
+    words = {*code.co_names, *(each for each in code.co_consts if type(each) is str)}
+    for inner in (_names(each) for each in code.co_consts if type(each) is types.CodeType):
+        read, words = read | inner[0], words | inner[1]
+    return read, words
+
+
+def _variables(function: Any) -> Iterator[tuple[Link, Any]]:
+    code, scope = function.__code__, function.__globals__
+    for place, cell in enumerate(function.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # it is empty
+            link = Link("{0}.__closure__[{1}].cell_contents", place, code.co_freevars[place])
+            yield link, cell.cell_contents
+    if is_users(scope):
+        for name in sorted(_names(code)[0] & scope.keys()):
+            yield Link("{0}.__globals__[{1}]", name, name), scope[name]
+        for place, value in enumerate(defaults := function.__defaults__ or ()):
+            name = code.co_varnames[code.co_argcount - len(defaults) + place]
+            yield Link("{0}.__defaults__[{1}]", place, name), value
+        for name, value in (function.__kwdefaults__ or {}).items():
+            yield Link("{0}.__kwdefaults__[{1}]", name, name), value
+
+
+def _attribute(name: str, needs_naming: bool, raw: bool = False) -> Link:
+    spelled = name.isascii() and name.isidentifier() and not keyword.iskeyword(name) and not raw
+    code = "{0}." + name if spelled else "vars({0})[{1}]"
+    return Link(code, str(name), f".{name}", name if needs_naming else "")
+
+
+def _is_ours(kind: type) -> bool:
+    """Whether minigrad's own code may use any attribute of it: a layer, optimizer or wrapper."""
+    homes = (str(base.__module__) for base in kind.__mro__)
+    return kind in WRAPPERS or any(x.startswith(("minigrad.nn", "minigrad.quant")) for x in homes)
+
+
+def _links(item: Any) -> Iterator[tuple[Link, Any]]:
+    """An object's members, and also what leads on through classes, modules and functions."""
+    kind = type(item)
+    if kind is types.FunctionType:
+        yield from _variables(item)
+    elif kind in _CALLABLES:
+        yield from ((Link("{0}." + name), getattr(item, name)) for name in _CALLABLES[kind])
+    elif issubclass(kind, type | types.ModuleType):
+        ours = issubclass(kind, type) and _is_ours(item)
+        for name, value in attributes(item) if is_users(item) else ():
+            special, bound = name.startswith("__"), hasattr(type(value), "__get__")
+            if not special or type(value) in _CODE and name not in _NOT_IMPLIED:
+                yield _attribute(name, not special and not ours, raw=bound), value
+        for place, base in enumerate(item.__mro__ if issubclass(kind, type) else ()):
+            if place and is_users(base):
+                yield Link("{0}.__mro__[{1}]", place, base.__name__), base
+    else:
+        naming = not _is_ours(kind) and not issubclass(kind, tuple)
+        # Of a long container only the last item, which shows whether a call adds tensors.
+        for key, value in _last(item) if _is_long(item) else members(item):
+            if type(key) is Attribute:
+                yield _attribute(key, naming), value
+            else:
+                yield Link("{0}[{1}]", key, f"[{key!r}]"), value
+        if kind not in CONTAINERS:
+            yield Link("type({0})", None, kind.__name__), kind
+
+
+def _is_long(item: Any) -> bool:
+    return issubclass(type(item), CONTAINERS) and len(item) > _MOST_ITEMS
+
+
+def _last(item: Any) -> list[tuple[Any, Any]]:
+    return [next(reversed(item.items()))] if isinstance(item, dict) else [(len(item) - 1, item[-1])]
+
+
+def is_value(item: Any) -> bool:
+    """Whether it is compared whole, by `value_key`."""
+    kind = type(item)
+    if kind in (list, tuple):
+        return _MOST_SINGLE_VALUES < len(item) <= _MOST_ITEMS and ATOMS.issuperset(map(type, item))
+    if kind in (set, bytearray) or issubclass(kind, np.ndarray):
+        return item.nbytes <= _MOST_BYTES if hasattr(item, "nbytes") else len(item) <= _MOST_ITEMS
+    if kind in ATOMS or issubclass(kind, int | float | str | slice | np.generic | Symbol):
+        return True
+    if kind.__eq__ is object.__eq__ or kind.__hash__ is None or issubclass(kind, (Handle, tuple)):
+        return False
+    return kind not in _CODE and not is_array(item) and not is_users(kind)  # a path, a Fraction
+
+
+def is_tensor(item: Any) -> bool:
+    return issubclass(type(item), Handle)  # unlike `isinstance`, this runs none of a proxy's code
+
+
+def _is_leaf(item: Any) -> bool:
+    return is_tensor(item) or is_value(item)
+
+
+def _size(item: Any) -> int | None:
+    if issubclass(type(item), CONTAINERS):
+        return len(item)
+    code = issubclass(type(item), (*_PROGRAM, *_CODE, Call))
+    with contextlib.suppress(Exception):  # it has no attributes, or is a proxy for nothing
+        return None if code or _is_leaf(item) else len(vars(item))
+    return None
+
+
+class Survey:
+    """Everything within a call's reach at one moment, by path."""
+
+    def __init__(self, call: Call) -> None:
+        roots = [
+            (Link("{0}.objects[{1}][1]", place, f"argument {name!r}"), value)
+            for place, (name, value) in enumerate(call.objects)
+        ]
+        roots += [(Link("{0}.state", None, "state"), call.state)] * (call.state is not None)
+        roots += [(Link("{0}.function"), call.function)]
+
+        def links(item: Any) -> Any:
+            if call.state is None or type(item) is not types.FunctionType:
+                return roots if item is call else _links(item)
+            return (x for x in _links(item) if _is_leaf(x[1]) or type(x[1]) in _CODE)
+
+        self.members = {x.keys: x for x in walk(call, _is_leaf, members=links, most=_MOST_MEMBERS)}
+        self.tensors = [each for each in self.members.values() if is_tensor(each.value)]
+        # Taken now, since a call may change a list or an array in place.
+        held = [(path, each.value) for path, each in self.members.items()]
+        self.values = {path: value_key(x) if is_value(x) else id(x) for path, x in held}
+        self.sizes = {path: size for path, x in held if (size := _size(x)) is not None}
+
+    def holders_of(self, tensors: Container[int]) -> set[Path]:
+        """The paths of the members through which data leads to tensors with these ids."""
+        ways = defaultdict(list)
+        for each in self.members.values():
+            if not (each.repeated and any(each.value is up.value for up in each.holders())):
+                ways[id(each.value)].append(each)
+        paths, stack = set(), [each for each in self.tensors if id(each.value) in tensors]
+        while stack:
+            paths.add((member := stack.pop()).keys)
+            if member.holder and type(member.holder.value) is not types.FunctionType:
+                stack += ways.pop(id(member.holder.value), ())
+        return paths
+
+
+def _hides_its_value(item: Any) -> bool:
+    if issubclass(type(item), Iterator | random.Random) or "numpy.random" in type(item).__module__:
+        return not issubclass(type(item), io.IOBase)
+    return (is_array(item) or _is_long(item)) and not is_tensor(item) and not is_value(item)
+
+
+class State:
+    """What a replay must find unchanged, from surveys on either side of the recorded call."""
+
+    def __init__(self, before: Survey, after: Survey, recording: Recording, method: bool) -> None:
+        """The `self` of a `method` is state. All other arguments count by value."""
+        read = recording.state_tensors()
+        made = {id(each.value): each.value for each in after.tensors if recording.made(each.value)}
+        self.tensors = read | made
+        self.holders, left = after.holders_of(self.tensors), after.holders_of(made)
+
+        # What the call itself changed. No replay will do that, except for leaving its tensors.
+        changed = {path for path, now in after.values.items() if before.values.get(path) != now}
+        resized = {path for path, size in after.sizes.items() if before.sizes.get(path) != size}
+        topmost = {path for path in changed if path[:-1] not in changed}
+        self.leftovers = topmost & left
+        numbers = (after.members[path] for path in (topmost & before.values.keys()) - resized)
+        self.counters = {label_of(each) for each in numbers if is_value(each.value)}
+        for each in before.tensors:
+            if id(each.value) in read and after.values.get(each.keys) != id(each.value):
+                raise Unrepeatable(f"it replaces {label_of(each)}, which it reads; use assign")
+        for each in (each for each in after.tensors if each.keys in changed):
+            old = before.members.get(each.keys)
+            if id(each.value) not in made or not (old and is_tensor(old.value)):
+                where = f"in new places, such as {label_of(each)}"
+                raise Unrepeatable(f"it keeps storing tensors {where}; return them instead")
+
+        # The arguments' data. One without tensors is a bag of settings: all count, named or not.
+        given: set[Path] = set()
+        for path, each in after.members.items():
+            if len(path) == 1 and type(path[0].key) is int:
+                given.update([] if method and path[0].label == "argument 0" else [path])
+            elif path[:-1] in given and not issubclass(type(each.value), _PROGRAM):
+                given.add(path)
+        self._settings = {path for path in given if path[:1] not in self.holders}
+        if edited := self._settings & (changed | resized):
+            raise Unrepeatable(f"it changes {label_of(after.members[edited.pop()])}")
+        logs = {path for path in resized if issubclass(type(after.members[path].value), CONTAINERS)}
+        self.names: set[str] = set()
+        self.members = list(self._named(after, (changed - left) | (logs - self.holders)))
+        sized = (each for each in self.members if each.keys in after.sizes)
+        self.sized = {x.keys for x in sized if type(x.value) not in CONTAINERS or self._is_named(x)}
+        self.sized -= resized - changed
+        self.by_value: set[str] = set()  # labels
+        for each in (each for each in self.members if each.keys in given):
+            self.by_value |= {label := label_of(each), f"len({label})"}
+            if _hides_its_value(each.value) and each.keys not in self.holders:
+                what = "an iterator" if isinstance(each.value, Iterator) else "data"
+                raise Unrepeatable(f"it is given {what} in {label}; pass tensors instead")
+
+    def _is_named(self, member: Member) -> bool:
+        name = member.keys[-1].name
+        return not name or name in self.names or member.keys in self._settings
+
+    def _named(self, survey: Survey, skipped: Container[Any]) -> Iterator[Member]:
+        """The members that the code names or that lead to its tensors, each after its holder.
+        A function among them adds its own names."""
+        stack = [survey.members[()]]
+        inside, unnamed = defaultdict(list), defaultdict[str, list[Member]](list)
+        for member in survey.members.values():
+            if member.holder and member.keys not in skipped:
+                inside[id(member.holder.value)].append(member)
+        while stack:
+            yield (member := stack.pop())
+            if type(member.value) is types.FunctionType:
+                for name in sorted(_names(member.value.__code__)[1] - self.names):
+                    self.names.add(name)
+                    stack += unnamed.pop(name, ())
+            for each in inside.pop(id(member.value), ()):
+                wanted = self._is_named(each) or each.keys in self.holders
+                (stack if wanted else unnamed[each.keys[-1].name]).append(each)
