@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from minigrad.dtype import DType
 from minigrad.schedule.target import Target
@@ -15,14 +15,24 @@ __all__ = ["ALIGNMENT", "Program", "Target"]
 ALIGNMENT = 256
 
 
+class TensorMap(NamedTuple):
+    """A parameter as Hopper's copy engine sees it: layers of lines, fetched in swizzled boxes."""
+
+    parameter: int
+    sizes: tuple[int, ...]  # the elements in a line, the lines in a layer, and the layers
+    strides: tuple[int, ...]  # the bytes from line to line, and from layer to layer
+    box: tuple[int, ...]  # elements and lines
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
-    """One kernel. Sizes are part of its source, so its only arguments are pointers.
+    """One kernel. Sizes are part of its source, so a launch is given only pointers.
 
     c       `void name(void **arguments, long begin, long end, char *scratch)` does the work items
             [begin, end) out of `grid[0]`, on any thread, with `scratch_bytes` of its own.
     cuda    `extern "C" __global__ void name(...)` takes the pointers in order, singly or as one
-            struct of arrays, and runs as `grid` blocks of `threads` threads.
+            struct of arrays, and runs as `grid` blocks of `threads` threads. If it has `maps`, a
+            struct of them comes first.
     triton  the source is a module whose `@triton.jit` function `name` takes the pointers. It runs
             as `grid` programs of `threads // 32` warps, pipelined `stages` deep.
     """
@@ -42,3 +52,4 @@ class Program:
     # If not 0, the most blocks for each multiprocessor. Blocks that start early go wherever there
     # is room, so without a limit they crowd onto the multiprocessors that finish first.
     resident: int = 0
+    maps: tuple[TensorMap, ...] = ()

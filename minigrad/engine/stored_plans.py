@@ -8,7 +8,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from minigrad.codegen.program import Program
+from minigrad.codegen.program import Program, TensorMap
 from minigrad.dtype import to_dtype
 from minigrad.engine.execute import Step
 from minigrad.runtime.cache import DiskCache
@@ -53,6 +53,7 @@ def store(key: str, steps: list[Step], temporaries: Temporaries) -> None:
 def _program(fields: dict[str, Any]) -> Program:
     fields |= {name: tuple(each) for name, each in fields.items() if isinstance(each, list)}
     fields["parameters"] = tuple(map(to_dtype, fields["parameters"]))
+    fields["maps"] = tuple(TensorMap(at, *map(tuple, rest)) for at, *rest in fields["maps"])
     return Program(**fields)
 
 

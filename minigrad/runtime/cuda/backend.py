@@ -24,6 +24,7 @@ from minigrad.runtime.buffer import Buffer
 from minigrad.runtime.cuda.compiler import Cubin, CUDACompiler, nvrtc_version, triton_release
 from minigrad.runtime.cuda.driver import Driver, Handle, KernelCall, library
 from minigrad.runtime.cuda.pycuda_driver import PyCUDADriver
+from minigrad.runtime.cuda.tensor_maps import MAP_WORDS, address_of, aligned_words, encoded
 from minigrad.runtime.cuda.versions import check_compilers
 from minigrad.runtime.errors import CompileError, DeviceError
 from minigrad.runtime.host import array_address
@@ -31,6 +32,8 @@ from minigrad.runtime.leases import finalizer
 from minigrad.runtime.loader import Loader, is_exiting
 
 MOST_POINTERS = 510  # with Triton's two, the 4 KiB of parameters that every driver allows
+_MOST_MAPS = 24
+_MAP_ROOM = _MOST_MAPS * MAP_WORDS
 # Up to this size the driver puts a copy's bytes into the stream itself, and returns at once.
 _INLINE_COPY_BYTES = 64 << 10
 _STAGING_BYTES, _STAGING_SLOTS, _STAGING_THREADS = 4 << 20, 8, 4
@@ -65,17 +68,22 @@ class _Arguments:
     """Slots for a kernel's arguments, and the table of their addresses that the driver reads.
 
     The slots are adjacent, so a kernel that takes one struct of pointers finds it at the first.
+    Tensor maps come just before them.
     """
 
     def __init__(self, count: int) -> None:
-        self.slots = array("Q", [0] * (count + 2))
-        first = self.slots.buffer_info()[0]
-        self.table = array("Q", range(first, first + 8 * len(self.slots), 8))
+        self.words = aligned_words(_MAP_ROOM + count + 2)
+        self.slots = self.words[_MAP_ROOM:]
+        self.first = address_of(self.slots)
+        self.table = array("Q", range(self.first - 8, self.first + 8 * len(self.slots), 8))
 
-    def fill(self, addresses: Sequence[int], scratch: int) -> int:
+    def fill(self, addresses: Sequence[int], scratch: int, maps: Sequence[memoryview] = ()) -> int:
         # Triton's kernels end with a pointer to scratch and an unused one for its profiler.
         self.slots[: len(addresses) + 2] = array("Q", (*addresses, scratch, 0))
-        return self.table.buffer_info()[0]
+        for place, words in enumerate(maps, _MOST_MAPS - len(maps)):
+            self.words[place * MAP_WORDS : (place + 1) * MAP_WORDS] = words
+        self.table[0] = self.first - 8 * MAP_WORDS * len(maps)
+        return self.table.buffer_info()[0] + 8 * (not maps)
 
 
 class _SharedArguments(_Arguments, threading.local):
@@ -221,8 +229,12 @@ class CUDABackend(Backend):
         """The call, whose arguments are valid until this thread's next `bind`."""
         check_arguments(program, addresses)
         function, threads, shared_bytes, _ = self._kernels[program]
-        parameters = self._arguments.fill(addresses, scratch)
-        count = len(addresses) + 2 * (program.language == "triton")
+        maps = [
+            encoded(self.driver, each, program.parameters[each[0]].itemsize, addresses[each[0]])
+            for each in program.maps
+        ]
+        parameters = self._arguments.fill(addresses, scratch, maps)
+        count = len(addresses) + 2 * (program.language == "triton") + MAP_WORDS * len(maps)
         return KernelCall(function, program.grid, threads, shared_bytes, parameters, count)
 
     def launch(self, program: Program, addresses: Sequence[int]) -> None:
@@ -238,7 +250,8 @@ class CUDABackend(Backend):
             raise DeviceError(f"cannot launch {_describe(program)}: {error}") from None
 
     def launcher(self, program: Program) -> Callable[[Sequence[int]], None]:
-        return super().launcher(program) if 0 in program.grid else _Launcher(self, program).run
+        plain = 0 in program.grid or program.maps
+        return super().launcher(program) if plain else _Launcher(self, program).run
 
     def graph(self, launches: Sequence[Any]) -> Graph:
         self.prepare([launch.program for launch in launches if isinstance(launch, Launch)])
@@ -265,7 +278,8 @@ class CUDABackend(Backend):
 def check_resources(program: Program, cubin: Cubin, target: Target) -> None:
     for what, wanted, most in (
         ("bytes of shared memory", cubin.shared_bytes, target.shared_bytes),
-        ("pointers", len(program.parameters), MOST_POINTERS),
+        ("pointers", len(program.parameters), MOST_POINTERS - MAP_WORDS * len(program.maps)),
+        ("tensor maps", len(program.maps), _MOST_MAPS),
     ):
         if wanted > most:
             raise CompileError(f"{program.name} takes {wanted} {what}; the GPU allows {most}")

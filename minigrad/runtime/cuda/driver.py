@@ -21,7 +21,7 @@ class KernelCall(NamedTuple):
     threads: int
     shared_bytes: int
     parameters: int  # the address of an array of pointers to the arguments
-    parameter_count: int
+    parameter_count: int  # in words of 64 bits
 
 
 class _OutOfMemory(DeviceError):
