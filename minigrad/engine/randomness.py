@@ -28,16 +28,21 @@ class Draw(NamedTuple):
 
 class _Stream:
     def __init__(self) -> None:
-        self.next = Draw(0, 0, 0)
+        self.next, self._seeded = Draw(0, 0, 0), False
         self.start_process()
 
     def start_process(self) -> None:
         """A stream that nobody has seeded differs in every process, forked ones too."""
         self._lock = threading.Lock()
-        if not self.next.seeding:
-            self.next = Draw(0, int.from_bytes(os.urandom(8), "little"), 0)
+        if not self._seeded:
+            self.next = self.next._replace(seed=int.from_bytes(os.urandom(8), "little"))
 
     def seed(self, seed: int, position: int = 0) -> None:
+        self.resume(seed, position)
+        self._seeded = True
+
+    def resume(self, seed: int, position: int) -> None:
+        """Goes on from a place that a checkpoint or another rank gave, not the user."""
         self.next = Draw(self.next.seeding + 1, operator.index(seed), position)
 
     def advance(self, count: int) -> Draw:

@@ -147,7 +147,7 @@ class Trainer:
             shared = Tensor([seed % 2**64, position], self.steps.device, dtypes.uint64)
             seed, position = self.group.broadcast(shared).tolist()
             seed = mix(seed, self.group.rank) if self.group.rank else seed
-        random_stream.seed(seed, position)
+        random_stream.resume(seed, position)
 
     def step(self, *losses: Tensor, weights: Sequence[Tensor | float] | None = None) -> Tensor:
         """Makes one update from the mean of `losses`, and returns that mean.

@@ -18,10 +18,10 @@ from minigrad.runtime.cpu import backend as cpu
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
-def test_forked_workers_draw_their_own_numbers_unless_seeded():
-    script = """
+def test_forked_workers_draw_their_own_numbers_unless_seeded(tmp_path):
+    script = f"""
         import multiprocessing
-        from minigrad import Tensor
+        from minigrad import Tensor, nn
 
         def draw():
             return tuple(Tensor.rand(4).tolist())
@@ -30,7 +30,11 @@ def test_forked_workers_draw_their_own_numbers_unless_seeded():
             with multiprocessing.get_context("fork").Pool(1) as pool:
                 return pool.apply(draw)
 
-        assert len({draw(), in_worker(), in_worker(), in_worker(), draw()}) == 5
+        assert len({{draw(), in_worker(), in_worker(), in_worker(), draw()}}) == 5
+        trainer = nn.training.Trainer(nn.optim.SGD([Tensor([1.0])]))
+        trainer.save("{tmp_path}/run")
+        trainer.load("{tmp_path}/run")
+        assert in_worker() != in_worker()
         Tensor.manual_seed(1)
         assert in_worker() == draw()
     """

@@ -7,7 +7,8 @@ from unittest import mock
 
 import pytest
 
-from minigrad import Tensor
+from extra.models.llama import LlamaConfig, LlamaForCausalLM
+from minigrad import Tensor, nn
 from minigrad.engine.modes import ModeBlock
 
 
@@ -85,3 +86,35 @@ def test_threads_share_one_decorated_function(first_out):
             leave[index].set()
             assert calls[index].result() == ((False, True), (False, False))
     assert seen() == (False, False)
+
+
+@pytest.mark.parametrize("generating", ["main", "worker"])
+def test_one_thread_generates_while_another_trains(generating, monkeypatch):
+    sizes = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=16, **sizes))
+    weight, done = Tensor([0.0]), threading.Event()
+    optimizer = nn.optim.SGD([weight], 1.0)
+    expected = model.generate([1, 2], 8).tolist()
+    monkeypatch.setattr(Tensor, "training", True)
+
+    def generate():
+        try:
+            assert all(model.generate([1, 2], 8).tolist() == expected for _ in range(20))
+        finally:
+            done.set()
+
+    def train():
+        steps = 0
+        while not done.is_set() or not steps:
+            optimizer.zero_grad()
+            (weight * 2).sum().backward()
+            optimizer.step()
+            steps += 1
+        assert weight.item() == -2 * steps
+
+    here, there = (generate, train) if generating == "main" else (train, generate)
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(there)
+        here()
+        other.result()
+    assert seen() == (True, False)
