@@ -10,7 +10,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from minigrad.codegen import scan
+from minigrad.codegen import scan, sort
 from minigrad.codegen.cpu import attention as cpu_attention
 from minigrad.codegen.cpu import dot as cpu_dot
 from minigrad.codegen.cpu import rows as cpu_rows
@@ -26,6 +26,7 @@ from minigrad.ir.node import accumulator
 from minigrad.ir.ops import Op
 from minigrad.schedule import tiles
 from minigrad.schedule.kernel import Kernel
+from minigrad.schedule.lines import SIDE_BY_SIDE
 from minigrad.schedule.packed import dot_of
 
 _WARP = 32
@@ -89,6 +90,16 @@ def _gpu_attention(kernel: Kernel, options: list[Any], target: Target, copies: i
     return max(fitting, key=lambda each: (each.held, each.step))
 
 
+def _gpu_scan(kernel: Kernel, options: list[Any], target: Target, copies: int) -> Any:
+    (line,) = kernel.stages
+    packs = line.arg[2] // scan.pack_width(line)
+    return scan.Team(1 if line.shape[2] >= SIDE_BY_SIDE or packs < 3 else 4 if packs < 24 else 32)
+
+
+def _gpu_sort(kernel: Kernel, options: list[Any], target: Target, copies: int) -> Any:
+    return min(options, key=lambda team: team.threads)
+
+
 def _cpu_rows(kernel: Kernel, options: list[Any], target: Target, copies: int) -> Any:
     # Compilers interleave the stores of only a few columns.
     columns = kernel.columns or 1
@@ -126,11 +137,13 @@ _FAMILIES = {
     ("cpu", "matmul"): _Family([cpu_dot], _cpu_dot),
     ("cpu", "attention"): _Family([cpu_attention]),
     ("cpu", "scan"): _Family([scan]),
+    ("cpu", "sort"): _Family([sort]),
     ("cuda", "rows"): _Family([cuda_rows], _gpu_rows),
     ("cuda", "vector"): _Family([cuda_vector], _gpu_vector),
     ("cuda", "matmul"): _Family([triton_dot, thin_dot], _gpu_dot),
     ("cuda", "attention"): _Family([triton_attention], _gpu_attention),
-    ("cuda", "scan"): _Family([scan]),
+    ("cuda", "scan"): _Family([scan], _gpu_scan),
+    ("cuda", "sort"): _Family([sort], _gpu_sort),
 }
 
 

@@ -263,6 +263,12 @@ class _Lowering:
             x = self.marked(x, old, grown).pad([(before, 0) for before in node.arg])
         elif node.op is Op.WINDOW:
             x = self.marked(x, old).window(node.arg[0], room[-1], *node.arg[1:])
+        elif node.op is Op.SORT:
+            x = (
+                self.inside(old, [1], x.device)
+                .where(self.marked(x, old), x.dtype.max)
+                .mark(Op.SORT)
+            )
         else:
             x = self.marked(x, old).scan(*node.arg)
         return self.resized(x, room)

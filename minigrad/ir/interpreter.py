@@ -148,10 +148,15 @@ def _chunk(node: Node, x: np.ndarray) -> np.ndarray:
     return _reduce(op, node.dtype, padded.reshape(-1, rows, x.shape[1]), (1,))[:, 0]
 
 
-def _scan(node: Node, x: np.ndarray) -> np.ndarray:
+def _scan(node: Node, x: np.ndarray, *carries: np.ndarray) -> np.ndarray:
     function: Any = _FUNCTIONS[node.arg[0]]
     wide = np.float64 if node.dtype.is_float and node.arg[0] is Op.ADD else x.dtype
-    return function.accumulate(x, node.arg[1], wide).astype(x.dtype)
+    return cast(function.accumulate(x, node.arg[1], wide).astype(x.dtype), node.dtype)
+
+
+def _sort(node: Node, x: np.ndarray) -> np.ndarray:
+    cuts = range(node.arg, x.shape[1], node.arg) if node.arg else []
+    return np.concatenate([np.sort(run) for run in np.split(x, cuts, 1)], 1)
 
 
 def _slice(node: Node, x: np.ndarray) -> np.ndarray:
@@ -198,6 +203,7 @@ _RULES: dict[Op, Callable[..., np.ndarray]] = {
     Op.REDUCE: lambda node, x: _reduce(node.arg[0], node.dtype, x, node.arg[1]),
     Op.CHUNK: _chunk,
     Op.SCAN: _scan,
+    Op.SORT: _sort,
     Op.GATHER: _gather,
     Op.SCATTER: _scatter,
     Op.DOT: _dot,

@@ -73,6 +73,7 @@ class Op(IntEnum):
 
     REDUCE = auto()  # arg: (ADD, MUL or MAX, axes); reduced axes stay, with size 1
     SCAN = auto()  # arg: (ADD, MUL or MAX, axis); inclusive
+    SORT = auto()  # each row of an int64 matrix; arg: None, or only within runs of that length
     GATHER = auto()  # (table, an index for each of its axes); out of range reads 0
     SCATTER = auto()  # (base, values, an index for each axis); arg: ADD, MAX or None to overwrite
     DOT = auto()  # (left, right) of equal rank; arg: axes over which their product is summed

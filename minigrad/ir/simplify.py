@@ -187,6 +187,7 @@ def simplify(node: Node) -> Node | None:
             Op.CONTIGUOUS,
             Op.ATTENTION,
             Op.SCAN,
+            Op.SORT,
             Op.SCATTER,
             Op.COPY,
             Op.CALL,

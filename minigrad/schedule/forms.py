@@ -2,7 +2,8 @@
 
 REDUCE     [rows, columns] along the columns
 CHUNK      [rows, columns] along runs of rows
-SCAN       [outer, length, inner] along the length
+SCAN       [outer, length, inner] along runs of the length, each from a carry if there are several
+SORT       [rows, columns] within runs of columns
 MATMUL     [B, M, K] by [B, N, K]
 ATTENTION  on a GPU, and for a few queries on a CPU; otherwise plain ops
 """
@@ -14,18 +15,18 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 from minigrad.helpers import ceil_div, round_up
-from minigrad.ir.node import Node, concatenate, identity_of, positions, resized, toposort
+from minigrad.ir.node import Node, concatenate, identity_of, positions, toposort
 from minigrad.ir.ops import Op
 from minigrad.ir.simplify import lift_dot, rewrite, without_reshapes
 from minigrad.schedule.attention import attention_form, laid_out
 from minigrad.schedule.dots import LONG_ROW, to_matmul
+from minigrad.schedule.lines import rounded_scan, scan_form, sort_form
 from minigrad.schedule.packed import place_unpacking
 from minigrad.schedule.target import Target
 
 # Column sums first add runs of this many rows: few enough for one block of a row kernel to take.
 CHUNK_ROWS = 32
 _LONGEST_CHUNK = 256
-_SCAN_RUN = 64
 
 
 def to_forms(roots: Sequence[Node], target_of: Callable[[str], Target]) -> list[Node]:
@@ -42,7 +43,7 @@ def to_forms(roots: Sequence[Node], target_of: Callable[[str], Target]) -> list[
             return source.sources[0].reduce(node.arg[0], axes).permute(source.arg)
         if node.op is Op.SCATTER and target_of(node.device).kind == "cuda":
             return _few_rows(node)
-        return lift_dot(node, original)
+        return lift_dot(node, original) or rounded_scan(node)
 
     roots = rewrite(roots, expand)
     consumers = defaultdict(list)
@@ -60,7 +61,9 @@ def to_forms(roots: Sequence[Node], target_of: Callable[[str], Target]) -> list[
             return laid_out(node, _wanted_order(original, consumers))
         if node.op is Op.REDUCE:
             return _reduce(node, target_of(node.device))
-        return _scan(node, target_of(node.device)) if node.op is Op.SCAN else None
+        if node.op is Op.SORT:
+            return sort_form(node)
+        return scan_form(node, target_of(node.device)) if node.op is Op.SCAN else None
 
     return rewrite(roots, shape)
 
@@ -150,23 +153,3 @@ def _reduce(node: Node, target: Target) -> Node | None:
     return (
         partial.reshape((node.size, partial.size // node.size)).reduce(op, [1]).reshape(node.shape)
     )
-
-
-def _scan(node: Node, target: Target) -> Node | None:
-    (op, axis), source = node.arg, node.sources[0]
-    length = node.shape[axis]
-    shape = (math.prod(node.shape[:axis]), length, math.prod(node.shape[axis + 1 :]))
-    if length == 1:
-        return source
-    if target.kind != "cuda" or length <= 2 * _SCAN_RUN or node.size // length >= 1 << 14:
-        canonical = shape == node.shape and axis == 1
-        return None if canonical else source.reshape(shape).scan(op, 1).reshape(node.shape)
-    # One thread scans each short run; then every run is offset by the scan of those before it.
-    runs = ceil_div(length, _SCAN_RUN)
-    source = source.reshape(shape).pad_axis(1, 0, runs * _SCAN_RUN - length)
-    local = source.reshape((shape[0], runs, _SCAN_RUN, shape[2])).scan(op, 2)
-    totals = local.slice_axis(2, range(_SCAN_RUN - 1, _SCAN_RUN)).slice_axis(1, range(runs - 1))
-    offset = local.apply(op, totals.scan(op, 1).pad_axis(1, 1, 0))
-    result = (positions(local.shape, 1, node.device) < 1).where(local, offset)
-    result = result.reshape(resized(shape, 1, runs * _SCAN_RUN))
-    return result.slice_axis(1, range(length)).reshape(node.shape)

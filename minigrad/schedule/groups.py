@@ -26,7 +26,7 @@ class Access(enum.Enum):
     OTHER = enum.auto()
 
 
-UNFUSED = frozenset({Op.ATTENTION, Op.SCAN, Op.COPY, Op.CALL})
+UNFUSED = frozenset({Op.ATTENTION, Op.SCAN, Op.SORT, Op.COPY, Op.CALL})
 # Their results exist only once the whole kernel is done, or are meant to be read from memory.
 FINAL = frozenset({Op.CHUNK, Op.SCATTER, Op.CONTIGUOUS})
 _SEARCH_LIMIT = 256

@@ -82,7 +82,7 @@ class Kernel:
 
     @property
     def skeleton(self) -> str:
-        special = self.stages_of(Op.MATMUL, Op.ATTENTION, Op.SCAN, Op.COPY, Op.CALL)
+        special = self.stages_of(Op.MATMUL, Op.ATTENTION, Op.SCAN, Op.SORT, Op.COPY, Op.CALL)
         return special[0].op.name.lower() if special else "vector" if self.pair_distance else "rows"
 
     @property

@@ -21,12 +21,14 @@ _BY_READER = {
     Op.MATMUL: "an operand of a dot",
     Op.ATTENTION: "an operand of attention",
     Op.SCAN: "an operand of a scan",
+    Op.SORT: "an operand of a sort",
     Op.COPY: "copied to another device",
     Op.CALL: "passed to a call",
 }
 _BY_WRITER = {
     Op.ATTENTION: "a result of attention",
     Op.SCAN: "a scan's result",
+    Op.SORT: "a sort's result",
     Op.COPY: "copied from another device",
     Op.CALL: "a call's result",
 }

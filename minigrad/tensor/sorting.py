@@ -9,15 +9,11 @@ from __future__ import annotations
 import math
 from typing import Self
 
-import numpy as np
-
 from minigrad.dtype import dtypes
 from minigrad.helpers import ceil_div
 from minigrad.ir.gradient import settled
-from minigrad.ir.node import Node, positions, stored
+from minigrad.ir.node import Node, positions
 from minigrad.ir.ops import Op
-from minigrad.runtime.buffer import Buffer
-from minigrad.runtime.devices import Device
 from minigrad.tensor.arithmetic import is_nan
 from minigrad.tensor.checks import OperandError, to_axis, to_shape
 from minigrad.tensor.joining import padded
@@ -53,32 +49,13 @@ def _sort_by_counting(keys: Node) -> Node:
     return keys.like(_LAST).scatter([positions(keys.shape, 0, keys.device), rank], keys)
 
 
-def _sort_by_network(keys: Node) -> Node:
-    """A bitonic network whose every comparison puts the smaller key first, so it needs no padding.
-
-    A stage reads the pattern of its pairs from memory, which makes all stages the same kernel.
-    """
-    size, device = keys.shape[1], keys.device
-    column = positions(keys.shape, 1, device)
-    patterns: dict[int, Node] = {}
-    for level in range((size - 1).bit_length()):
-        for pattern in [(2 << level) - 1, *(1 << bit for bit in reversed(range(level)))]:
-            if pattern not in patterns:
-                buffer = Buffer.from_host(Device[device], np.array(pattern, np.int32))
-                patterns[pattern] = stored(buffer, dtypes.int32, (), device)
-            keys, partner = keys.mark(Op.CONTIGUOUS), column ^ patterns[pattern]
-            other = _take(keys, partner.apply(Op.MIN, size - 1))
-            keys = ((partner < size) & (partner < column).equals(keys < other)).where(other, keys)
-    return keys.mark(Op.CONTIGUOUS)
-
-
 def _smallest(keys: Node, count: int) -> Node:
     """The least `count` keys of each row, in order."""
     size = keys.shape[1]
     if count == 1:
         return ~(~keys).reduce(Op.MAX, [1])
     few = size <= _SHORT_ROW or keys.size * size <= _FEW_PAIRS
-    return (_sort_by_counting if few else _sort_by_network)(keys).slice_axis(1, range(count))
+    return (_sort_by_counting(keys) if few else keys.mark(Op.SORT)).slice_axis(1, range(count))
 
 
 def _order(values: Node, count: int) -> Node:

@@ -21,6 +21,7 @@ from sweep.trial import Trial
 from minigrad import Context, Device, Tensor, Variable
 from minigrad.engine.realize import Schedule
 from minigrad.ir.interpreter import evaluate
+from minigrad.ir.ops import Op
 from minigrad.quant.api import to_config
 
 TOLERANCE = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}  # of the largest element
@@ -146,10 +147,21 @@ def column_sums(new, rows, columns):
     return [new(rows, columns).float().sum(0)]
 
 
-@case("GPU", "scan", 67, 35)
-@case("CPU", "scan", 67, 35)
-def scan(new, rows, columns):
-    return [new(rows, columns).cumsum(1)]
+@case("GPU", "scan", 67, 35, 1)
+@case("GPU", "scan", 2, 4104 + 2048, 1, dtype="bfloat16")
+@case("GPU", "scan", 2, 301, 17, dtype="float32")
+@case("CPU", "scan", 67, 35, 1)
+def scan(new, outer, length, inner):
+    return [new(outer, length, inner).cumsum(1)]
+
+
+@case("GPU", "sort", 7, 67)
+@case("GPU", "sort", 2, 13100)
+@case("CPU", "sort", 2, 13100)
+def sort(new, rows, columns):
+    """Of keys of its own, since `Tensor.sort` would count the ranks of so few."""
+    keys = (new(rows, columns) * 1000).cast("int64")
+    return [Tensor._computed(keys.node.mark(Op.SORT)).float().contiguous()]
 
 
 def kind_of(decision):

@@ -111,6 +111,7 @@ class CPUPrinter(CPrinter):
             "common.h",
             "math.h",
             "cpu/math.h",
+            "sort.h",
             *["cpu/lanes.h"] * bool(self.lanes),
         ]
         source = _lane_macros(self.lanes) + with_prelude(code, *headers)

@@ -140,7 +140,7 @@ class CUDAPrinter(CPrinter):
         return Program(
             name,
             "cuda",
-            with_prelude(code, "cuda/base.h", "common.h", "math.h", "cuda/mma.h"),
+            with_prelude(code, "cuda/base.h", "common.h", "math.h", "sort.h", "cuda/mma.h"),
             (*kinds[:written] * copies, *kinds[written:] * copies),
             (blocks, copies, 1),
             threads,
