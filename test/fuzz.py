@@ -3,12 +3,14 @@
     python test/fuzz.py CPU 3000 --first 0 --jobs 8
 
 The device is NUMPY, CPU or CUDA, or H100 or A100 for the emulated GPU. A failure is printed as the
-shortest program that still shows it.
+shortest program that still shows it. The mode "lengths" gives some axes a run-time length, which
+is 0, 1 and the capacity among others, with NaN past it.
 """
 
 import argparse
 import collections
 import dataclasses
+import functools
 import multiprocessing
 import sys
 import time
@@ -20,25 +22,41 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 import numpy as np
 import torch
 from support import emulator
+from support.length_programs import generate_with_lengths
 from support.programs import INVALID, generate
-from support.reference import EPSILON, World, numbers
+from support.reference import EPSILON, Rejected, World, numbers
 
 from minigrad import Context, Tensor, TinyJit, Variable
 from minigrad.schedule.outline import StaleValueError
 
-MODES = ("fused", "unfused", "jitted")
+MODES = ("fused", "unfused", "jitted", "lengths")
+_JITTED = ("jitted", "lengths")
 Expected = collections.namedtuple("Expected", "values dtype exact")
 
 
 def _execute(text, mode, scope, read, leaves):
     """Everything that the program peeked at, and then what it kept, with the leaves' gradients."""
     seen, kept = [], []
-    peek = (lambda x: None) if mode == "jitted" else (lambda x: seen.append(read(x)))
+    peek = (lambda x: None) if mode in _JITTED else (lambda x: seen.append(read(x)))
     exec(text, {**scope, "peek": peek, "keep": lambda *tensors: kept.extend(tensors)})
     kept += [x * 0 if x.grad is None else x.grad for x in leaves]
     if kept and len(text) % 3:
         kept[0].realize(*kept)
     return seen + [read(x) for x in kept]
+
+
+def _prefix(shape):
+    if any(size < 0 for size in shape):
+        raise Rejected
+    return tuple(map(slice, shape))
+
+
+def _cut(x, shape):
+    """The start of each axis, with NaN in the rest."""
+    for axis, (size, whole) in enumerate(zip(shape, x.shape, strict=True)):
+        inside = (Tensor.arange(whole) < size).reshape(whole, *[1] * (x.ndim - axis - 1))
+        x = inside.where(x, np.nan) if x.dtype.is_float else x
+    return x.contiguous()[_prefix(shape)]
 
 
 def on_reference(text, mode, noise=None):
@@ -51,7 +69,8 @@ def on_reference(text, mode, noise=None):
         return Expected(x.value.detach().numpy(), x.dtype, x.cell.exact)
 
     scope = {name: getattr(world, name) for name in ("data", "full", "arange")}
-    scope.update(position=int, jit=jit if mode == "jitted" else lambda function: function)
+    scope.update(position=int, jit=jit if mode in _JITTED else lambda function: function)
+    scope.update(length=lambda n, capacity: n, cut=lambda x, shape: x[_prefix(shape)])
     return _execute(text, mode, scope, read, world.leaves), world
 
 
@@ -68,7 +87,9 @@ def on_minigrad(text, mode):
         "full": lambda shape, value, dtype: Tensor.full(shape, value, dtype=dtype),
         "arange": Tensor.arange,
         "position": Variable("p", 0, 2).bind,
-        "jit": TinyJit if mode == "jitted" else lambda function: function,
+        "length": lambda n, capacity: Variable("n", 0, capacity).bind(n),
+        "cut": _cut,
+        "jit": TinyJit if mode in _JITTED else lambda function: function,
     }
     # However short they are, a GPU replay's first kernels start before its checks.
     with Context(FUSE=int(mode != "unfused")):
@@ -98,8 +119,7 @@ def _difference(text, mode, found, wanted):
 
 def failure(program, mode):
     """The program's text and what went wrong, or None."""
-    for turns in (4, 3, 2, 1) if mode == "jitted" else (1,):
-        text = program.text(turns)
+    for text in program.texts(mode):
         try:
             wanted, world = on_reference(text, mode)
         except INVALID:
@@ -130,8 +150,9 @@ def shrunk(program, mode):
 
 def check(seed, modes=MODES, large=False):
     """A report of the first mode in which this seed's program fails, or None."""
-    program = generate(seed, large)
+    plain = functools.cache(generate)
     for mode in modes:
+        program = (generate_with_lengths if mode == "lengths" else plain)(seed, large)
         if found := failure(program, mode):
             return "seed {}, {}:\n{}\n{}\n".format(seed, mode, *shrunk(program, mode) or found)
     return None

@@ -10,7 +10,9 @@ from minigrad.ir.ops import Op
 
 def check(seeds, rotate=True, large=False):
     for seed in seeds:
-        report = fuzz.check(seed, [fuzz.MODES[seed % 3]] if rotate else fuzz.MODES, large)
+        report = fuzz.check(
+            seed, [fuzz.MODES[seed % len(fuzz.MODES)]] if rotate else fuzz.MODES, large
+        )
         assert report is None, report
 
 

@@ -31,6 +31,10 @@ class Program:
     results: list = field(default_factory=list)
     between: list = field(default_factory=list)
 
+    def texts(self, mode):
+        """The same program, with fewer calls each time in case the reference rejects a later one."""
+        return map(self.text, (4, 3, 2, 1) if mode == "jitted" else (1,))
+
     def text(self, turns):
         state = [line.split(" ")[0] for line in self.setup]
         return "\n".join(
@@ -269,6 +273,9 @@ class Writer:
         self.leaves += [name] * leaf
         return text
 
+    def begin(self):
+        """Writes the function's first lines."""
+
     def written(self):
         program = self.program
         state = [f"s{i}" for i in range(self.random.randint(1, 2))]
@@ -281,6 +288,7 @@ class Writer:
             else:
                 program.arguments[name] = self.source(name, " + turn")
         outer = list(self.names)
+        self.begin()
         expressions = [self.view, self.binary, self.reduction] * 3 + [self.unary, self.dot] * 2
         expressions += [self.movement, self.indexed] * 2 + [self.attention] * 4
         statements = [self.write] * self.choice([0, 3, 8]) + [self.event] * self.choice([0, 4])

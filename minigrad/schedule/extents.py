@@ -1,0 +1,119 @@
+"""Finds the part of each kernel's loop that lies past a run-time length, and so may be skipped.
+
+It follows from the graph alone: an EXTENT does not need its source's elements past the length, and
+a node need not compute what none of its readers needs. Skipping is optional for a skeleton.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from minigrad.ir.node import Node
+from minigrad.ir.ops import ELEMENTWISE, MARKERS, Op
+from minigrad.schedule.kernel import Kernel, Live, loop_size
+
+
+class _Limit(NamedTuple):
+    """Element `i` is not needed if `i // stride % capacity` is at least the value of `extent`."""
+
+    extent: Node
+    stride: int
+    capacity: int
+
+
+def _own_limit(node: Node) -> _Limit:
+    axis = node.arg.axis
+    return _Limit(node.sources[1], math.prod(node.shape[axis + 1 :]), node.shape[axis])
+
+
+def _source_axis(node: Node, place: int, axis: int) -> int | None:
+    """The axis of a source that is read only at the node's own position along `axis`."""
+    op, source = node.op, node.sources[place]
+    if op is Op.PERMUTE:
+        return node.arg[axis]
+    if op is Op.MATMUL:
+        return {0: 0, 1 + place: 1}.get(axis)
+    kept = op in (Op.EXPAND, Op.PAD, Op.REDUCE) or op is Op.SLICE and node.arg[axis] == (0, 1)
+    return axis if kept and source.shape[axis] == node.shape[axis] else None
+
+
+def _passed_on(node: Node, place: int, limit: _Limit) -> _Limit | None:
+    op = node.op
+    if op in ELEMENTWISE or op in MARKERS or op in (Op.RESHAPE, Op.COPY):
+        return limit
+    if op is Op.GATHER or op is Op.EXTENT:
+        return limit if (place > 0) == (op is Op.GATHER) else None
+    for axis, size in enumerate(node.shape):
+        stride = math.prod(node.shape[axis + 1 :])
+        if limit.stride % stride == 0 and stride * size % (limit.stride * limit.capacity) == 0:
+            if (found := _source_axis(node, place, axis)) is not None:
+                inner = math.prod(node.sources[place].shape[found + 1 :])
+                return limit._replace(stride=limit.stride // stride * inner)
+    return None
+
+
+def _stated(node: Node, zeros: bool) -> set[_Limit]:
+    """Past these `node` is all zeros, or else may be anything."""
+    found = set()
+    while node.op in (Op.RESHAPE, Op.EXTENT):
+        if node.op is Op.EXTENT:
+            if node.arg.zeros == zeros:
+                found.add(_own_limit(node))
+            elif node.arg.zeros:
+                break
+        node = node.sources[0]
+    return found
+
+
+def _limits(order: Sequence[Node], outputs: Sequence[Node]) -> dict[Node, set[_Limit]]:
+    limits = {
+        node: _stated(node.sources[0], zeros=False) if node.op is Op.IDENTITY else set()
+        for node in outputs
+    }
+    for node in reversed(order):
+        for place, source in enumerate(node.sources):
+            passed = {new for old in limits[node] if (new := _passed_on(node, place, old))}
+            if node.op is Op.EXTENT and place == 0:
+                passed.add(_own_limit(node))
+            limits[source] = limits.get(source, passed) & passed
+    return limits
+
+
+def _in_loop(stage: Node, limits: set[_Limit]) -> set[_Limit]:
+    """The limits on the elements that a stage's loop visits."""
+    if stage.op is Op.CHUNK:  # its results are all needed, but zeros add nothing to them
+        return _stated(stage.sources[0], zeros=True) if stage.arg[0] is Op.ADD else set()
+    if stage.op is Op.SCATTER:
+        return set()
+    row = loop_size(stage) // stage.size
+    return {limit._replace(stride=limit.stride * row) for limit in limits}
+
+
+def limit_kernels(
+    kernels: Sequence[Kernel], order: Sequence[Node], outputs: Sequence[Node]
+) -> None:
+    """Sets `live` on the kernels that can stop early. `order` is the graph, sources first."""
+    if not any(node.op is Op.EXTENT for node in order):
+        return
+    limits = _limits(order, outputs)
+    for kernel in kernels:
+        if kernel.skeleton not in ("rows", "matmul"):
+            continue
+        dots = kernel.stages_of(Op.MATMUL)
+        period = math.prod(dots[0].shape[1:]) if dots else kernel.size
+        shared: set[Live] | None = None
+        for stage in kernel.stages:
+            scale = kernel.size // loop_size(stage)
+            own = {
+                Live(extent, stride * scale)
+                for extent, stride, capacity in _in_loop(stage, limits[stage])
+                if stride * scale * capacity == period
+            }
+            shared = own if shared is None else shared & own
+        if shared:
+            kernel.live = min(shared, key=lambda live: live.extent.serial)
+            if kernel.live.extent not in kernel.inputs:
+                kernel.inputs.append(kernel.live.extent)
+                kernel.body.insert(0, kernel.live.extent)
