@@ -27,6 +27,7 @@ class Lowering:
         # For a kernel that works on several elements at once, the values by index instead.
         self.computed_at: dict[tuple[Node, Expr], Expr] = {}
         self.loads: dict[tuple[Node, Expr], None] = {}  # each node read, and at what index
+        self.granted: set[Expr] = set()  # conditions that the kernel's loops make true
         self._known: dict[Request, Expr] = {}
 
     def at(self, node: Node, index: Expr, valid: Expr = TRUE) -> Expr:
@@ -96,6 +97,8 @@ class Lowering:
             if not node.arg.zeros:
                 return value
             inside = scalar.negative(at[node.arg.axis] - (yield node.sources[1], (), TRUE))
+            if inside in self.granted:
+                return value
             if value.op is Op.LOAD and value.sources[0] is not ZERO:
                 index, mask = value.sources
                 return scalar.load(value.arg, dtype, index, scalar.both(mask, inside))

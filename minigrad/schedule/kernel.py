@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from minigrad.ir.lower import Lowering
 from minigrad.ir.node import Node, toposort
@@ -49,6 +49,13 @@ def structure_of(body: Sequence[Node], inputs: Collection[Node]) -> tuple[Any, .
     return tuple(entries)
 
 
+class Live(NamedTuple):
+    """A loop, or each matrix of a dot, needs only its first `extent * stride` elements."""
+
+    extent: Node  # a VARIABLE among the kernel's inputs
+    stride: int
+
+
 @dataclass(eq=False)
 class Kernel:
     """Its loop covers `size` elements in rows of `columns`, if any stage cares where rows end.
@@ -71,6 +78,7 @@ class Kernel:
     pair_distance: int | None = None
     # An input, and the output that goes into its memory.
     aliases: dict[Node, Node] = field(default_factory=dict)
+    live: Live | None = None
     reasons: dict[Node, str] = field(default_factory=dict)  # why each output is stored, if asked
 
     @property
@@ -104,7 +112,8 @@ class Kernel:
             self.aliases.values(),
         )
         roles = tuple(tuple([places[node] for node in group]) for group in groups)
-        sizes = (self.size, self.columns, self.pair_distance)
+        live = self.live and (places[self.live.extent], self.live.stride)
+        sizes = (self.size, self.columns, self.pair_distance, live)
         return structure_of(self.body, set(self.inputs)), roles, sizes
 
     def operations(self) -> int:

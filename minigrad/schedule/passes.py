@@ -9,6 +9,7 @@ from minigrad.helpers import FUSE
 from minigrad.ir.node import Node
 from minigrad.ir.ops import Op
 from minigrad.ir.simplify import in_order
+from minigrad.schedule.extents import limit_kernels
 from minigrad.schedule.forms import to_forms
 from minigrad.schedule.fuse import fuse
 from minigrad.schedule.kernel import Kernel
@@ -50,6 +51,7 @@ def schedule(outline: Outline, target_of: Callable[[str], Target]) -> Scheduled:
     order = in_order(storage.outputs)
     stages = choose_stages(order, storage.outputs)
     kernels = fuse([node for node in order if node in stages], storage, target_of)
+    limit_kernels(kernels, order, storage.outputs)
 
     def batch_key(kernel: Kernel) -> Hashable:
         batched = FUSE and kernel.skeleton in _BATCHED and target_of(kernel.device).kind == "cuda"

@@ -35,8 +35,10 @@ def pairs_from_last(flat: Sequence[int]) -> list[tuple[int, int]]:
 
 def _cropped(x: Node, widths: Widths) -> Node:
     """Without what the negative widths remove."""
-    ends = zip(widths, x.shape, strict=True)
-    return x.slice([to_run(max(-before, 0), n + min(after, 0)) for (before, after), n in ends])
+    cuts = [[-width if width < 0 else 0 for width in pair] for pair in widths]
+    return x.slice(
+        [to_run(first, n - last) for (first, last), n in zip(cuts, x.shape, strict=True)]
+    )
 
 
 def padded(x: Node, widths: Widths, value: ConstType = 0) -> Node:

@@ -1,4 +1,4 @@
-"""Functions of a run-time length, and their comparison with the plain function."""
+"""Functions of a run-time length, and their comparison with the plain function in NumPy."""
 
 import numpy as np
 
@@ -136,7 +136,7 @@ def compare(function, lengths, batch=2, width=WIDTH, device=None, dtype="float32
         data[:, length:] = np.nan
         with Tensor.train():
             Tensor.manual_seed(length)
-            wanted = with_gradient(function, Tensor(data[:, :length], device, dtype), length)
+            wanted = with_gradient(function, Tensor(data[:, :length], "NUMPY", dtype), length)
             Tensor.manual_seed(length)
             found = jitted(Tensor(data, device, dtype), Variable("n", 0, capacity).bind(length))
         for one, other in zip(found, wanted, strict=True):

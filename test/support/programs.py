@@ -32,7 +32,7 @@ class Program:
     between: list = field(default_factory=list)
 
     def texts(self, mode):
-        """The same program, with fewer calls each time in case the reference rejects a later one."""
+        """With fewer calls each time, in case the reference rejects a later one."""
         return map(self.text, (4, 3, 2, 1) if mode == "jitted" else (1,))
 
     def text(self, turns):

@@ -2,16 +2,18 @@
 
 import random
 
-from . import operations, whole_models
+from . import extents, operations, whole_models
 
 # Cases in each hundred. Those that compile many kernels are few.
 SHARES = {
-    operations.dot: 32,
+    operations.dot: 27,
     operations.batched_dot: 5,
-    operations.rows: 29,
+    operations.rows: 24,
     operations.quantized: 13,
     operations.attention: 12,
     operations.convolution: 6,
+    extents.varying_layer: 5,
+    extents.varying_attention: 5,
     whole_models.whole_model: 2,
     whole_models.decoding: 1,
 }

@@ -12,6 +12,7 @@ import numpy as np
 
 from minigrad.codegen.cpu.lanes import ROWS, Lanes
 from minigrad.codegen.cpu.printer import CPUPrinter
+from minigrad.codegen.extents import limit_on
 from minigrad.codegen.program import Program, Target
 from minigrad.dtype import dtypes
 from minigrad.ir import scalar
@@ -46,6 +47,8 @@ def render(kernel: Kernel, _: None, name: str, target: Target, copies: int) -> P
     *batch, query = unflatten(variable("item", items), outer)
     allowed, bias, keep = (lowering.value(hole, (*batch, query, key)) for hole in holes)
     allowed, bias = scalar.without_hidden(allowed, bias)
+    tests = scalar.conjuncts(allowed)
+    lowering.granted.update(test for test in tests if limit_on(test, key))  # see `_open_keys`
     depth, width = queries.shape[-1] // lanes.count, values.shape[-1] // lanes.count
 
     def number(value: float) -> str:

@@ -16,6 +16,7 @@ from minigrad.codegen import edges
 from minigrad.codegen.c_printer import c_type
 from minigrad.codegen.cpu.lanes import ROWS, Lanes
 from minigrad.codegen.cpu.printer import CPUPrinter
+from minigrad.codegen.extents import live_count, live_depth
 from minigrad.codegen.program import Program, Target
 from minigrad.codegen.work import Work
 from minigrad.dtype import dtypes
@@ -205,7 +206,7 @@ class _Dot:
                 out.line(f"transpose({to}, {panel}, a + k, {self.pitch}, {count});")
 
     @contextlib.contextmanager
-    def tiles(self) -> Iterator[None]:
+    def tiles(self, strip: int) -> Iterator[None]:
         out, (_, rows, columns), (_, tall, wide, _) = self.out, self.dot.shape, self.tiling
         across, down = ceil_div(columns, wide), ceil_div(rows, tall)
         with out.loop("item", "begin", "end"):
@@ -215,7 +216,22 @@ class _Dot:
                 edges.stop("bottom", "top", tall, rows),
                 edges.stop("right", "left", wide, columns),
             )
+            if strips := live_count(self.kernel, columns * strip):
+                end = out(strips * strip)
+                out.line(f"if (top >= {end}) continue;", f"if (bottom > {end}) bottom = {end};")
             yield
+
+    def last_k(self) -> int | str:
+        """Where the sums end: after whole vectors, and one at least, so that zeros are stored."""
+        limit = live_depth(*((self.value(side, True), self.k) for side in (_LEFT, _RIGHT)))
+        if limit is None:
+            return self.depth
+        end, count = self.out(limit), self.lanes.count
+        self.out.line(
+            f"i64 depth = {end} < 1 ? {count} : ({end} + {count - 1}) / {count} * {count};",
+            f"if (depth > {self.depth}) depth = {self.depth};",
+        )
+        return "depth"
 
     def prefetch(self, strip: int, by_columns: bool) -> None:
         """Asks for a panel's share of the next strip, and for what its epilogue will touch."""
@@ -253,8 +269,10 @@ class _Dot:
         out.scratch("b", self.dtype, wide * slab)
         out.scratch("c", self.dtype, kept * wide)
         out.scratch("staged", self.dtype, max(wide, strip))
-        with self.tiles(), out.loop("start", 0, depth, slab):
+        with self.tiles(strip), out.loop("start", 0, end := self.last_k(), slab):
             out.line(edges.stop("stop", "start", slab, depth))
+            if end != depth:
+                out.line(f"if (stop > {end}) stop = {end};")
             self.pack_right()
             with out.loop("i", "top", "bottom", strip):
                 out.line(f"i64 below = i + {strip} < bottom ? i + {strip} : bottom;")
@@ -268,7 +286,7 @@ class _Dot:
                         sums = f"c + (i + r - {origin}) * {wide} + j"
                         operands = f"a + r, (Vector *)(b + j * {slab})"
                         out.line(f"multiply({operands}, {sums}, stop - start, !start);")
-                with out.block(f"if (stop == {depth})"):
+                with out.block(f"if (stop == {end})"):
                     self.finish("i", "below", f"c[(row - {origin}) * {wide} + column - left]")
         return _MULTIPLY.format(
             T=c_type(self.dtype),
@@ -285,7 +303,7 @@ class _Dot:
         out.scratch("a", self.dtype, rows * self.pitch)
         out.scratch("c", self.dtype, rows * wide)
         line = "i64 line = j + r < right ? j + r : right - 1;"
-        with self.tiles():
+        with self.tiles(_BAND):
             out.line(f"i64 start = 0, stop = {depth};")
             self.fill_lines(_LEFT, "top", "bottom", rows)
             with out.loop("j", "left", "right", ROWS), out.loop("i", 0, rows, height):

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from minigrad.codegen import edges
 from minigrad.codegen.c_printer import c_type
 from minigrad.codegen.cpu.printer import CPUPrinter
+from minigrad.codegen.extents import live_count
 from minigrad.codegen.program import Program, Target
 from minigrad.codegen.work import Work, expressions
 from minigrad.helpers import ceil_div
@@ -71,6 +72,15 @@ def _each_row(out: CPUPrinter, rows: int, columns: int, run: int, span: int) -> 
             edges.stop("bottom", "top", run, rows),
             edges.stop("right", "left", span, columns),
         )
+        if needed := live_count(out.kernel, out.kernel.size // (rows * columns)):
+            with out.block(f"if (top * {columns} + left >= {out(needed)})"):
+                for name, stage in zip(out.parameters, out.kernel.outputs, strict=False):
+                    if stage.op is Op.CHUNK:
+                        with out.loop("column", "left", "right"):
+                            out.line(f"{name}[top / {run} * {columns} + column] = 0;")
+                out.line("continue;")
+            last = out((needed + (columns - 1)) // columns)
+            out.line(f"if (bottom > {last}) bottom = {last};")
         with out.loop("row", "top", "bottom"):
             yield
 

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from minigrad.codegen import edges
 from minigrad.codegen.c_printer import c_type
 from minigrad.codegen.cuda.printer import CUDAPrinter
+from minigrad.codegen.extents import live_count
 from minigrad.codegen.program import Program, Target
 from minigrad.codegen.work import Result, Work
 from minigrad.dtype import dtypes
@@ -249,6 +250,13 @@ class _Rows:
         out.line(f"{integer} first_row = ({integer})(blockIdx.x / {self.tiles}) * {self.run};")
         if self.tiles > 1:
             out.line(f"{integer} left = ({integer})(blockIdx.x % {self.tiles}) * {self.span};")
+        turns: int | str = ceil_div(self.run, self.down)
+        if needed := live_count(out.kernel):
+            first = f"first_row * {self.columns}" + f" + left * {out.width}" * (self.tiles > 1)
+            if self.work.chunks:
+                turns = f"({first} < {out(needed)} ? {turns} : 0)"
+            else:
+                out.line(f"if ({first} >= {out(needed)}) return;")
         if not self.loops:
             self.define_places()
         for stage, _, name in self.work.chunks:
@@ -256,7 +264,6 @@ class _Rows:
             out.line(f"{out.pack(stage.dtype)} {name}_sum[{self.steps}];")
             with out.lanes():
                 out.line(*(f"{name}_sum[{i}].at[lane] = {start};" for i in range(self.steps)))
-        turns = ceil_div(self.run, self.down)
         unroll = 1 if self.work.reductions else 4
         with out.block(f"#pragma unroll {unroll}\nfor (int turn = 0; turn < {turns}; turn++)"):
             self.one_row()

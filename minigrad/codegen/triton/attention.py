@@ -15,13 +15,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from minigrad.codegen import edges
+from minigrad.codegen.extents import is_loaded
 from minigrad.codegen.program import Program, Target
 from minigrad.codegen.triton.printer import TritonPrinter, precision, triton_type
 from minigrad.helpers import ceil_div, next_power_of_two
 from minigrad.ir import scalar
 from minigrad.ir.attention import EMPTY_SUM
 from minigrad.ir.index import TRUE, ZERO, Expr, flatten, stride_of, unflatten, variable
-from minigrad.ir.node import toposort
 from minigrad.ir.ops import Op
 from minigrad.schedule.kernel import Kernel
 
@@ -140,24 +140,29 @@ class _Attention:
 
     @contextlib.contextmanager
     def loop(self) -> Iterator[None]:
-        """Visits only the tiles that the mask's linear conditions leave open."""
+        """Visits only the tiles that the mask leaves open, by its conditions that are linear in the
+        looped position. A bound that each row loads, as between packed sequences, counts too."""
         out, size, step = self.out, self.blocking.held, self.blocking.step
         top = variable("top", self.blocks * size)
         start, end = "0", str(self.looped)
         limit: int | str = self.looped
         for excess in scalar.linear_limits(self.allowed):
             slope, tilt = stride_of(excess, self.column), stride_of(excess, self.row)
-            if not slope or tilt is None:
+            if slope is None or not (slope or tilt is not None and is_loaded(excess)):
                 continue
-            least = (
-                excess - self.column * slope + (top - self.row) * tilt + min(tilt, 0) * (size - 1)
-            )
-            if slope < 0:
-                start = f"tl.maximum({start}, {out(least // -slope + 1)})"
+            least = excess - self.column * slope  # of those of the block's rows
+            if tilt is not None:
+                least += (top - self.row) * tilt + min(tilt, 0) * (size - 1)
+            if not slope:  # as for rows past a length given at run time
+                end = f"tl.where({out(least)} < 0, {end}, 0)"
+            elif slope < 0:
+                first = out(least // -slope + 1)
+                start = f"tl.maximum({start}, {f'tl.min({first})' if tilt is None else first})"
             else:
-                end = f"tl.minimum({end}, {out((least * -1 - 1) // slope + 1)})"
+                last = out((least * -1 - 1) // slope + 1)
+                end = f"tl.minimum({end}, {f'tl.max({last})' if tilt is None else last})"
                 # What lies past a position given at run time may be stale, and 0 times NaN is NaN.
-                limit = "end" if any(e.op is Op.LOAD for e in toposort([least])) else limit
+                limit = "end" if is_loaded(least) else limit
         if end != str(self.looped):
             out.line(f"end = tl.cast(tl.maximum({end}, 0), tl.int32)")
             end = "end"

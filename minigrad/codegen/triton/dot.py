@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from minigrad.codegen import edges
+from minigrad.codegen.extents import limit_on, live_count, live_depth
 from minigrad.codegen.program import Program, Target
 from minigrad.codegen.triton.printer import TritonPrinter, precision
 from minigrad.codegen.triton.unpack import unpacked_tile
@@ -94,6 +95,9 @@ class _Dot:
         self.top = edges.steps("top", self.shape[1], tile.rows)
         self.left = edges.steps("left", self.shape[2], tile.columns)
         self.batch = variable("batch", self.shape[0])
+        # If they are given at run time: the tiles down each matrix, and where K ends.
+        self.down = live_count(kernel, self.shape[2] * tile.rows)
+        self.end: Expr | None = None
 
     def describe(
         self, name: str, value: Expr, axes: tuple[Expr, Expr], block: tuple[int, int]
@@ -102,8 +106,13 @@ class _Dot:
         if self.target.capability < 90 or value.op is not Op.LOAD:
             return None
         index, everything = value.sources[0], (self.batch, *axes)
-        extents = [axis.high + 1 for axis in everything]
+        extents: list[Any] = [axis.high + 1 for axis in everything]
+        clipped = None
         for test in conjuncts(value.sources[1]):  # the engine itself pads the far edges with zeros
+            k = axes[name == "a"]
+            if self.end and limit_on(test, k) is self.end:
+                clipped = everything.index(k)
+                continue
             if test.op is not Op.LT:
                 return None
             axis, limit = test.sources
@@ -111,6 +120,8 @@ class _Dot:
                 return None
             place = everything.index(axis)
             extents[place] = min(extents[place], limit.arg)
+        if clipped:  # with none at all the loop does not run, but the descriptor must be valid
+            extents[clipped] = f"tl.minimum(tl.maximum(end, 1), {extents[clipped]})"
         strides = [stride_of(index, axis) for axis in everything]
         if None in strides or 1 not in strides[1:] or min(block) * value.dtype.itemsize < 32:
             return None
@@ -125,7 +136,7 @@ class _Dot:
         ):
             return None
         sizes = ([extents[a], steps[a], (1, *block)[a]] for a in order)
-        shape, apart, box = map(list, zip(*sizes, strict=True))
+        shape, apart, box = (f"[{', '.join(map(str, each))}]" for each in zip(*sizes, strict=True))
         base = self.out.parameters[value.arg] + f" + {offset.arg}" * bool(offset.arg)
         self.out.line(f"{name} = tl.make_tensor_descriptor({base}, {shape}, {apart}, {box})")
         return Matrix(name, steps[0] != 0, transposed)
@@ -134,11 +145,37 @@ class _Dot:
         """From a tile's number to its batch, top and left."""
         size = self.tile
         down, across = ceil_div(self.shape[1], size.rows), ceil_div(self.shape[2], size.columns)
+        if self.down:
+            band = f"{tile} % (down * {across}) // {_GROUP * across} * {_GROUP}"
+            self.out.define("batch", f"batch = {tile} // (down * {across})")
+            self.out.line(
+                f"height = tl.minimum(down - {band}, {_GROUP})",
+                f"within = {tile} % (down * {across}) % {_GROUP * across}",
+                f"top = ({band} + within % height) * {size.rows}",
+                f"left = within // height * {size.columns}",
+            )
+            return
         group = next(n for n in range(min(_GROUP, down), 0, -1) if down % n == 0)
         self.out.define("batch", f"batch = {tile} // {down * across}")
         band = f"{tile} % {down * across} // {group * across}"
         self.out.line(f"top = ({band} * {group} + {tile} % {group}) * {size.rows}")
         self.out.line(f"left = {tile} // {group} % {across} * {size.columns}")
+
+    def read_extents(self) -> int | str:
+        """Returns how many tiles there are. A block that has none of them ends here."""
+        out, (batches, _, columns, depth) = self.out, self.shape
+        tiles: int | str = self.tile.blocks(self.shape)
+        out.wait_for_previous(self.brief)
+        if self.down:
+            out.line(f"down = tl.cast({out(self.down)}, tl.int32)")
+            tiles = f"down * {batches * ceil_div(columns, self.tile.columns)}"
+            with out.block(f"if tl.program_id(0) >= {tiles}"):
+                out.line("return")
+        if self.end:
+            if self.end.names:
+                self.locate("tl.program_id(0)")
+            out.line(f"end = tl.cast(tl.minimum({out(self.end)}, {depth}), tl.int32)")
+        return tiles
 
     def write(self, name: str, copies: int) -> Program:
         out, tile, persistent, brief = self.out, self.tile, self.persistent, self.brief
@@ -154,12 +191,17 @@ class _Dot:
 
         right = right_at(right_k)
         packed = tile.kind == "packed"
+        self.end = live_depth((left, left_k), (right, right_k))
+        varies = self.down or self.end
+        needed = self.read_extents() if varies else tile.blocks(self.shape)
+        persistent = persistent and not (self.end and self.end.names)  # each has its own end
         # The copy engine makes up rows past the edge several times slower than it fetches them.
         ragged = rows == 1 or (brief and not (persistent or packed) and rows % tile.rows)
         a = None if ragged else self.describe("a", left, (row, left_k), (tile.rows, tile.depth))
         b = self.describe("b", right, (right_k, column), (tile.depth, tile.columns))
         if (
             rows < 128
+            and not varies
             and b
             and b.transposed
             and right.sources[1] is TRUE
@@ -169,7 +211,8 @@ class _Dot:
             out.tile("column", self.left, tile.columns, 1, columns)
             out.tile("line", ZERO, _AHEAD, 0, _AHEAD)
             out.prefetch(right_at(variable("line", _AHEAD) * _LINE))
-        out.wait_for_previous(brief)
+        if not varies:
+            out.wait_for_previous(brief)
 
         tiles = tile.blocks(self.shape)
         room = max(self.target.processors // copies, 1)
@@ -179,7 +222,7 @@ class _Dot:
             if blocks < tiles:
                 # The epilogue counts tiles for itself, which frees the loads to run a tile ahead.
                 out.line(f"finished = tile - {blocks}")
-                loop = f"for tile in tl.range(tl.program_id(0), {tiles}, {blocks}, flatten=True)"
+                loop = f"for tile in tl.range(tl.program_id(0), {needed}, {blocks}, flatten=True)"
                 stack.enter_context(out.block(loop))
             self.locate("tile")
             if not a:
@@ -189,7 +232,7 @@ class _Dot:
             # Only the left operand can go from registers straight to the tensor cores.
             shape = (tile.columns, tile.rows) if packed else (tile.rows, tile.columns)
             out.line(f"sums = tl.zeros({shape}, tl.float32)")
-            with out.block(f"for k in range(0, {depth}, {tile.depth})"):
+            with out.block(f"for k in range(0, {'end' if self.end else depth}, {tile.depth})"):
                 first = self.operand(a, left, ("top", "k"), "left_k", (tile.rows, tile.depth))
                 second = unpacked_tile(out, right_at, depth, tile) or self.operand(
                     b, right, ("k", "left"), "right_k", (tile.depth, tile.columns)

@@ -1,0 +1,47 @@
+"""Packed sequences: several in one row, with no padding. `position_ids` restarts at each."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from minigrad import Tensor, dtypes
+
+
+def pack(attention_mask: Any, *arrays: Any) -> list[np.ndarray]:
+    """The real tokens of each padded [batch, length] array as one row, then their `position_ids`.
+
+    The mask is 0 at padding. Arrays may have more axes after the length.
+    """
+    real = np.asarray(attention_mask) != 0
+    given = [np.asarray(array) for array in arrays]
+    if real.ndim != 2 or any(array.shape[:2] != real.shape for array in given):
+        shapes = ", ".join(str(array.shape) for array in given)
+        raise ValueError(f"pack: the mask is {real.shape}, and the arrays are {shapes}")
+    if not real.any(1).all():
+        raise ValueError(f"pack: row {real.any(1).argmin()} of the mask has no real token")
+    positions = (real.cumsum(1) - 1).astype(np.int32)
+    return [array[real][None] for array in (*given, positions)]
+
+
+def first_tokens(position_ids: Any) -> np.ndarray:
+    """Where each sequence starts, counted along the rows one after another."""
+    return np.flatnonzero(np.asarray(position_ids) == 0).astype(np.int32)
+
+
+def together(position_ids: Tensor, causal: bool = False) -> Tensor:
+    """Whether a query and a key are in one sequence: [batch, 1, length, length], and lazy.
+
+    Each condition bounds one of the two by what the other loads, so that a kernel skips tiles
+    across sequences whichever it loops over. With `causal`, the caller hides the later keys.
+    """
+    places = Tensor.arange(position_ids.shape[1], dtype=dtypes.int32, device=position_ids.device)
+    starts = (position_ids == 0).where(places, 0).cummax(1).contiguous()
+    following = (places + 1).expand(starts.shape)
+    ends = starts.zeros_like().scatter_reduce(1, starts, following, "amax").gather(1, starts)
+    ends, queries, keys = ends.contiguous(), places[:, None], places
+    allowed = (keys >= starts[:, None, :, None]) & (queries < ends[:, None, None, :])
+    if causal:
+        return allowed
+    return allowed & (keys < ends[:, None, :, None]) & (queries >= starts[:, None, None, :])

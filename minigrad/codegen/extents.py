@@ -1,0 +1,59 @@
+"""How far a skeleton's loops need go when lengths are given at run time.
+
+Results are right without any of this, because masks are part of what a kernel computes.
+"""
+
+from __future__ import annotations
+
+from minigrad.ir.index import TRUE, Expr, stride_of, terms_of
+from minigrad.ir.node import toposort
+from minigrad.ir.ops import Op
+from minigrad.ir.scalar import conjuncts, is_index
+from minigrad.schedule.kernel import Kernel
+
+
+def is_loaded(expr: Expr) -> bool:
+    """Whether its value is known only at run time."""
+    return any(each.op is Op.LOAD for each in toposort([expr]))
+
+
+def live_count(kernel: Kernel, unit: int = 1) -> Expr | None:
+    """How many runs of `unit` elements are needed: of its loop, or of each matrix of its dot.
+
+    Past them nothing need be stored, except that a sum down columns must still store its zeros.
+    """
+    if kernel.live is None:
+        return None
+    extent = kernel.lowering().value(kernel.live.extent, ())
+    return (extent * kernel.live.stride + (unit - 1)) // unit
+
+
+def limit_on(test: Expr, axis: Expr) -> Expr | None:
+    """The `limit` for which `test` says `axis < limit`."""
+    if test.op is not Op.LT or not all(map(is_index, test.sources)):
+        return None
+    excess = test.sources[0] - test.sources[1]
+    for atom, factor in terms_of(excess)[0].items():
+        if atom.op is Op.DIGIT and axis.arg in atom.names and factor == 1 and not atom.arg[1]:
+            excess = atom.sources[0] + (excess - atom) * atom.arg[0]  # as `axis // 32 < length`
+            break
+    return axis - excess if stride_of(excess, axis) == 1 else None
+
+
+def _zeros_from(value: Expr, axis: Expr) -> set[Expr]:
+    while value.op is Op.CAST:
+        value = value.sources[0]
+    mask = value.sources[1] if value.op is Op.LOAD else TRUE
+    if value.op is Op.WHERE and value.sources[2].op is Op.CONSTANT and value.sources[2].arg == 0:
+        mask = value.sources[0]
+    return {limit for test in conjuncts(mask) if (limit := limit_on(test, axis))}
+
+
+def live_depth(*operands: tuple[Expr, Expr]) -> Expr | None:
+    """Where along K both operands of a dot turn to zeros, given each and its variable for K.
+
+    It may depend on the batch, and may lie outside K at either end.
+    """
+    shared = set.intersection(*(_zeros_from(value, k) for value, k in operands))
+    usable = (each for each in shared if is_loaded(each) and each.names <= {"batch"})
+    return min(usable, key=lambda each: each.rank, default=None)
