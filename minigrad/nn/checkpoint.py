@@ -38,7 +38,7 @@ class Description:
 
 def _fingerprint(tensor: Tensor) -> int:
     home = tensor._cell.home
-    if home is None or not home.buffer.is_allocated:
+    if home is None or not tensor.requires_grad:  # a frozen one may still be on the disk
         return 0
     return zlib.crc32(home.buffer.read(np.uint8, [min(home.nbytes, _SAMPLE_BYTES)]).tobytes())
 
@@ -74,7 +74,9 @@ def _keys(optimizer: Optimizer, description: Description) -> list[str]:
 def _by_key(trainer: Any, descriptions: list[Description]) -> dict[str, Tensor]:
     names: dict[int, str] = {}
     masters = dict(zip(map(id, trainer.params), trainer.masters, strict=True))
-    for optimizer, description in zip(trainer.optimizer.leaves(), descriptions, strict=True):
+    for optimizer, description in zip(
+        trainer.optimizer.leaf_optimizers(), descriptions, strict=True
+    ):
         lists = {
             "weight": optimizer.params + optimizer.buffers,
             "master": [masters[id(param)] for param in optimizer.params],
@@ -87,7 +89,7 @@ def _by_key(trainer: Any, descriptions: list[Description]) -> dict[str, Tensor]:
 
 
 def save(trainer: Any, path: FilePath, random: Sequence[int], notes: Any) -> None:
-    pairs = zip(trainer.optimizer.leaves(), trainer._descriptions, strict=True)
+    pairs = zip(trainer.optimizer.leaf_optimizers(), trainer._descriptions, strict=True)
     optimizers = [
         {**asdict(description), "trained": _keys(optimizer, description)[: len(optimizer.params)]}
         for optimizer, description in pairs
@@ -155,7 +157,7 @@ def _check_same(saved: dict[str, Tensor], state: dict[str, Tensor]) -> None:
 
 def _match_by_key(trainer: Any, saved: dict[str, Tensor], entries: list[Any]) -> dict[str, Tensor]:
     """The trainer's tensors under the file's names. Puts the step counts in the trainer's order."""
-    optimizers = trainer.optimizer.leaves()
+    optimizers = trainer.optimizer.leaf_optimizers()
     if len(optimizers) != len(entries):
         raise ValueError(f"it has {len(entries)} optimizers there and {len(optimizers)} here")
     descriptions = list(map(_matched, trainer._descriptions, entries))
@@ -164,7 +166,7 @@ def _match_by_key(trainer: Any, saved: dict[str, Tensor], entries: list[Any]) ->
         for key in sorted(set(keys[: len(optimizer.params)]) - trained):
             raise ValueError(f"{key} is frozen there; load before you unfreeze it")
         frozen = zip(keys[len(optimizer.params) :], optimizer.buffers, strict=True)
-        optimizer.adopt([tensor for key, tensor in frozen if key in trained])
+        optimizer.adopt_unfrozen([tensor for key, tensor in frozen if key in trained])
     trainer.follow_optimizer()
     state = _by_key(trainer, descriptions)
     _check_same(saved, state)
@@ -172,7 +174,11 @@ def _match_by_key(trainer: Any, saved: dict[str, Tensor], entries: list[Any]) ->
     for optimizer, description, entry in zip(optimizers, descriptions, entries, strict=True):
         places = {key: place for place, key in enumerate(entry["trained"])}
         order = [places.get(key, own) for own, key in enumerate(_keys(optimizer, description))]
-        for name in (names[id(counter)] for counter in optimizer.counters()):
+        if order != sorted(order):
+            for path, tensor in get_state_dict(optimizer).items():
+                if "." in path and ":" not in names.get(id(tensor), ":"):
+                    raise ValueError(f"the order has changed, and {path} is of no known parameter")
+        for name in (names[id(counter)] for counter in optimizer.count_tables()):
             columns = saved[name].numpy()[..., order]
             saved[name] = Tensor(columns, state[name].device, state[name].dtype)
     return state

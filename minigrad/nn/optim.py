@@ -114,7 +114,7 @@ class Optimizer:
             value = rate.assign([float(value)])
         super().__setattr__(name, value)
 
-    def leaves(self) -> list[Optimizer]:
+    def leaf_optimizers(self) -> list[Optimizer]:
         """The optimizers that do the work: this one, or the members of a group."""
         return [self]
 
@@ -134,7 +134,7 @@ class Optimizer:
             if len(value) == len(self.params) and all(isinstance(each, Tensor) for each in value)
         }
 
-    def counters(self) -> list[Tensor]:
+    def count_tables(self) -> list[Tensor]:
         """The state that has a column for each of `params + buffers`."""
         return []
 
@@ -146,7 +146,7 @@ class Optimizer:
                 f"{params[0]!r}"
             )
 
-    def adopt(self, chosen: Sequence[Tensor] = ()) -> None:
+    def adopt_unfrozen(self, chosen: Sequence[Tensor] = ()) -> None:
         """Turns the buffers that have been unfrozen, and those `chosen`, into parameters."""
         wanted = set(map(id, chosen))
         joining = [each for each in self.buffers if _is_unfrozen(each) or id(each) in wanted]
@@ -159,7 +159,7 @@ class Optimizer:
             self._places = tuple(places[id(each)] for each in self.params + self.buffers)
 
     def zero_grad(self) -> None:
-        self.adopt()
+        self.adopt_unfrozen()
         for param in self.params:
             param.grad = None
 
@@ -173,7 +173,7 @@ class Optimizer:
             raise RuntimeError(
                 "optimizer: Tensor.training is off; step inside `with Tensor.train():`"
             )
-        self.adopt()
+        self.adopt_unfrozen()
         grads = [param.grad for param in self.params]
         return self.schedule_step_with_grads(grads) + self.params + self.buffers
 
@@ -203,12 +203,12 @@ class OptimizerGroup(Optimizer):
         self.params = given
         self.buffers = flatten(optimizer.buffers for optimizer in optimizers)
 
-    def leaves(self) -> list[Optimizer]:
-        return flatten(optimizer.leaves() for optimizer in self.optimizers)
+    def leaf_optimizers(self) -> list[Optimizer]:
+        return flatten(optimizer.leaf_optimizers() for optimizer in self.optimizers)
 
-    def adopt(self, chosen: Sequence[Tensor] = ()) -> None:
+    def adopt_unfrozen(self, chosen: Sequence[Tensor] = ()) -> None:
         for optimizer in self.optimizers:
-            optimizer.adopt(chosen)
+            optimizer.adopt_unfrozen(chosen)
         if sum(len(optimizer.params) for optimizer in self.optimizers) != len(self.params):
             OptimizerGroup.__init__(self, *self.optimizers)
 
@@ -221,7 +221,7 @@ class OptimizerGroup(Optimizer):
         return self.optimizers[index]
 
     def schedule_step(self) -> list[Tensor]:
-        self.adopt()
+        self.adopt_unfrozen()
         return flatten(optimizer.schedule_step() for optimizer in self.optimizers)
 
 
@@ -324,7 +324,7 @@ class LAMB(Optimizer):
     def b2_t(self) -> Tensor:
         return self.decay_powers[1]
 
-    def counters(self) -> list[Tensor]:
+    def count_tables(self) -> list[Tensor]:
         return [self.decay_powers]
 
     def add_state(self, params: list[Tensor]) -> None:

@@ -111,7 +111,7 @@ class Trainer:
         if group and any(param._peers for param in optimizer.params):
             raise ValueError("Trainer: group is for copies of a model, and this one is a shard")
         self.optimizer, self.max_grad_norm, self.schedule = optimizer, max_grad_norm, schedule
-        optimizer.adopt()
+        optimizer.adopt_unfrozen()
         self.params = list(optimizer.params)
         device, self.group = (self.params or optimizer.buffers)[0].device, group
         self.steps = Tensor([0], device, dtypes.int64)  # updates made, not counting skipped ones
@@ -125,14 +125,14 @@ class Trainer:
         if loss_scale is None:
             loss_scale = any(param.dtype is dtypes.float16 for param in self.params)
         self.loss_scale = LossScale(device=device) if loss_scale is True else loss_scale or None
-        scheduled = optimizer.leaves() if schedule else []
+        scheduled = optimizer.leaf_optimizers() if schedule else []
         self.rates = [Tensor(each.lr, each.lr.device).realize() for each in scheduled]
         self.grad_norm = Tensor([0.0], device, dtypes.float32, requires_grad=False)
-        self._descriptions = checkpoint.describe(optimizer.leaves(), model)
+        self._descriptions = checkpoint.describe(optimizer.leaf_optimizers(), model)
 
     def follow_optimizer(self) -> None:
         """Takes on the parameters that have been unfrozen. They keep the dtype that they have."""
-        self.optimizer.adopt()
+        self.optimizer.adopt_unfrozen()
         if len(self.params) != len(self.optimizer.params):
             masters = dict(zip(map(id, self.params), self.masters, strict=True))
             self.params = list(self.optimizer.params)
@@ -218,7 +218,7 @@ class Trainer:
             factor = factor.contiguous()
         if self.schedule:
             share = self.schedule(self.steps.reshape(()).float())
-            for each, rate in zip(self.optimizer.leaves(), self.rates, strict=True):
+            for each, rate in zip(self.optimizer.leaf_optimizers(), self.rates, strict=True):
                 own = share.to(rate.device) if isinstance(share, Tensor) else share
                 rate.assign((each.lr * own).cast(rate.dtype))
 
@@ -244,7 +244,7 @@ class Trainer:
     def _lent(self) -> Iterator[None]:
         """The optimizer has the masters and scheduled rates only this long, so it can be reused."""
         masters = dict(zip(map(id, self.params), self.masters, strict=True))
-        leaves = self.optimizer.leaves()
+        leaves = self.optimizer.leaf_optimizers()
         loans: list[tuple[Optimizer, str, Any]] = [
             (each, "params", [masters[id(param)] for param in each.params])
             for each in (self.optimizer, *leaves)
@@ -274,14 +274,14 @@ class Trainer:
             for wanted in (finite, counted.get(id(tensor)), _any_real(tensor.node, real, ends)):
                 if wanted is not None and tensor.node is not old:
                     tensor._write(wanted.node.to(tensor.device).where(tensor.node, old))
-        return state + [each.lr for each in self.optimizer.leaves()]
+        return state + [each.lr for each in self.optimizer.leaf_optimizers()]
 
     def _counted(self, anywhere: Tensor) -> dict[int, Tensor]:
         """For each of the optimizer's counters, the elements that had a real gradient."""
         counted, start = {}, 0
-        for each in self.optimizer.leaves():
+        for each in self.optimizer.leaf_optimizers():
             own = anywhere[start : start + len(each.params)].pad(((0, len(each.buffers)),))
-            counted.update(dict.fromkeys(map(id, each.counters()), own))
+            counted.update(dict.fromkeys(map(id, each.count_tables()), own))
             start += len(each.params)
         return counted
 

@@ -143,6 +143,12 @@ def train(params, trainer, schedule):
         trainer.step(loss_of([p if i in places else p.detach() for i, p in enumerate(params)]))
 
 
+class WithDict(optim.SGD):
+    def __init__(self, params, lr):
+        super().__init__(params, lr)
+        self.sums = {place: param.zeros_like() for place, param in enumerate(self.params)}
+
+
 UNEVEN = [(0,), (0, 1), (0, 1, 2)]
 
 
@@ -183,6 +189,7 @@ def test_a_run_that_unfroze_a_parameter_resumes(named, frozen, tmp_path):
         (dict(named=False), dict(order="ab"), "3 tensors there and 2 here"),
         (dict(named=False), dict(named=False, order="bac"), "another order"),
         (dict(named=False), dict(order="bac"), "another order"),
+        (dict(kind=WithDict), dict(kind=WithDict, order="bac"), "sums.0 is of no known parameter"),
         (dict(frozen="b"), {}, "b is frozen there"),
         ({}, dict(dtype="bfloat16"), "master:a is absent there"),
     ],
