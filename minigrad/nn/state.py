@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from minigrad.dtype import dtypes
-from minigrad.engine.cell import stored_cells
 from minigrad.formats import safetensors_file, torch_file
 from minigrad.formats.gguf_file import gguf_load
 from minigrad.formats.lazy_array import CheckpointError
@@ -166,8 +165,8 @@ def load_state_dict(
             else:
                 target.replace(value)
             del value
-            for cell in stored_cells(target.realize()._cell) if realize else ():
-                cell.node.buffer.address  # noqa: B018 (reads it from the disk)
+            if realize:
+                target.realize()
     for view in (targets[name] for name in missing):
         if id(view) in bases:
             view._show(bases[id(view)])

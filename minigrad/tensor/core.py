@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from minigrad.dtype import ConstType, DType, DTypeLike, dtypes, from_numpy, to_dtype
-from minigrad.engine.cell import Cell, Handle, PackedCell, active, lock
+from minigrad.engine.cell import Cell, Handle, PackedCell, active, lock, stored_cells
 from minigrad.engine.history import renamed
 from minigrad.engine.modes import HasModes, mode_property, modes
 from minigrad.engine.realize import Schedule, create_schedule, realize
@@ -250,7 +250,11 @@ class TensorCore(Handle, metaclass=HasModes):
 
     def realize(self, *others: TensorCore, do_update_stats: bool = True) -> Self:
         """Computes these tensors together, and keeps them in memory."""
-        realize(_cells("realize", self, *others))
+        realize(cells := _cells("realize", self, *others))
+        for cell in cells:
+            for part in stored_cells(cell):
+                if (buffer := part.node.buffer) is not None:
+                    buffer.address  # noqa: B018 (reads what is still in a file, which can close)
         return self
 
     def schedule(self, *others: TensorCore) -> Schedule:

@@ -76,7 +76,7 @@ def test_kept_tensors_do_not_use_up_the_descriptors(tmp_path):
         for number, path in enumerate(paths):
             safe_save({{"x": np.full(2, number), "y": np.zeros(2)}}, path)
         lazy = [safe_load(paths[1])["x"] for _ in range(1500)]
-        kept = [safe_load(path)["x"].realize() for path in paths[:20]]
-        assert [each.numpy()[0] for each in kept + lazy] == [*range(20)] + [1] * 1500
+        kept = [safe_load(path)["x"].realize() for path in paths]
+        assert [each.numpy()[0] for each in kept + lazy] == [*range(100)] + [1] * 1500
     """
     python(script, DEV="CPU")
