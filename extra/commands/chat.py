@@ -40,7 +40,7 @@ def run(arguments: Namespace) -> None:
     model, tokenizer = options.load(arguments)
     if not (tokenizer.chat_template or tokenizer.customary_template):
         raise ValueError(f"{arguments.model} has no chat template; use `minigrad generate`")
-    context = model.config.max_position_embeddings
+    context = model.config.context
     limit = context - (arguments.max_new_tokens or min(DEFAULT_NEW_TOKENS, context // 4))
     if limit < 1:
         raise ValueError(f"--max-new-tokens leaves no room for a prompt in a context of {context}")

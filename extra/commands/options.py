@@ -10,7 +10,7 @@ from typing import Any
 from minigrad import distributed
 from minigrad.quant.api import to_config
 
-from ..loading.hub import resolve
+from ..loading.checkpoint import fetch_model
 from ..models.llama import LlamaConfig, LlamaForCausalLM
 from ..tokenizer import Tokenizer
 
@@ -49,7 +49,7 @@ def load(arguments: Namespace) -> tuple[LlamaForCausalLM, Tokenizer]:
     pairs = [pair.partition("=") for pair in (arguments.max_memory or "").split(",") if pair]
     if not all(size for _, _, size in pairs):
         raise ValueError(f"--max-memory {arguments.max_memory}: write DEVICE=SIZE, as in CUDA=4GiB")
-    path = resolve(arguments.model, check=LlamaConfig.from_dict)
+    path = fetch_model(arguments.model, LlamaConfig)
     group = distributed.init() if arguments.tensor_parallel else None
     if group and group.rank:  # rank 0 speaks for all
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -23,7 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     text = read_text(arguments.file)
     model, tokenizer = options.load(arguments)
-    if arguments.seq_len > (context := model.config.max_position_embeddings):
+    if arguments.seq_len > (context := model.config.context):
         raise ValueError(f"--seq-len is {arguments.seq_len}; the model's context is {context}")
     ids = tokenizer.encode(text, add_special_tokens=False)
     windows = split_windows(ids, arguments.seq_len, arguments.windows, arguments.skip)

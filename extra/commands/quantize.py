@@ -18,10 +18,8 @@ from minigrad.quant import GPTQConfig, HqqConfig, RoundingConfig, compute_error,
 from minigrad.quant.formats import GPTQ_BITS
 from minigrad.quant.layers import Config, chosen_layers
 
-from ..loading.checkpoint import open_checkpoint, save_checkpoint
-from ..loading.hub import resolve
-from ..models.llama import LlamaForCausalLM
-from ..models.llama_config import LlamaConfig
+from ..loading.checkpoint import fetch_model, open_checkpoint, save_checkpoint
+from ..models.llama import LlamaConfig, LlamaForCausalLM
 from ..perplexity import split_windows
 from ..text_files import read_text
 from ..token_ids import host_ids
@@ -107,7 +105,7 @@ def _publish(scratch: Path, out: Path) -> None:
 def _windows(arguments: Namespace, model: LlamaForCausalLM, tokenizer: Tokenizer) -> list[Any]:
     ids = tokenizer.encode(read_text(arguments.calibration), add_special_tokens=False)
     try:
-        if arguments.seq_len > (context := model.config.max_position_embeddings):
+        if arguments.seq_len > (context := model.config.context):
             raise ValueError(f"--seq-len {arguments.seq_len} is beyond the context of {context}")
         windows = split_windows(ids, arguments.seq_len, arguments.samples)
     except ValueError as error:
@@ -123,7 +121,7 @@ def run(arguments: Namespace) -> None:
         remove_leftovers(folder, out.name)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise FileExistsError(f"{arguments.out} already exists and is not an empty folder")
-    source = resolve(arguments.model, check=LlamaConfig.from_dict)
+    source = fetch_model(arguments.model, LlamaConfig)
     model = LlamaForCausalLM.from_pretrained(source, dtype=arguments.dtype)
     try:
         tokenizer = Tokenizer.from_pretrained(source)

@@ -41,9 +41,11 @@ def _step(
     length: int,
     last: Variable | int,
     keep_scores: bool,
+    reach: Variable | None,
 ) -> Tensor | None:
     """Reads `length` tokens from `start`, and adds the one that follows the `last` real one."""
-    logits = model.next_logits(tokens[:, start : start + length], caches, start, last, padding)
+    ids = tokens[:, start : start + length]
+    logits = model.next_logits(ids, caches, start, last, padding, reach)
     logits, place = logits.contiguous(), start + last + 1
     chosen = sampler(logits, Tensor(place, logits.device, dtypes.int32))
     chosen = logits.max(-1, keepdim=True).isfinite().where(chosen, UNKNOWN)
@@ -90,6 +92,7 @@ class Decoder:
         chunk: tuple[int, int, int],
         keep_scores: bool,
         graph: bool,
+        reach: Variable | None = None,
     ) -> Tensor | None:
         """Fills the column of `tokens` [batch, capacity + 1] that follows `chunk`."""
         start, real, length = chunk
@@ -97,7 +100,7 @@ class Decoder:
         last = Variable("last", 0, length - 1).bind(real - 1) if length > 1 else 0
         step = self.captured_step if graph else functools.partial(_plain_step, self.caches)
         with ModeBlock(no_grad=True):
-            return step(model, tokens, padding, sampler, position, length, last, keep_scores)
+            return step(model, tokens, padding, sampler, position, length, last, keep_scores, reach)
 
 
 # Kept beside the models, so that they go with them and are no part of a copy or a state dict.

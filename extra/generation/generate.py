@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from minigrad import Tensor
+from minigrad import Tensor, Variable
 
 from ..token_ids import host_ids
 from . import decoder
@@ -18,7 +18,6 @@ from .sampling import Sampler
 if TYPE_CHECKING:
     from minigrad.distributed import Group
 
-    from ..models.llama_config import LlamaConfig
 
 DEFAULT_NEW_TOKENS = 256
 _UNCAPTURED_STEPS = 2  # after the prompt's; they may compile, so no token should wait for them
@@ -32,7 +31,7 @@ class GenerationOutput(NamedTuple):
 class Generative(ABC):
     """Gives `generate` and `stream` to a model that can decode from a cache."""
 
-    config: LlamaConfig
+    config: Any  # a decoder's
 
     @property
     @abstractmethod
@@ -55,9 +54,18 @@ class Generative(ABC):
 
     @abstractmethod
     def next_logits(
-        self, ids: Tensor, caches: list[Any], start: Any, last: Any, padding: Tensor | None = None
+        self,
+        ids: Tensor,
+        caches: list[Any],
+        start: Any,
+        last: Any,
+        padding: Tensor | None = None,
+        reach: Any = None,
     ) -> Tensor:
-        """Adds `ids` to the caches at `start`, and gives the logits that follow `ids[:, last]`."""
+        """Adds `ids` to the caches at `start`, and gives the logits that follow `ids[:, last]`.
+
+        `reach` is the length of the whole text so far, for a model whose RoPE depends on that.
+        """
 
     def generate(
         self,
@@ -144,7 +152,7 @@ class Job:
                 )
             known = np.concatenate([known, teacher[:, length:]], axis=1)
             count = teacher.shape[1] - length if count is None else count
-        self.count = _count(count, length - self.padding.min(), config.max_position_embeddings)
+        self.count = _count(count, length - self.padding.min(), config.context)
         self.capacity = decoder.capacity_for(batch, length + max(self.count - 1, 0))
         table = np.full((batch, self.capacity + 1), UNKNOWN, np.int32)
         table[:, : min(known.shape[1], length + self.count)] = known[:, : length + self.count]
@@ -156,14 +164,18 @@ class Job:
             return
         batch, length = self.prompts.shape
         padding = Tensor(self.padding, self.model.device) if self.padding.any() else None
+        varying = [rope for rope in self.model.config.ropes().values() if rope.varies]
         with decoder.borrow(self.model, batch, self.capacity) as device:
-            chunks = list(device.chunks(length))
             while self.done < self.count:
-                for chunk in chunks:
+                known = length + self.done
+                longest = known - int(self.padding.min())
+                reach = Variable("reach", 1, self.capacity).bind(longest) if varying else None
+                afresh = not self.done or any(rope.switches_at(longest) for rope in varying)
+                for chunk in device.chunks(known) if afresh else [(known - 1, 1, 1)]:
                     logits = device.step(
-                        self.model, self.tokens, padding, sampler, chunk, scores, graph
+                        self.model, self.tokens, padding, sampler, chunk, scores, graph, reach
                     )
-                chunks, self.done = [(length + self.done, 1, 1)], self.done + 1
+                self.done += 1
                 yield logits
 
     def read(self, queue_more: Callable[[], object] | None = None) -> tuple[np.ndarray, np.ndarray]:

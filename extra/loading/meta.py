@@ -8,14 +8,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from minigrad.formats.lazy_array import CheckpointError, LazyArray
-from minigrad.formats.packed_array import covering
 from minigrad.helpers import round_up
 
-from ..models.llama_config import LlamaConfig
 from ..text_files import read_json
+from .arrays import concatenate, separate_pairs
+from .registry import ARCHITECTURES
 from .weights import read_weights
 
 # Hugging Face's name, and the axis along which Meta shards it (None: each shard has all of it).
@@ -38,49 +36,13 @@ _LLAMA_2_VOCABULARIES, _LLAMA_3_VOCABULARY = (32000, 32016), 128256
 
 
 def _join(name: str, parts: Sequence[LazyArray], axis: int | None) -> LazyArray:
-    first = parts[0]
-    if axis is None or len(parts) == 1:
-        return first
-    if any(len(part.shape) != 2 or part.shape[1 - axis] != first.shape[1 - axis] for part in parts):
-        raise CheckpointError(f"the shards of {name} do not join: {[p.shape for p in parts]}")
-    shape = list(first.shape)
-    shape[axis] = sum(part.shape[axis] for part in parts)
-
-    def cut(along: int, kept: range) -> LazyArray:
-        start, pieces = 0, []
-        for part in parts:
-            size = part.shape[along]
-            if own := range(max(kept.start - start, 0), min(kept.stop - start, size)):
-                pieces.append(part.run(along, own))
-            start += size * (along == axis)
-        return _join(name, pieces, axis)
-
-    return LazyArray(
-        first.dtype, tuple(shape), lambda: np.concatenate([p.read() for p in parts], axis), cut
-    )
+    try:
+        return parts[0] if axis is None else concatenate(parts, axis)
+    except ValueError as error:
+        raise CheckpointError(f"the shards of {name}: {error}") from None
 
 
-def separate_pairs(array: LazyArray, head_dim: int) -> LazyArray:
-    """Query or key rows in Meta's RoPE order, (2i, 2i+1), moved to Hugging Face's, (i, i+D/2)."""
-
-    def read() -> np.ndarray:
-        pairs = array.read().reshape(-1, head_dim // 2, 2, *array.shape[1:])
-        return pairs.swapaxes(1, 2).reshape(array.shape)
-
-    def cut(axis: int, kept: range) -> LazyArray:
-        if axis:
-            return separate_pairs(array.run(axis, kept), head_dim)
-        heads, first = covering(kept, head_dim), kept.start % head_dim
-        rows = range(heads.start * head_dim, heads.stop * head_dim)
-        part = separate_pairs(array.run(0, rows), head_dim)
-        return part if rows == kept else part[first : first + len(kept)]
-
-    return LazyArray(array.dtype, array.shape, read, cut)
-
-
-def merge_shards(
-    shards: Sequence[Mapping[str, LazyArray]], config: LlamaConfig
-) -> dict[str, LazyArray]:
+def merge_shards(shards: Sequence[Mapping[str, LazyArray]], config: Any) -> dict[str, LazyArray]:
     """The whole model's weights under Hugging Face's names. Nothing is read yet."""
     weights = {}
     for name in dict.fromkeys(name for shard in shards for name in shard):
@@ -101,14 +63,14 @@ def merge_shards(
     return weights
 
 
-def config_from_params(params: Mapping[str, Any], vocab_size: int) -> LlamaConfig:
+def config_from_params(params: Mapping[str, Any], vocab_size: int) -> Any:
     """`vocab_size` stands in for a -1. What params.json leaves out is as in Meta's releases."""
     given = {name: value for name, value in params.items() if value is not None}
     dim, layers = given["dim"], given["n_layers"]
     if given.get("vocab_size", -1) != -1:
         vocab_size = given["vocab_size"]
     width = int(float(given.get("ffn_dim_multiplier", 1)) * (8 * int(dim) // 3))
-    config = LlamaConfig(
+    config = ARCHITECTURES["llama"](
         vocab_size=vocab_size,
         hidden_size=dim,
         intermediate_size=given.get("hidden_dim") or round_up(width, given.get("multiple_of", 256)),
@@ -140,7 +102,7 @@ def config_from_params(params: Mapping[str, Any], vocab_size: int) -> LlamaConfi
     return dataclasses.replace(config)  # which checks the settings again
 
 
-def read_meta(folder: Path) -> tuple[LlamaConfig, dict[str, LazyArray]]:
+def read_meta(folder: Path) -> tuple[Any, dict[str, LazyArray]]:
     files = sorted(folder.glob("consolidated.[0-9][0-9].pth"))
     for number in range(max(len(files), 1)):
         if (expected := folder / f"consolidated.{number:02}.pth") not in files:

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable
+import re
 from pathlib import Path
-from typing import Any
 
-from minigrad.engine.randomness import random_stream
 from minigrad.formats.lazy_array import CheckpointError, LazyArray
 from minigrad.formats.safetensors_file import read_safetensors
-from minigrad.nn.state import get_state_dict
 
 from ..text_files import read_json
 
 _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
-# Pickles that trainers leave beside the weights.
-_NOT_WEIGHTS = ("training_args", "optimizer", "scheduler", "scaler", "rng_state")
-_COPIED = (".activation", ".eps", ".window")
+# What trainers leave beside the weights.
+NOT_WEIGHTS = ("training_args", "optimizer", "scheduler", "scaler", "rng_state", "adapter_model")
+_PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 
 def find_weights(folder: Path, base_name: str | None = None) -> Path:
@@ -27,7 +23,7 @@ def find_weights(folder: Path, base_name: str | None = None) -> Path:
             for name in (f"{stem}{suffix}", f"{stem}{suffix}.index.json"):
                 if Path(name).name == name and (folder / name).is_file():
                     return folder / name
-    files = sorted(path for path in folder.iterdir() if not path.name.startswith(_NOT_WEIGHTS))
+    files = sorted(path for path in folder.iterdir() if not path.name.startswith(NOT_WEIGHTS))
     for endings in (".index.json", ".safetensors", _SUFFIXES):
         found = [path for path in files if path.name.endswith(endings) and path.name[0] != "."]
         if len(found) == 1:
@@ -43,15 +39,24 @@ def _magic(path: Path) -> bytes:
         return file.read(4)
 
 
+def gguf_parts(name: str) -> list[str]:
+    """The names of all the files of a model that llama.cpp has split, given any of them."""
+    if not (match := _PART.fullmatch(name)) or not int(match[3]):
+        return [name]
+    return [f"{match[1]}-{n + 1:05}-of-{match[3]}{match[4]}" for n in range(int(match[3]))]
+
+
 def find_gguf(path: Path) -> Path | None:
-    """The file, if `path` is a GGUF file or a folder with no other kind of model."""
+    """The file or its first part, if `path` is one or a folder with no other kind of model."""
     if not path.is_dir():
         # Ollama's store and the Hub's cache name files by their hashes.
         marked = path.is_file() and _magic(path) == b"GGUF"
-        return path if marked or path.suffix.lower() == ".gguf" else None
-    if any(each.suffix in _SUFFIXES for each in path.iterdir()):
+        named = path.suffix.lower() == ".gguf"
+        return path.with_name(gguf_parts(path.name)[0]) if marked or named else None
+    files = [each for each in path.iterdir() if not each.name.startswith(NOT_WEIGHTS)]
+    if any(each.suffix in _SUFFIXES for each in files):
         return None
-    found = sorted(each.name for each in path.iterdir() if each.suffix.lower() == ".gguf")
+    found = sorted({gguf_parts(each.name)[0] for each in files if each.suffix.lower() == ".gguf"})
     if len(found) > 1:
         raise CheckpointError(f"{path} has several GGUF files; name one of: {', '.join(found)}")
     return path / found[0] if found else None
@@ -80,33 +85,6 @@ def _read_shards(index: Path) -> dict[str, LazyArray]:
         if name not in shards[file]:
             raise CheckpointError(f"{index} places {name!r} in {file}, which does not have it")
     return {name: shards[file][name] for name, file in places.items()}
-
-
-def _outline(model: Any) -> dict[str, Any]:
-    """The shapes of the weights, and the settings that layers copy from the config."""
-    shapes = {name: list(tensor.shape) for name, tensor in get_state_dict(model).items()}
-    values = get_state_dict(model, tensor_type=(float, int, str, type(None)))
-    return shapes | {name: value for name, value in values.items() if name.endswith(_COPIED)}
-
-
-def check_loadable(
-    model: Any, build: Callable[[Any], None], optional: Callable[[str], bool]
-) -> None:
-    """Refuses to save a model that has been edited away from the one that its config describes.
-
-    `build` gives a model the layers of its config. An `optional` weight may be absent from either.
-    """
-    fresh, draw = copy.copy(model), random_stream.next
-    build(fresh)
-    random_stream.next = draw  # saving must not change the course of training
-    states = _outline(model), _outline(fresh)
-    for name in {**states[0], **states[1]}:
-        here, there = (each.get(name, "absent") for each in states)
-        if here != there and not ("absent" in (here, there) and optional(name)):
-            raise ValueError(
-                f"save_pretrained: {name} is {here} in the model and {there} by its config, so the "
-                "folder would not give this model; make them agree, or use nn.state.safe_save"
-            )
 
 
 def read_weights(path: Path, base_name: str | None = None) -> dict[str, LazyArray]:

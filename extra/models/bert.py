@@ -1,147 +1,195 @@
-"""BERT (Devlin et al., 2018), with Hugging Face's attribute paths."""
+"""BERT (Devlin et al., 2018) and its heads, from which every other encoder says how it differs.
+
+Attribute paths are Hugging Face's.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar, Self
 
-from minigrad import Tensor, nn
+from minigrad import Tensor, dtypes
+from minigrad.distributed.placement import DeviceMap, Limits
+from minigrad.dtype import DType, DTypeLike, to_dtype
+from minigrad.formats.lazy_array import LazyArray
+from minigrad.nn.state import get_state_dict
+from minigrad.quant import quantize_
 
+from ..loading.checkpoint import Checkpoint, fetch_model, load_weights, open_checkpoint
+from ..loading.hub import POOLING_FILES, Source
+from ..loading.registry import register
 from ..token_ids import device_ids
-from .activations import ACTIVATIONS
-from .bert_checkpoint import PretrainedBert
-from .bert_config import BertConfig
+from ..tokenizer import TOKENIZER_FILES
+from .bert_layers import (  # noqa: F401 (programs import them from here)
+    BertAttention,
+    BertEmbeddings,
+    BertEncoder,
+    BertHeads,
+    BertIntermediate,
+    BertLayer,
+    BertOutput,
+    BertPooler,
+    BertSelfAttention,
+)
+from .encoder_config import EncoderConfig
+from .layers import apply_there, linear
+from .pretrained import Pretrained, home_device
 
 __all__ = [
     "Bert",
     "BertConfig",
+    "BertForMaskedLM",
     "BertForPretraining",
     "BertForQuestionAnswering",
     "BertForSequenceClassification",
+    "BertForTokenClassification",
 ]
 
 IGNORED = -100  # the label of a position that the loss leaves out
 
 
-def _linear(config: BertConfig, inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs, bias=False)
-    layer.weight = Tensor.normal(outputs, inputs, std=config.initializer_range)
-    layer.bias = Tensor.zeros(outputs) if bias else None
-    return layer
+@register
+@dataclasses.dataclass(frozen=True)
+class BertConfig(EncoderConfig):
+    """Hugging Face's settings, with BERT-large's values. Its methods make the parts of a model."""
 
+    model_type: str = "bert"
 
-def _embedding(config: BertConfig, rows: int) -> nn.Embedding:
-    layer = nn.Embedding(rows, config.hidden_size)
-    layer.weight = Tensor.normal(rows, config.hidden_size, std=config.initializer_range)
-    return layer
+    title = "Bert"
+    prefix = "bert"
+    word_head = "cls.predictions"
+    stack: ClassVar[str] = "encoder"  # the attribute that holds the layers
 
+    def make_embeddings(self) -> Any:
+        return BertEmbeddings(self)
 
-class BertEmbeddings:
-    def __init__(self, config: BertConfig) -> None:
-        self.word_embeddings = _embedding(config, config.vocab_size)
-        self.position_embeddings = _embedding(config, config.max_position_embeddings)
-        self.token_type_embeddings = _embedding(config, config.type_vocab_size)
-        self.LayerNorm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
-        self.dropout = config.hidden_dropout_prob
-        self.pad_token_id = config.others.get("pad_token_id")
+    def make_layer(self) -> Any:
+        return BertLayer(self)
 
-    def __call__(self, input_ids: Tensor, token_type_ids: Tensor | None = None) -> Tensor:
-        length, places = input_ids.shape[-1], self.position_embeddings
-        if length > places.vocab_sz:
-            raise ValueError(f"BERT: the input has {length} tokens; the limit is {places.vocab_sz}")
-        types = self.token_type_embeddings
-        segments = types.weight[0] if token_type_ids is None else types(token_type_ids)
-        words = self.word_embeddings(input_ids)
-        if self.pad_token_id is not None and words.requires_grad:  # its row gets no gradient here
-            words = (input_ids == self.pad_token_id).unsqueeze(-1).where(words.detach(), words)
-        summed = words + segments + places.weight[:length]
-        return self.LayerNorm(summed).dropout(self.dropout)
+    def make_pooler(self) -> Any:
+        return BertPooler(self)
 
-
-class BertSelfAttention:
-    def __init__(self, config: BertConfig) -> None:
-        size = config.hidden_size
-        self.query, self.key, self.value = (_linear(config, size, size) for _ in range(3))
-        self.num_attention_heads = config.num_attention_heads
-        self.dropout = config.attention_probs_dropout_prob
-
-    def __call__(self, hidden_states: Tensor, attention_mask: Tensor | None = None) -> Tensor:
-        """The mask broadcasts to [batch, heads, length, length]: floats to add, or True to keep."""
-        batch, length, size = hidden_states.shape
-        heads = (batch, length, self.num_attention_heads, size // self.num_attention_heads)
-        query, key, value = (
-            project(hidden_states).reshape(heads).transpose(1, 2)
-            for project in (self.query, self.key, self.value)
+    def head_dropout(self, head: str) -> float:
+        """That before the head for "sequences", "tokens" or "answers"."""
+        own = (
+            self.hidden_dropout_prob if self.classifier_dropout is None else self.classifier_dropout
         )
-        mixed = query.scaled_dot_product_attention(key, value, attention_mask, self.dropout)
-        return mixed.transpose(1, 2).reshape(batch, length, size)
+        return 0.0 if head == "answers" else own
+
+    def add_word_head(self, model: Any, word_embeddings: Tensor) -> None:
+        model.cls = BertHeads(self, word_embeddings)
+
+    def score_words(self, model: Any, hidden: Tensor) -> Tensor:
+        return model.cls.predictions(hidden)
+
+    def add_sequence_head(self, model: Any) -> None:
+        model.base_model.pooler = self.make_pooler()
+        model.classifier = linear(self, self.hidden_size, self.num_labels)
+
+    def score_sequences(self, model: Any, hidden: Tensor) -> Tensor:
+        return apply_there(model.classifier, model.base_model.pooler(hidden).dropout(model.dropout))
 
 
-class BertOutput:
-    """The end of the attention block, and of the feed-forward block."""
+class PretrainedBert(Pretrained):
+    """What the encoder and its heads share: construction from settings, loading and saving."""
 
-    def __init__(self, config: BertConfig, inputs: int) -> None:
-        self.dense = _linear(config, inputs, config.hidden_size)
-        self.LayerNorm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
-        self.dropout = config.hidden_dropout_prob
+    architecture: ClassVar[str]  # the class that transformers loads a saved BERT as
+    config: BertConfig
 
-    def __call__(self, hidden_states: Tensor, residual: Tensor) -> Tensor:
-        return self.LayerNorm(self.dense(hidden_states).dropout(self.dropout) + residual)
+    def __init__(self, config: BertConfig | None = None, **settings: Any) -> None:
+        if config is not None and not isinstance(config, BertConfig):
+            raise TypeError(f"{type(self).__name__}: give settings by keyword, not as {config!r}")
+        self.config = (config or BertConfig()).changed(settings)
+        self._build(self.config)
 
+    def _build(self, config: BertConfig) -> None:
+        encoder = Bert(config)
+        encoder.pooler = None
+        setattr(self, config.prefix, encoder)
 
-class BertAttention:
-    def __init__(self, config: BertConfig) -> None:
-        self.self = BertSelfAttention(config)
-        self.output = BertOutput(config, config.hidden_size)
+    @property
+    def base_model(self) -> Bert:
+        """The encoder, whatever this architecture calls it."""
+        return getattr(self, self.config.prefix)
 
-    def __call__(self, hidden_states: Tensor, attention_mask: Tensor | None = None) -> Tensor:
-        return self.output(self.self(hidden_states, attention_mask), hidden_states)
+    @property
+    def dtype(self) -> DType:
+        return self.base_model.embeddings.LayerNorm.weight.dtype
 
+    def _optional(self, name: str) -> bool:
+        """Heads and the pooler are."""
+        bare = name.removeprefix(f"{self.config.prefix}.")
+        return not bare.startswith(("embeddings.", f"{self.config.stack}."))
 
-class BertIntermediate:
-    def __init__(self, config: BertConfig) -> None:
-        self.dense = _linear(config, config.hidden_size, config.intermediate_size)
-        self.activation = config.hidden_act
+    def _arrays(self, checkpoint: Checkpoint) -> dict[str, LazyArray]:
+        """Other heads' weights are left out, and so are the layers that a setting has cut off."""
+        config, arrays = self.config, {}
+        own = {name.removeprefix(f"{config.prefix}."): name for name in get_state_dict(self)}
+        shortened = config.num_hidden_layers < checkpoint.config.num_hidden_layers
+        for name, array in checkpoint.weights.items():
+            if name in own or not (self._optional(name) or shortened):
+                arrays[own.get(name, name)] = array
+        return arrays
 
-    def __call__(self, hidden_states: Tensor) -> Tensor:
-        return ACTIVATIONS[self.activation](self.dense(hidden_states))
+    @classmethod
+    def from_pretrained(
+        cls,
+        source: Source,
+        *,
+        revision: str | None = None,
+        dtype: DTypeLike | None = None,
+        device: str | None = None,
+        quant: Any = None,
+        device_map: DeviceMap = None,
+        max_memory: Limits = None,
+        **settings: Any,
+    ) -> Self:
+        """Loads a Hugging Face name, a folder or a weights file. `settings` override config.json.
 
+        A head that the checkpoint lacks starts at random, with a warning that names its weights.
+        """
+        wanted = dtypes.default_float if dtype is None else to_dtype(dtype)
+        if wanted not in dtypes.floats:
+            raise TypeError(f"from_pretrained: dtype must be a float type, got {wanted}")
+        path = fetch_model(source, BertConfig, revision)
+        checkpoint, device = open_checkpoint(path, BertConfig), home_device(device, device_map)
 
-class BertLayer:
-    def __init__(self, config: BertConfig) -> None:
-        self.attention = BertAttention(config)
-        self.intermediate = BertIntermediate(config)
-        self.output = BertOutput(config, config.intermediate_size)
+        def build(config: BertConfig) -> Any:
+            model = cls(config)
+            model._adapt(checkpoint)
+            return model
 
-    def __call__(self, hidden_states: Tensor, attention_mask: Tensor | None = None) -> Tensor:
-        attended = self.attention(hidden_states, attention_mask)
-        return self.output(self.intermediate(attended), attended)
+        config = checkpoint.config.changed(settings)
+        model, arrays = cls._prepare(
+            checkpoint, config, build, wanted, device, quant, device_map, max_memory
+        )
+        if fresh := load_weights(model, arrays, model._optional):
+            warnings.warn(
+                f"{path} lacks {', '.join(fresh)}: they start untrained, so train them before use",
+                stacklevel=2,
+            )
+        if quant is not None:
+            quantize_(model, quant)
+        return model
 
+    def _adapt(self, checkpoint: Checkpoint) -> None:
+        """Fits the model to a checkpoint before its weights are loaded."""
+        # The heads that label tokens and sequences may have the same name and shape.
+        stored = str(self.config.others.get("architectures"))
+        for theirs, ours in (("Token", "Sequence"), ("Sequence", "Token")):
+            if f"For{theirs}Classification" in stored and f"For{ours}" in self.architecture:
+                labels = f"labels {theirs.lower()}s, not {ours.lower()}s"
+                warnings.warn(
+                    f"the checkpoint's classifier {labels}: train it before use", stacklevel=5
+                )
 
-class BertEncoder:
-    def __init__(self, config: BertConfig) -> None:
-        self.layer = [BertLayer(config) for _ in range(config.num_hidden_layers)]
+    def stored_settings(self) -> dict[str, Any]:
+        name = self.config.title + self.architecture.removeprefix("Bert")
+        return {**self.config.to_dict(), "architectures": [name]}
 
-    def __call__(self, hidden_states: Tensor, attention_mask: Tensor | None = None) -> Tensor:
-        for layer in self.layer:
-            device = layer.output.dense.weight.device
-            attention_mask = None if attention_mask is None else attention_mask.to(device)
-            hidden_states = layer(hidden_states.to(device), attention_mask)
-        return hidden_states
-
-
-def _head(layer: nn.Linear, x: Tensor) -> Tensor:
-    """Applies a layer that `device_map` may have put elsewhere."""
-    return layer(x.to(layer.weight.device))
-
-
-class BertPooler:
-    def __init__(self, config: BertConfig) -> None:
-        self.dense = _linear(config, config.hidden_size, config.hidden_size)
-
-    def __call__(self, hidden_states: Tensor) -> Tensor:
-        return _head(self.dense, hidden_states[:, 0]).tanh()
+    def carried_files(self) -> dict[str, bytes]:
+        return self._from_origin(TOKENIZER_FILES)
 
 
 class Bert(PretrainedBert):
@@ -150,12 +198,20 @@ class Bert(PretrainedBert):
     architecture = "BertModel"
 
     def _build(self, config: BertConfig) -> None:
-        self.embeddings, self.encoder = BertEmbeddings(config), BertEncoder(config)
-        self.pooler: Any = BertPooler(config)
+        self.embeddings = config.make_embeddings()
+        setattr(self, config.stack, BertEncoder(config))
+        self.pooler = config.make_pooler()
 
-    def _adapt(self, stored: Mapping[str, Any]) -> None:
-        if not any(name.startswith("pooler.") for name in stored):
+    @property
+    def base_model(self) -> Bert:
+        return self
+
+    def _adapt(self, checkpoint: Checkpoint) -> None:
+        if not any(name.startswith("pooler.") for name in checkpoint.weights):
             self.pooler = None
+
+    def carried_files(self) -> dict[str, bytes]:
+        return self._from_origin((*TOKENIZER_FILES, *POOLING_FILES))
 
     def __call__(
         self, input_ids: Any, attention_mask: Any = None, token_type_ids: Any = None
@@ -175,39 +231,8 @@ class Bert(PretrainedBert):
                 raise ValueError(f"BERT: {name} is {given!r}, but input_ids is {input_ids!r}")
         if attention_mask is not None:
             attention_mask = (attention_mask != 0).reshape(-1, 1, 1, input_ids.shape[1])
-        return self.encoder(self.embeddings(input_ids, token_type_ids), attention_mask)
-
-
-class BertPredictionTransform:
-    def __init__(self, config: BertConfig) -> None:
-        self.dense = _linear(config, config.hidden_size, config.hidden_size)
-        self.LayerNorm = nn.LayerNorm(config.hidden_size, config.layer_norm_eps)
-        self.activation = config.hidden_act
-
-    def __call__(self, hidden_states: Tensor) -> Tensor:
-        return self.LayerNorm(ACTIVATIONS[self.activation](_head(self.dense, hidden_states)))
-
-
-class BertPredictions:
-    """Scores each word of the vocabulary."""
-
-    def __init__(self, config: BertConfig, word_embeddings: Tensor) -> None:
-        self.transform = BertPredictionTransform(config)
-        self.decoder = _linear(config, config.hidden_size, config.vocab_size, bias=False)
-        if config.tie_word_embeddings:
-            self.decoder.weight = word_embeddings
-        self.bias = Tensor.zeros(config.vocab_size)
-
-    def __call__(self, hidden_states: Tensor) -> Tensor:
-        weight = self.decoder.weight
-        hidden_states = self.transform(hidden_states).to(weight.device)
-        return hidden_states.linear(weight.T, self.bias.to(weight.device))
-
-
-class BertPretrainingHeads:
-    def __init__(self, config: BertConfig, word_embeddings: Tensor) -> None:
-        self.predictions = BertPredictions(config, word_embeddings)
-        self.seq_relationship = _linear(config, config.hidden_size, 2)
+        encoder = getattr(self, self.config.stack)
+        return encoder(self.embeddings(input_ids, token_type_ids), attention_mask)
 
 
 def _cross_entropy(name: str, logits: Tensor, labels: Any) -> Tensor:
@@ -218,14 +243,52 @@ def _cross_entropy(name: str, logits: Tensor, labels: Any) -> Tensor:
     return wide.sparse_categorical_crossentropy(labels, ignore_index=IGNORED)
 
 
+def _at_positions(hidden: Tensor, positions: Any) -> Tensor:
+    if positions is None:
+        return hidden
+    batch, length, size = hidden.shape
+    places = device_ids("masked_lm_positions", positions, length, hidden.device)
+    if places.ndim != 2 or places.shape[0] != batch:
+        raise ValueError(f"BERT: masked_lm_positions must be [{batch}, n], got {places!r}")
+    return hidden.gather(1, places.unsqueeze(-1).expand(*places.shape, size))
+
+
+class BertForMaskedLM(PretrainedBert):
+    """Scores the words that could stand at each position."""
+
+    architecture = "BertForMaskedLM"
+
+    def _build(self, config: BertConfig) -> None:
+        super()._build(config)
+        config.add_word_head(self, self.base_model.embeddings.word_embeddings.weight)
+
+    def __call__(
+        self,
+        input_ids: Any,
+        attention_mask: Any = None,
+        token_type_ids: Any = None,
+        masked_lm_positions: Any = None,
+    ) -> Tensor:
+        """Logits [batch, positions, vocabulary], at `masked_lm_positions` or else everywhere."""
+        hidden = self.base_model(input_ids, attention_mask, token_type_ids)
+        return self.config.score_words(self, _at_positions(hidden, masked_lm_positions))
+
+    def loss(self, logits: Tensor, labels: Any) -> Tensor:
+        """Mean cross-entropy of the words whose label is not -100."""
+        return _cross_entropy("labels", logits, labels)
+
+
 class BertForPretraining(PretrainedBert):
     """BERT with its masked-word and next-sentence heads."""
 
     architecture = "BertForPreTraining"
 
     def _build(self, config: BertConfig) -> None:
+        if config.prefix != "bert":
+            raise ValueError(f"{config.model_type} has no next-sentence head: use BertForMaskedLM")
         self.bert = Bert(config)
-        self.cls = BertPretrainingHeads(config, self.bert.embeddings.word_embeddings.weight)
+        self.cls = BertHeads(config, self.bert.embeddings.word_embeddings.weight)
+        self.cls.seq_relationship = linear(config, config.hidden_size, 2)
 
     def __call__(
         self,
@@ -238,14 +301,9 @@ class BertForPretraining(PretrainedBert):
 
         Words are scored at `masked_lm_positions` [batch, positions], or else everywhere.
         """
-        hidden = chosen = self.bert(input_ids, attention_mask, token_type_ids)
-        if masked_lm_positions is not None:
-            batch, length, size = hidden.shape
-            places = device_ids("masked_lm_positions", masked_lm_positions, length, hidden.device)
-            if places.ndim != 2 or places.shape[0] != batch:
-                raise ValueError(f"BERT: masked_lm_positions must be [{batch}, n], got {places!r}")
-            chosen = hidden.gather(1, places.unsqueeze(-1).expand(*places.shape, size))
-        follows = _head(self.cls.seq_relationship, self.bert.pooler(hidden))
+        hidden = self.bert(input_ids, attention_mask, token_type_ids)
+        chosen = _at_positions(hidden, masked_lm_positions)
+        follows = apply_there(self.cls.seq_relationship, self.bert.pooler(hidden))
         return self.cls.predictions(chosen), follows
 
     def loss(
@@ -271,15 +329,16 @@ class BertForQuestionAnswering(PretrainedBert):
     architecture = "BertForQuestionAnswering"
 
     def _build(self, config: BertConfig) -> None:
-        self.bert = Bert(config)
-        self.bert.pooler = None
-        self.qa_outputs = _linear(config, config.hidden_size, 2)
+        super()._build(config)
+        self.qa_outputs = linear(config, config.hidden_size, 2)
+        self.dropout = config.head_dropout("answers")
 
     def __call__(
         self, input_ids: Any, attention_mask: Any = None, token_type_ids: Any = None
     ) -> tuple[Tensor, Tensor]:
         """Logits of the answer's start and of its end, each [batch, length]."""
-        logits = _head(self.qa_outputs, self.bert(input_ids, attention_mask, token_type_ids))
+        hidden = self.base_model(input_ids, attention_mask, token_type_ids)
+        logits = apply_there(self.qa_outputs, hidden.dropout(self.dropout))
         return logits[..., 0], logits[..., 1]
 
 
@@ -289,22 +348,35 @@ class BertForSequenceClassification(PretrainedBert):
     architecture = "BertForSequenceClassification"
 
     def _build(self, config: BertConfig) -> None:
-        self.bert = Bert(config)
-        self.classifier = _linear(config, config.hidden_size, config.num_labels)
-        own = config.classifier_dropout
-        self.dropout = config.hidden_dropout_prob if own is None else own
-
-    def _adapt(self, stored: Mapping[str, Any]) -> None:
-        # A head that labels tokens has the same name and shape as one that labels sequences.
-        if "ForTokenClassification" in str(self.config.others.get("architectures")):
-            warnings.warn(
-                "the checkpoint's classifier labels tokens, not sequences: train it before use",
-                stacklevel=3,
-            )
+        super()._build(config)
+        config.add_sequence_head(self)
+        self.dropout = config.head_dropout("sequences")
 
     def __call__(
         self, input_ids: Any, attention_mask: Any = None, token_type_ids: Any = None
     ) -> Tensor:
         """Logits [batch, num_labels]."""
-        pooled = self.bert.pooler(self.bert(input_ids, attention_mask, token_type_ids))
-        return _head(self.classifier, pooled.dropout(self.dropout))
+        hidden = self.base_model(input_ids, attention_mask, token_type_ids)
+        return self.config.score_sequences(self, hidden)
+
+
+class BertForTokenClassification(PretrainedBert):
+    """Gives each token `num_labels` scores."""
+
+    architecture = "BertForTokenClassification"
+
+    def _build(self, config: BertConfig) -> None:
+        super()._build(config)
+        self.classifier = linear(config, config.hidden_size, config.num_labels)
+        self.dropout = config.head_dropout("tokens")
+
+    def __call__(
+        self, input_ids: Any, attention_mask: Any = None, token_type_ids: Any = None
+    ) -> Tensor:
+        """Logits [batch, length, num_labels]."""
+        hidden = self.base_model(input_ids, attention_mask, token_type_ids)
+        return apply_there(self.classifier, hidden.dropout(self.dropout))
+
+    def loss(self, logits: Tensor, labels: Any) -> Tensor:
+        """Mean cross-entropy of the tokens whose label is not -100."""
+        return _cross_entropy("labels", logits, labels)

@@ -1,179 +1,105 @@
-"""Llama (Touvron et al., 2023), Mistral and Qwen2, with Hugging Face's attribute paths."""
+"""Llama (Touvron et al., 2023), from which every other decoder says how it differs.
+
+Attribute paths are Hugging Face's.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, NamedTuple, Self
+import dataclasses
+import json
+from typing import Any, Self
 
-from minigrad import Context, Device, Tensor, dtypes, nn
+from minigrad import Tensor, dtypes, nn
 from minigrad.distributed import Group
-from minigrad.distributed.placement import (
-    DeviceMap,
-    Limits,
-    device_named,
-    place_weights,
-    weight_bytes,
-)
+from minigrad.distributed.placement import DeviceMap, Limits
 from minigrad.distributed.sharding import Shard, Whole
-from minigrad.dtype import DType, DTypeLike, least_upper_dtype, to_dtype
+from minigrad.dtype import DType, DTypeLike, to_dtype
 from minigrad.ir.symbol import Symbol
 from minigrad.quant import quantize_
 
 from ..generation import Generative
-from ..loading.checkpoint import load_weights, open_checkpoint, save_checkpoint
-from ..loading.hub import Source, resolve
-from ..loading.weights import check_loadable
+from ..loading.checkpoint import fetch_model, load_weights, open_checkpoint
+from ..loading.hub import Source
+from ..loading.registry import register
+from ..text_files import decode_json
 from ..token_ids import device_ids
-from .activations import ACTIVATIONS
-from .llama_config import LlamaConfig
-from .llama_parallel import for_shards, shard_model
+from .attention import Attention, KVCache, Positions
+from .decoder_config import DecoderConfig
+from .layers import MLP, embedding, frozen_at, linear, normalize, widened
+from .parallel import for_shards, shard_model
+from .pretrained import Pretrained, building, home_device
 
 __all__ = ["LlamaConfig", "LlamaForCausalLM"]
 
 
-class Cache(NamedTuple):
-    """One layer's keys and values, each [batch, key-value heads, capacity, head size]."""
+@register
+@dataclasses.dataclass(kw_only=True)
+class LlamaConfig(DecoderConfig):
+    """The defaults are Llama-7B's. Its methods make the parts of the model."""
 
-    keys: Tensor
-    values: Tensor
+    model_type: str = "llama"
 
+    title = "Llama"
+    gguf_name = "llama"
+    gguf_pairs = True
 
-class Positions:
-    """Where `length` tokens stand in their sequences. It is made once, for all layers.
+    def make_norm(self, size: int) -> nn.RMSNorm:
+        return nn.RMSNorm(size, self.rms_norm_eps)
 
-    `padding` [batch] counts the filler at the start of each row. `real` [batch, keys], if given,
-    says which keys can be seen, in its stead.
-    """
+    def make_attention(self, layer: int) -> Any:
+        return Attention(self, layer)
 
-    def __init__(
-        self,
-        config: LlamaConfig,
-        length: int,
-        device: str,
-        start: int | Symbol = 0,
-        padding: Tensor | None = None,
-        real: Tensor | None = None,
-    ) -> None:
-        self.length, self.device, self.start = length, device, start
-        self.config, self.padding, self.real = config, padding, real
-        self._elsewhere: dict[str, Positions] = {}
-        places = self._queries().reshape(1, 1, length, 1, 1)
-        if padding is not None:
-            places = places - padding.reshape(-1, 1, 1, 1, 1)
-        angles = places.float() * Tensor(config.rope_frequencies(), device)
-        self.cos, self.sin = angles.cos().contiguous(), angles.sin().contiguous()
+    def make_mlp(self, layer: int) -> Any:
+        return MLP(self)
 
-    def on(self, device: str) -> Positions:
-        """The same for layers that `device_map` put elsewhere."""
-        if device != self.device and device not in self._elsewhere:
-            masks = (
-                None if each is None else each.to(device) for each in (self.padding, self.real)
-            )
-            self._elsewhere[device] = Positions(
-                self.config, self.length, device, self.start, *masks
-            )
-        return self._elsewhere.get(device, self)
+    def make_layer(self, layer: int) -> Any:
+        return DecoderLayer(self, layer)
 
-    def _queries(self) -> Tensor:
-        offsets = Tensor.arange(self.length, dtype=dtypes.int32, device=self.device)
-        return offsets + Tensor(self.start, self.device, dtypes.int32)
+    def adjust_embeddings(self, embedded: Tensor) -> Tensor:
+        return embedded
 
-    def rotate(self, x: Tensor) -> Tensor:
-        """RoPE on [batch, heads, length, size]: element i turns with element i + size / 2."""
-        halves = x.reshape(*x.shape[:-1], 2, -1)
-        sign = Tensor.arange(-1, 2, 2, dtype=dtypes.int32, device=self.device).reshape(2, 1)
-        turned = halves * self.cos + halves.flip(-2) * (self.sin * sign)
-        return turned.reshape(x.shape).cast(x.dtype)
+    def adjust_logits(self, logits: Tensor) -> Tensor:
+        return logits
 
-    def allowed(self, key_count: int, window: int | None) -> Tensor:
-        """Which keys each query sees. It stays lazy, so that kernels can skip what it hides."""
-        queries = self._queries().reshape(-1, 1)
-        keys = Tensor.arange(key_count, dtype=dtypes.int32, device=self.device)
-        allowed = keys <= queries
-        if window is not None and window < key_count:
-            allowed = allowed & (keys > queries - window)
-        if self.real is not None:
-            return allowed & self.real.reshape(-1, 1, 1, key_count)
-        if self.padding is not None:
-            return allowed & (keys >= self.padding.reshape(-1, 1, 1, 1))
-        return allowed
+    @classmethod
+    def read(cls, settings: dict[str, Any]) -> Any:
+        if cls.model_type == "llama":
+            settings.pop("sliding_window", None)
+        return super().read(settings)
+
+    def to_dict(self) -> dict[str, Any]:
+        settings = super().to_dict()
+        if self.model_type == "llama" and self.sliding_window:  # which transformers would ignore
+            settings |= {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
+        return settings
 
 
-def _normalize(norm: nn.RMSNorm, hidden: Tensor) -> Tensor:
-    """The residual stream may be wider than the weights; what leaves a norm is not."""
-    return norm(hidden.to(norm.weight.device)).cast(norm.weight.dtype)
-
-
-class LlamaAttention:
-    shard = Whole()
-
+class DecoderLayer:
     def __init__(self, config: LlamaConfig, layer: int) -> None:
-        self.head_dim, self.window = config.head_dim, config.window(layer)
-        width = config.num_attention_heads * config.head_dim
-        shared_width = config.num_key_value_heads * config.head_dim
-        qwen = config.model_type == "qwen2"
-        self.q_proj = nn.Linear(config.hidden_size, width, qwen or config.attention_bias)
-        self.k_proj = nn.Linear(config.hidden_size, shared_width, qwen or config.attention_bias)
-        self.v_proj = nn.Linear(config.hidden_size, shared_width, qwen or config.attention_bias)
-        self.o_proj = nn.Linear(width, config.hidden_size, config.attention_bias and not qwen)
-
-    def __call__(self, x: Tensor, positions: Positions, cache: Cache | None = None) -> Tensor:
-        (batch, length, _), x = x.shape, self.shard.enter(x)
-        query, key, value = (
-            project(x).reshape(batch, length, -1, self.head_dim).transpose(1, 2)
-            for project in (self.q_proj, self.k_proj, self.v_proj)
-        )
-        query, key = positions.rotate(query), positions.rotate(key)
-        if cache is not None:
-            new = slice(positions.start, positions.start + length)
-            cache.keys[:, :, new], cache.values[:, :, new] = key, value
-            key, value = cache
-        allowed = positions.allowed(key.shape[2], self.window)
-        mixed = query.scaled_dot_product_attention(key, value, attn_mask=allowed, enable_gqa=True)
-        return self.shard.leave(self.o_proj, mixed.transpose(1, 2).reshape(batch, length, -1))
-
-
-class LlamaMLP:
-    shard = Whole()
-
-    def __init__(self, config: LlamaConfig) -> None:
-        self.gate_proj = nn.Linear(config.hidden_size, config.intermediate_size, config.mlp_bias)
-        self.up_proj = nn.Linear(config.hidden_size, config.intermediate_size, config.mlp_bias)
-        self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, config.mlp_bias)
-        self.activation = config.hidden_act
-
-    def __call__(self, x: Tensor) -> Tensor:
-        x, activate = self.shard.enter(x), ACTIVATIONS[self.activation]
-        # The gate has no name: GPTQ stops here for every input, and a named tensor would be stored.
-        return self.shard.leave(self.down_proj, activate(self.gate_proj(x)) * self.up_proj(x))
-
-
-class LlamaDecoderLayer:
-    def __init__(self, config: LlamaConfig, layer: int) -> None:
-        self.input_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.self_attn = LlamaAttention(config, layer)
-        self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.mlp = LlamaMLP(config)
+        self.input_layernorm = config.make_norm(config.hidden_size)
+        self.self_attn = config.make_attention(layer)
+        self.post_attention_layernorm = config.make_norm(config.hidden_size)
+        self.mlp = config.make_mlp(layer)
 
     @property
     def device(self) -> str:
         return self.input_layernorm.weight.device
 
-    def __call__(self, hidden: Tensor, positions: Positions, cache: Cache | None = None) -> Tensor:
-        hidden, positions = hidden.to(self.device), positions.on(self.device)
-        hidden = hidden + self.self_attn(_normalize(self.input_layernorm, hidden), positions, cache)
-        return hidden + self.mlp(_normalize(self.post_attention_layernorm, hidden))
+    def __call__(
+        self, hidden: Tensor, positions: Positions, cache: KVCache | None = None
+    ) -> Tensor:
+        hidden = hidden + self.self_attn(normalize(self.input_layernorm, hidden), positions, cache)
+        return hidden + self.mlp(normalize(self.post_attention_layernorm, hidden))
 
 
 class LlamaModel:
-    shard = Whole()
+    shard = Whole()  # of the vocabulary
 
     def __init__(self, config: LlamaConfig) -> None:
         self.config = config
-        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
-        self.layers = [LlamaDecoderLayer(config, i) for i in range(config.num_hidden_layers)]
-        self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.embed_tokens = embedding(config, config.vocab_size)
+        self.layers = [config.make_layer(i) for i in range(config.num_hidden_layers)]
+        self.norm = config.make_norm(config.hidden_size)
 
     def __call__(self, input_ids: Any, attention_mask: Any = None) -> Tensor:
         """The last hidden states. Both inputs are [batch, length]; the mask is 0 at padding."""
@@ -181,7 +107,7 @@ class LlamaModel:
         ids = device_ids("input_ids", input_ids, config.vocab_size, device)
         if ids.ndim != 2 or not ids.numel():
             raise ValueError(f"input_ids must be [batch, length] and not empty, but is {ids!r}")
-        length, context = ids.shape[1], config.max_position_embeddings
+        length, context = ids.shape[1], config.context
         if length > context:
             raise ValueError(f"the input has {length} tokens; the model's context is {context}")
         padding = real = None
@@ -191,27 +117,32 @@ class LlamaModel:
                 raise ValueError(f"attention_mask is {real.shape}, but input_ids is {ids.shape}")
             padding = real.cast(dtypes.int32).argmax(1)
         positions = Positions(config, length, device, padding=padding, real=real)
-        return _normalize(self.norm, self.residual(ids, positions))
+        return normalize(self.norm, self.residual(ids, positions))
 
     def embed(self, ids: Tensor) -> Tensor:
         """The start of the residual stream."""
-        dtype = self.norm.weight.dtype
-        wide = least_upper_dtype(dtype, dtypes.float32)
-        embedded = self.shard.look_up(self.embed_tokens, ids)
-        return embedded.cast(wide if self.config.residual_in_fp32 else dtype)
+        rows = self.shard.look_up(self.embed_tokens, ids)
+        rows = frozen_at(self.config.pad_token_id, ids, rows).cast(self.norm.weight.dtype)
+        rows = self.config.adjust_embeddings(rows)
+        return widened(rows) if self.config.residual_in_fp32 else rows
 
     def residual(
-        self, ids: Tensor, positions: Positions, caches: list[Cache] | None = None
+        self, ids: Tensor, positions: Positions, caches: list[KVCache] | None = None
     ) -> Tensor:
         """The residual stream after the last layer."""
         hidden = self.embed(ids)
         for number, layer in enumerate(self.layers):
-            hidden = layer(hidden, positions, caches[number] if caches else None)
+            device = getattr(layer, "device", hidden.device)  # a layer may have been wrapped
+            hidden = layer(
+                hidden.to(device), positions.on(device), caches[number] if caches else None
+            )
         return hidden
 
 
-class LlamaForCausalLM(Generative):
+class LlamaForCausalLM(Pretrained, Generative):
     """`LlamaForCausalLM(config)` has random weights, which take no memory until they are used."""
+
+    config: LlamaConfig
 
     def __init__(
         self, config: LlamaConfig, *, dtype: DTypeLike | None = None, device: str | None = None
@@ -221,13 +152,12 @@ class LlamaForCausalLM(Generative):
                 f"LlamaForCausalLM: expected minigrad's LlamaConfig, not {type(config)}; "
                 "LlamaConfig.from_dict reads the contents of a config.json"
             )
-        dtype = to_dtype(dtype or dtypes.default_float)
-        if dtype not in dtypes.floats:
-            raise ValueError(f"a model's dtype must be a float type, not {dtype.name}")
-        self.config = config
-        with Context(DEFAULT_FLOAT=dtype, DEV=Device.canonicalize(device), CPU=0, CUDA=0):
-            self.model = LlamaModel(config)
-            self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        with building(_float_type(dtype or dtypes.default_float), device):
+            self._build(config)
+
+    def _build(self, config: LlamaConfig) -> None:
+        self.config, self.model = config, LlamaModel(config)
+        self.lm_head = linear(config, config.hidden_size, config.vocab_size, bias=False)
         if config.tie_word_embeddings:
             self.lm_head.weight = self.model.embed_tokens.weight
 
@@ -236,6 +166,7 @@ class LlamaForCausalLM(Generative):
         cls,
         source: Source,
         *,
+        revision: str | None = None,
         dtype: DTypeLike | None = None,
         device: str | None = None,
         quant: Any = None,
@@ -252,41 +183,35 @@ class LlamaForCausalLM(Generative):
             raise ValueError(
                 "a shard lives on its rank's device: give group or device_map, not both"
             )
-        whole = device_map.get("") if isinstance(device_map, Mapping) else device_map
-        device = device if whole in (None, "auto") else device_named(whole)
-        checkpoint = open_checkpoint(resolve(source, check=LlamaConfig.from_dict))
-        dtype = dtype or checkpoint.default_dtype(device)
-        model = cls(checkpoint.config, dtype=dtype, device=device)
-        arrays = checkpoint.weights
-        places = place_weights(
-            model,
-            device_map,
-            max_memory,
-            device,
-            lambda: weight_bytes(model, arrays, model.dtype, quant),
+        device = home_device(device, device_map)
+        checkpoint = open_checkpoint(fetch_model(source, LlamaConfig, revision), LlamaConfig)
+        wanted = _float_type(dtype or checkpoint.default_dtype(device))
+        model, arrays = cls._prepare(
+            checkpoint, checkpoint.config, cls, wanted, device, quant, device_map, max_memory
         )
-        for name, weight in nn.state.get_state_dict(model).items():
-            weight.to_(places[name])
         load_weights(model, shard_model(model, arrays, Shard(group), quant) if group else arrays)
         if quant is not None:
             quantize_(model, for_shards(quant, group) if group else quant)
         return model
 
     def save_pretrained(self, folder: Source, *, format: str = "minigrad") -> None:
-        """Writes config.json and model.safetensors, which transformers can load too.
-
-        For quantized weights that holds only with `format="gptq"`, or `"float"` to unpack them.
-        """
         if self.group and self.group.size > 1:
             raise ValueError("save_pretrained: this rank holds only a shard of the model")
-        weights = nn.state.get_state_dict(self)
-        check_loadable(
-            self,
-            lambda fresh: LlamaForCausalLM.__init__(fresh, self.config, device=self.device),
-            # Any layer loads with a bias, and adapters are refused in their own words.
-            lambda name: name in weights and (name.endswith(".bias") or ".lora_" in name),
-        )
-        save_checkpoint(self, Path(folder).expanduser(), format)
+        super().save_pretrained(folder, format=format)
+
+    def stored_settings(self) -> dict[str, Any]:
+        tied = self.lm_head.weight is self.model.embed_tokens.weight
+        return {**self.config.to_dict(), "tie_word_embeddings": tied}
+
+    def carried_files(self) -> dict[str, bytes]:
+        files = self._from_origin(("generation_config.json",))
+        for name, contents in files.items():
+            settings = decode_json(contents, name)
+            theirs = LlamaConfig(eos_token_id=settings.get("eos_token_id")).end_tokens
+            if set(theirs) - set(self.config.end_tokens):  # they were taken out after loading
+                settings["eos_token_id"] = [int(token) for token in self.config.end_tokens]
+                files[name] = json.dumps(settings, indent=2).encode()
+        return files
 
     @property
     def dtype(self) -> DType:
@@ -306,27 +231,33 @@ class LlamaForCausalLM(Generative):
 
     def _logits(self, hidden: Tensor) -> Tensor:
         hidden = hidden.to(self.lm_head.weight.device)
-        return self.model.shard.project(self.lm_head, hidden, self.config.vocab_size).to(
-            self.device
-        )
+        logits = self.model.shard.project(self.lm_head, hidden, self.config.vocab_size)
+        return self.config.adjust_logits(logits).to(self.device)
 
-    def new_caches(self, batch: int, capacity: int) -> list[Cache]:
+    def new_caches(self, batch: int, capacity: int) -> list[KVCache]:
         heads = self.config.num_key_value_heads // (self.group.size if self.group else 1)
         shape = (batch, heads, capacity, self.config.head_dim)
 
         def zeros(device: str) -> Tensor:
             return Tensor.zeros(*shape, dtype=self.dtype, device=device).contiguous()
 
-        return [Cache(zeros(layer.device), zeros(layer.device)) for layer in self.model.layers]
+        return [KVCache(zeros(layer.device), zeros(layer.device)) for layer in self.model.layers]
 
     def next_logits(
         self,
         ids: Tensor,
-        caches: list[Cache],
+        caches: list[KVCache],
         start: int | Symbol,
         last: int | Symbol,
         padding: Tensor | None = None,
+        reach: int | Symbol | None = None,
     ) -> Tensor:
-        positions = Positions(self.config, ids.shape[1], self.device, start, padding)
+        positions = Positions(self.config, ids.shape[1], self.device, start, padding, reach=reach)
         hidden = self.model.residual(ids, positions, caches)[:, last : last + 1]
-        return self._logits(_normalize(self.model.norm, hidden))[:, 0]
+        return self._logits(normalize(self.model.norm, hidden))[:, 0]
+
+
+def _float_type(dtype: DTypeLike) -> DType:
+    if (dtype := to_dtype(dtype)) not in dtypes.floats:
+        raise ValueError(f"a model's dtype must be a float type, not {dtype.name}")
+    return dtype

@@ -162,7 +162,8 @@ class _Sweep:
         pairs = []
         for place, run in enumerate(self.runs):
             if run.layer is layer and run.x is not None and run.x.numel():
-                twin = self.twins[place] if self.twins else run
+                # Where the two models route a token differently, their rows do not correspond.
+                twin = self.twins[place] if self.twins and not hasattr(layer, "routed") else run
                 alike = twin.layer is layer and twin.x is not None and twin.x.shape == run.x.shape
                 pairs.append((run.x, twin.x if alike and twin.x is not None else run.x))
         inputs = [x.node for pair in pairs for x in pair]

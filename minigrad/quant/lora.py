@@ -31,13 +31,18 @@ def add_lora(
 ) -> list[Tensor]:
     """Freezes the model, gives its linear layers adapters, and returns the tensors to train.
 
-    `targets` names the layers; by default they are all but `lm_head`. `alpha` is twice the rank
-    unless given. The model's outputs do not change until the adapters are trained.
+    `targets` names the layers; by default they are all but `lm_head`. Stacks of experts get none.
+    `alpha` is twice the rank unless given. The model's outputs do not change until the adapters are
+    trained.
     """
     check_count("rank", rank)
     if alpha is not None and not (isinstance(alpha, Real) and math.isfinite(alpha)):
         raise ValueError(f"add_lora: alpha must be a finite number, not {alpha!r}")
-    layers = {name: each for name, each in layers_of(model).items() if isinstance(each, Linear)}
+    layers = {
+        name: each
+        for name, each in layers_of(model).items()
+        if isinstance(each, Linear) and not hasattr(each, "routed")
+    }
     targets = [targets] if isinstance(targets, str) else targets
     require_named("targets", targets or (), layers)
     chosen = {

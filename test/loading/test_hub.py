@@ -1,18 +1,19 @@
-"""Finding checkpoints, and reading text however it was saved. The Hub is a stand-in here."""
+"""Finding checkpoints, and reading text however it was saved. The Hub is a local server."""
 
 import codecs
 import json
-from types import SimpleNamespace
 
-import huggingface_hub
 import numpy as np
 import pytest
+from support.hub import NAME, Hub
+from support.quant import write_gguf
 
 from extra.loading.hub import resolve
 from extra.loading.weights import read_weights
 from extra.models.bert import Bert
 from extra.models.llama import LlamaForCausalLM
 from extra.text_files import read_json, read_text
+from extra.tokenizer import Tokenizer
 from minigrad.nn.state import safe_save
 
 WIDE = ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
@@ -47,68 +48,107 @@ def test_unreadable_text_names_the_file(tmp_path, data, complaint):
         read_json(tmp_path / "notes")
 
 
+@pytest.fixture(scope="module")
+def server():
+    with Hub() as hub:
+        yield hub
+
+
 @pytest.fixture
-def hub(monkeypatch, tmp_path):
-    """Serves `hub.files` unless it is None, and notes what is fetched into the cache."""
-
-    class Hub:
-        files, fetched = [], None
-
-    def model_info(name, timeout):
-        if Hub.files is None:
-            raise ConnectionError("no network\nand more")
-        return SimpleNamespace(
-            sha="new", siblings=[SimpleNamespace(rfilename=f) for f in Hub.files]
-        )
-
-    def snapshot_download(name, allow_patterns=None, local_files_only=False):
-        if not local_files_only:
-            Hub.fetched = allow_patterns
-            for file in allow_patterns:
-                (tmp_path / file).parent.mkdir(exist_ok=True)
-                (tmp_path / file).touch()
-        elif Hub.fetched is None:
-            raise LookupError(name)
-        return str(tmp_path)
-
-    monkeypatch.setattr(huggingface_hub, "model_info", model_info)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
-    return Hub
+def hub(server, monkeypatch, tmp_path):
+    server.reset(monkeypatch, tmp_path / "cache")
+    return server
 
 
-def test_only_one_copy_of_the_weights_is_fetched(hub, tmp_path):
-    hub.files = "config.json pytorch_model.bin model.safetensors onnx/config.json run.py".split()
-    assert resolve("owner/model") == tmp_path
-    assert hub.fetched == ["config.json", "model.safetensors"]
-    resolve("owner/model", weights=False)
-    assert hub.fetched == ["config.json"]
+def test_only_one_copy_of_the_weights_is_fetched(hub):
+    beside = "pytorch_model.bin onnx/config.json run.py adapter_model.safetensors".split()
+    hub.commit(dict.fromkeys(["config.json", "model.safetensors", *beside], "{}"))
+    resolve(NAME, weights=False)
+    assert hub.fetched == {"config.json"}
+    assert (resolve(NAME) / "model.safetensors").is_file()
+    assert hub.fetched == {"config.json", "model.safetensors"}
 
 
-@pytest.mark.parametrize("model", [Bert, LlamaForCausalLM])
-def test_an_unknown_architecture_is_refused_before_its_weights_are_fetched(hub, tmp_path, model):
-    hub.files = ["config.json", "model.safetensors"]
-    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
-    with pytest.raises(ValueError, match="owner/model: .*gpt2"):
-        model.from_pretrained("owner/model")
-    assert hub.fetched == ["config.json"]
-    resolve("owner/model", check=len)
-    assert hub.fetched == hub.files
+@pytest.mark.parametrize(
+    "weights, beside",
+    [("pytorch_model.bin", "adapter_model.safetensors"), ("q4.gguf", "training_args.bin")],
+)
+def test_what_trainers_leave_does_not_hide_the_weights(hub, weights, beside):
+    hub.commit({weights: "1", beside: "2"})
+    assert [each.name for each in resolve(NAME).iterdir()] == [weights]
 
 
-def test_one_of_several_files_is_named(hub, tmp_path):
-    hub.files = ["q4.gguf", "q8.gguf"]
-    with pytest.raises(ValueError, match="q4.gguf, q8.gguf"):
-        resolve("owner/model")
-    assert resolve("owner/model/q8.gguf") == tmp_path / "q8.gguf"
-    assert hub.fetched == ["q8.gguf"]
+@pytest.mark.parametrize(
+    "model, files, cause",
+    [
+        (Bert, {"config.json": {"model_type": "gpt2"}}, "gpt2"),
+        (LlamaForCausalLM, {"config.json": {"model_type": "gpt2"}}, "gpt2"),
+        (LlamaForCausalLM, {"config.json": {"rope_scaling": {"type": "spiral"}}}, "spiral"),
+        (Bert, {"config.json": {"quantization_config": {"quant_method": "eetq"}}}, "eetq"),
+        (LlamaForCausalLM, {"config.json": {}, "quantize_config.json": {"bits": 5}}, "bits=5"),
+    ],
+)
+def test_what_is_unsupported_is_refused_before_its_weights_are_fetched(hub, model, files, cause):
+    hub.commit(
+        {"model.safetensors": "1"} | {name: json.dumps(each) for name, each in files.items()}
+    )
+    with pytest.raises(ValueError, match=f"{NAME}: .*{cause}"):
+        model.from_pretrained(NAME)
+    assert hub.fetched == files.keys()
 
 
-def test_offline_uses_the_cache_or_says_why_not(hub, tmp_path):
-    hub.files = None
-    with pytest.raises(FileNotFoundError, match="owner/model.*no network$"):
-        resolve("owner/model")
-    hub.fetched = []
-    assert resolve("owner/model") == tmp_path
+def test_one_of_several_files_is_named_and_its_parts_come_with_it(hub):
+    parts = [f"q8-0000{number}-of-00002.gguf" for number in (1, 2)]
+    hub.commit(dict.fromkeys(["q4.gguf", *parts], "1"))
+    with pytest.raises(ValueError, match=f"q4.gguf, {parts[0]}$"):
+        resolve(NAME)
+    assert resolve(f"{NAME}/{parts[0]}").name == parts[0] and hub.fetched == set(parts)
+
+
+def test_a_tokenizer_that_is_only_in_a_gguf_file(hub, tmp_path):
+    keys = {"model": "gpt2", "pre": "gpt-2", "tokens": ["a", "b", "ab"], "merges": ["a b"]}
+    file = write_gguf(tmp_path / "m.gguf", {}, {f"tokenizer.ggml.{k}": v for k, v in keys.items()})
+    hub.commit({"m.gguf": file.read_bytes(), "config.json": "{}"})
+    assert Tokenizer.from_pretrained(NAME).encode("aba") == [2, 0]
+
+
+def weights_of(**options):
+    return (resolve(NAME, **options) / "model.safetensors").read_text()
+
+
+def test_revisions_online_and_offline(hub, tmp_path):
+    first = hub.commit({"model.safetensors": "old"}, "v1")
+    hub.commit({"model.safetensors": "new"})
+    for hub.offline in (False, True):
+        assert [weights_of(revision=each) for each in ("v1", None, first)] == ["old", "new", "old"]
+        with pytest.raises(FileNotFoundError, match="could not be fetched"):
+            resolve(NAME, revision="v2")
+    with pytest.raises(ValueError, match="is a local path"):
+        LlamaForCausalLM.from_pretrained(tmp_path, revision="v1")
+
+
+def test_offline_without_the_weights_says_why(hub):
+    hub.commit({"config.json": "{}", "model.safetensors": "1"})
+    folder, hub.offline = resolve(NAME, weights=False), True
+    assert resolve(NAME, weights=False) == folder
+    with pytest.raises(FileNotFoundError, match=f"{NAME}.*offline"):
+        resolve(NAME)
+
+
+def test_an_update_that_fails_leaves_the_cached_copy_in_use(hub):
+    hub.commit({"config.json": "{}", "model.safetensors": "old"})
+    assert weights_of() == "old"
+    hub.commit({"config.json": "{ }", "model.safetensors": "new"})
+    hub.broken = {"model.safetensors"}
+    assert (resolve(NAME, weights=False) / "config.json").read_text() == "{ }"
+    with pytest.warns(UserWarning, match="could not be updated"):
+        assert weights_of(check=str) == "old"
+    hub.offline = True
+    assert weights_of() == "old"
+    hub.offline, hub.broken = False, set()
+    assert weights_of() == "new"
+    hub.offline = True
+    assert weights_of() == "new"
 
 
 @pytest.mark.parametrize("source", ["", "./gone", "/gone/model", "gone.safetensors", "a/../b"])

@@ -18,7 +18,7 @@ from support.quant import (  # noqa: F401
 from test_llama_checkpoint import save_as_bin
 from test_quant_checkpoints import llama_as_gguf
 
-from extra.loading.meta import separate_pairs
+from extra.loading.arrays import separate_pairs
 from extra.loading.quantized import join_layers
 from extra.models.llama import LlamaForCausalLM
 from minigrad import Tensor, distributed

@@ -222,7 +222,7 @@ def test_a_missing_encoder_weight_is_an_error(folder):
 @pytest.mark.parametrize(
     "settings, complaint",
     [
-        ({"model_type": "roberta"}, "roberta"),
+        ({"model_type": "albert"}, "albert"),
         ({"position_embedding_type": "relative_key"}, "relative_key"),
         ({"hidden_act": "mish"}, "mish"),
         ({"num_hidden_layers": 1}, "layer.1"),

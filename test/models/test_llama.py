@@ -15,7 +15,8 @@ from support.llama import (
     reference_model,
 )
 
-from extra.models.llama import LlamaConfig, LlamaForCausalLM, Positions
+from extra.models.attention import Positions
+from extra.models.llama import LlamaConfig, LlamaForCausalLM
 from minigrad import GlobalCounters, Tensor, dtypes, nn
 
 LLAMA_3_ROPE = {

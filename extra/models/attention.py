@@ -1,0 +1,192 @@
+"""Attention for every architecture: where tokens stand, what they see, and the cache of keys."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from minigrad import Tensor, dtypes
+from minigrad.ir.symbol import Symbol
+
+from .decoder_config import DecoderConfig
+from .layers import linear, soft_cap, widened
+
+
+def split_heads(x: Tensor, size: int) -> Tensor:
+    """From [batch, length, heads * size] to [batch, heads, length, size]."""
+    return x.reshape(*x.shape[:2], -1, size).transpose(1, 2)
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float = 0.0,
+    scale: float | None = None,
+    softcap: float | None = None,
+) -> Tensor:
+    """Takes [batch, heads, length, size], and gives the heads joined: [batch, length, width].
+
+    Keys and values may have fewer heads. With `softcap`, the mask must be boolean.
+    """
+    batch, heads, length, size = query.shape
+    if softcap is None:
+        mixed = query.scaled_dot_product_attention(
+            key, value, mask, dropout, scale=scale, enable_gqa=True
+        )
+    else:  # the fused kernel has no place for a function of the scores
+        shared = (batch, key.shape[1], -1)
+        scores = widened(query).reshape(*shared, size) @ widened(key).transpose(2, 3)
+        scores = soft_cap(scores.reshape(batch, heads, length, -1) * (scale or size**-0.5), softcap)
+        weights = (scores if mask is None else mask.where(scores, -1e30)).softmax(-1)
+        weights = weights.dropout(dropout).cast(value.dtype).reshape(*shared, key.shape[2])
+        mixed = (weights @ value).reshape(query.shape)
+    return mixed.transpose(1, 2).reshape(batch, length, -1)
+
+
+class KVCache:
+    """One layer's keys and values, each [batch, key-value heads, capacity, head size]."""
+
+    def __init__(self, keys: Tensor, values: Tensor) -> None:
+        self.keys, self.values = keys, values
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter((self.keys, self.values))
+
+    def update(self, key: Tensor, value: Tensor, positions: Positions) -> tuple[Tensor, Tensor]:
+        """Stores the new tokens' keys and values, and gives all that there is room for."""
+        new = slice(positions.start, positions.start + positions.length)
+        self.keys[:, :, new], self.values[:, :, new] = key, value
+        return self.keys, self.values
+
+
+class Positions:
+    """Where `length` tokens stand in their sequences. It is made once, for all layers.
+
+    `padding` [batch] counts the filler at the start of each row. `real` [batch, keys], if given,
+    says which keys can be seen, in its stead. `reach` is the length of the text so far, on which
+    some kinds of RoPE depend; by default it ends with these tokens.
+    """
+
+    def __init__(
+        self,
+        config: DecoderConfig,
+        length: int,
+        device: str,
+        start: int | Symbol = 0,
+        padding: Tensor | None = None,
+        real: Tensor | None = None,
+        reach: int | Symbol | None = None,
+    ) -> None:
+        self.length, self.device, self.start = length, device, start
+        self.config, self.padding, self.real, self.reach = config, padding, real, reach
+        self._elsewhere: dict[str, Positions] = {}
+        places = self._queries().reshape(1, 1, length, 1, 1)
+        if padding is not None:
+            places = places - padding.reshape(-1, 1, 1, 1, 1)
+        self._turns: dict[str, list[Tensor]] = {}  # by RoPE's name, the cosines and the sines
+        for name, rope in config.ropes().items():
+            if not rope.varies:
+                frequencies = Tensor(rope.frequencies(), device)
+            else:
+                known = start + length if reach is None else reach
+                frequencies = rope.frequencies_at(Tensor(known, device, dtypes.int32))
+            angles, amplitude = places.float() * frequencies, rope.amplitude
+            turns = (angles.cos(), angles.sin())
+            self._turns[name] = [
+                (t if amplitude == 1 else t * amplitude).contiguous() for t in turns
+            ]
+
+    def on(self, device: str) -> Positions:
+        """The same for layers that `device_map` put elsewhere."""
+        if device != self.device and device not in self._elsewhere:
+            tensors = (self.padding, self.real)
+            padding, real = (None if each is None else each.to(device) for each in tensors)
+            self._elsewhere[device] = Positions(
+                self.config, self.length, device, self.start, padding, real, self.reach
+            )
+        return self._elsewhere.get(device, self)
+
+    def _queries(self) -> Tensor:
+        offsets = Tensor.arange(self.length, dtype=dtypes.int32, device=self.device)
+        return offsets + Tensor(self.start, self.device, dtypes.int32)
+
+    def rotate(self, x: Tensor, rope: str = "default") -> Tensor:
+        """RoPE on [batch, heads, length, size]: element i turns with element i + size / 2."""
+        cos, sin = self._turns[rope]
+        if (size := 2 * cos.shape[-1]) < x.shape[-1]:
+            return self.rotate(x[..., :size], rope).cat(x[..., size:], dim=-1)
+        halves = x.reshape(*x.shape[:-1], 2, -1)
+        sign = Tensor.arange(-1, 2, 2, dtype=dtypes.int32, device=self.device).reshape(2, 1)
+        turned = halves * cos + halves.flip(-2) * (sin * sign)
+        return turned.reshape(x.shape).cast(x.dtype)
+
+    def allowed(self, key_count: int, window: int | None) -> Tensor:
+        """Which keys each query sees. It stays lazy, so that kernels can skip what it hides."""
+        queries = self._queries().reshape(-1, 1)
+        keys = Tensor.arange(key_count, dtype=dtypes.int32, device=self.device)
+        allowed = keys <= queries
+        if window is not None and window < key_count:
+            allowed = allowed & (keys > queries - window)
+        if self.real is not None:
+            return allowed & self.real.reshape(-1, 1, 1, key_count)
+        if self.padding is not None:
+            return allowed & (keys >= self.padding.reshape(-1, 1, 1, 1))
+        return allowed
+
+
+class Attention:
+    """A decoder's attention block.
+
+    `bias` is for queries, keys and values, and by default the config's. `norm(size)` makes a norm
+    for each head's queries, and one for its keys. `rope` is one of `config.ropes()`, or None.
+    """
+
+    def __init__(
+        self,
+        config: DecoderConfig,
+        layer: int,
+        *,
+        bias: bool | None = None,
+        norm: Callable[[int], Any] | None = None,
+        rope: str | None = "default",
+        scale: float | None = None,
+        softcap: float | None = None,
+    ) -> None:
+        self.head_dim, self.window = config.head_dim, config.window(layer)
+        self.rope, self.scale, self.softcap = rope, scale, softcap
+        self.dropout = config.attention_dropout
+        width = config.num_attention_heads * config.head_dim
+        shared_width = config.num_key_value_heads * config.head_dim
+        self.add_projections(
+            config,
+            [width, shared_width, shared_width],
+            config.attention_bias if bias is None else bias,
+        )
+        self.o_proj = linear(
+            config, width, config.hidden_size, bias is None and config.attention_bias
+        )
+        self.q_norm, self.k_norm = (norm(config.head_dim) if norm else None for _ in range(2))
+
+    def add_projections(self, config: DecoderConfig, widths: list[int], bias: bool) -> None:
+        self.q_proj, self.k_proj, self.v_proj = (
+            linear(config, config.hidden_size, width, bias) for width in widths
+        )
+
+    def project(self, x: Tensor) -> Iterator[Tensor]:
+        """Queries, keys and values, each [batch, length, width]."""
+        return (layer(x) for layer in (self.q_proj, self.k_proj, self.v_proj))
+
+    def __call__(self, x: Tensor, positions: Positions, cache: KVCache | None = None) -> Tensor:
+        query, key, value = (split_heads(each, self.head_dim) for each in self.project(x))
+        if self.q_norm and self.k_norm:
+            query, key = self.q_norm(query), self.k_norm(key)
+        if self.rope:
+            query, key = positions.rotate(query, self.rope), positions.rotate(key, self.rope)
+        if cache is not None:
+            key, value = cache.update(key, value, positions)
+        allowed = positions.allowed(key.shape[2], self.window)
+        return self.o_proj(
+            attend(query, key, value, allowed, self.dropout, self.scale, self.softcap)
+        )

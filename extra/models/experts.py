@@ -1,0 +1,202 @@
+"""Mixtures of experts: each token goes through a few of many MLPs, which a router picks.
+
+The routing stays on the device and no shape depends on it, so a step can be captured.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from minigrad import Tensor, dtypes, nn
+from minigrad.formats.lazy_array import CheckpointError, LazyArray
+from minigrad.helpers import next_power_of_two
+
+from ..loading.arrays import as_matrix, concatenate
+from .activations import ACTIVATIONS
+from .checks import require_positive
+from .layers import widened
+from .llama import LlamaConfig
+
+# With up to this many choices for each expert, every choice reads its own matrix where it lies.
+_MOST_UNGROUPED = 4
+_SHORTEST_BLOCK = 16
+_ONE = re.compile(r"(.*\.experts)\.(\d+)\.(\w+\.\w+)")
+_STACK = re.compile(r"(.*\.experts)\.(\w+)\.(\w+)")
+
+
+def indexed_product(x: Tensor, stack: Tensor, ids: Tensor) -> Tensor:
+    """Rows `x` [..., rows, inputs] by the matrices `ids` of `stack` [n, outputs, inputs]."""
+    return x @ stack[ids].transpose(-1, -2)
+
+
+class StackedLinear(nn.Linear):
+    """A matrix for each expert. `weight` has them one below another, so that it can be packed."""
+
+    routed = True  # tells quantizers and adapters that its rows each meet only part of the weight
+
+    def __init__(self, config: Any, experts: int, inputs: int, outputs: int) -> None:
+        self.weight = Tensor.normal(experts * outputs, inputs, std=config.initializer_range)
+        self.bias, self.sections = None, [outputs] * experts
+
+    def __call__(self, x: Tensor, ids: Tensor) -> Tensor:  # type: ignore[override]
+        experts = len(self.sections)
+        result = indexed_product(x, self.weight.reshape(experts, -1, self.weight.shape[1]), ids)
+        return result if self.bias is None else result + self.bias.reshape(experts, 1, -1)[ids]
+
+
+def group_by_expert(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Arranges the choices `ids` [tokens, k] in blocks of rows that each have one expert.
+
+    Gives each row's token [blocks, rows], which is `tokens` for a row that fills out a block, each
+    block's expert [blocks], and each choice's row [tokens, k].
+    """
+    (tokens, k), kind = ids.shape, dict[str, Any](dtype=dtypes.int32, device=ids.device)
+    # About half an expert's share: longer blocks waste rows, and shorter ones read more weights.
+    rows = max(next_power_of_two(tokens * k // experts) // 2, _SHORTEST_BLOCK)
+    blocks = (tokens * k + experts * (rows - 1)) // rows
+    chosen = (ids == Tensor.arange(experts, **kind).reshape(-1, 1, 1)).any(2).cast(dtypes.int32)
+    so_far = chosen.cumsum(1).contiguous()  # [experts, tokens]
+    sizes = (so_far[:, -1] + rows - 1) // rows
+    ends = sizes.cumsum(0).contiguous()
+    places = (((ends - sizes) * rows - 1).unsqueeze(0) + so_far.T).gather(1, ids).contiguous()
+    token = Tensor.arange(tokens, **kind).unsqueeze(1).expand(tokens, k).flatten()
+    sources = Tensor.full((blocks * rows,), tokens, **kind).scatter(0, places.flatten(), token)
+    owners = (Tensor.arange(blocks, **kind).unsqueeze(1) >= ends[:-1]).sum(1).cast(dtypes.int32)
+    return sources.reshape(blocks, rows).contiguous(), owners.contiguous(), places
+
+
+class Experts:
+    def __init__(self, config: Any, experts: int, width: int) -> None:
+        self.gate_proj = StackedLinear(config, experts, config.hidden_size, width)
+        self.up_proj = StackedLinear(config, experts, config.hidden_size, width)
+        self.down_proj = StackedLinear(config, experts, width, config.hidden_size)
+        self.activation = config.hidden_act
+
+    def _apply(self, x: Tensor, ids: Tensor) -> Tensor:
+        activate = ACTIVATIONS[self.activation]
+        return self.down_proj(activate(self.gate_proj(x, ids)) * self.up_proj(x, ids), ids)
+
+    def __call__(self, x: Tensor, ids: Tensor) -> Tensor:
+        """For tokens `x` [tokens, size], the results [tokens, k, size] of the experts `ids`."""
+        experts = len(self.gate_proj.sections)
+        if ids.numel() <= _MOST_UNGROUPED * experts:
+            return self._apply(x[:, None, None], ids)[:, :, 0]
+        sources, owners, places = group_by_expert(ids, experts)
+        return self._apply(x.pad(((0, 1), None))[sources], owners).flatten(0, 1)[places]
+
+
+class Router:
+    """Picks each token's experts. It is no `nn.Linear`, so quantizers and adapters pass it by."""
+
+    def __init__(self, config: Any, experts: int, normalize: bool) -> None:
+        self.weight = Tensor.normal(experts, config.hidden_size, std=config.initializer_range)
+        self.top_k, self.normalize = config.num_experts_per_tok, bool(normalize)
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The experts' shares and their ids, each [tokens, k]."""
+        shares, ids = widened(x.linear(self.weight.T)).softmax(-1).topk(self.top_k)
+        return shares / shares.sum(-1, keepdim=True) if self.normalize else shares, ids.contiguous()
+
+
+class Mixture:
+    """Stands in a layer's `mlp`. In training, `jitter` is the relative noise on its input."""
+
+    def __init__(self, config: Any, width: int, normalize: bool, jitter: float = 0.0) -> None:
+        self.gate = Router(config, config.experts, normalize)
+        self.experts, self.jitter = Experts(config, config.experts, width), jitter
+
+    def __call__(self, x: Tensor) -> Tensor:
+        tokens = x.flatten(0, -2)
+        if self.jitter and Tensor.training:
+            tokens = tokens * (1 + self.jitter * (2 * tokens.rand_like() - 1))
+        shares, ids = self.gate(tokens)
+        mixed = (self.experts(tokens, ids) * shares.unsqueeze(-1)).sum(1)
+        return mixed.cast(x.dtype).reshape(x.shape)
+
+
+@dataclasses.dataclass(kw_only=True)
+class MixtureConfig(LlamaConfig):
+    """What mixtures share. Files have a tensor for each expert, and the model one for them all."""
+
+    num_experts_per_tok: int = 2
+    output_router_logits: bool = False
+    router_aux_loss_coef: float = 0.001
+
+    stored_names: ClassVar[Mapping[str, str]] = {}  # for parts of our names, the files' spellings
+
+    @property
+    def experts(self) -> int:
+        raise NotImplementedError
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive("the number of experts", self.experts)
+        require_positive("num_experts_per_tok", self.num_experts_per_tok)
+        if self.num_experts_per_tok > self.experts:
+            raise ValueError(
+                f"num_experts_per_tok is {self.num_experts_per_tok}, of {self.experts} experts"
+            )
+
+    def import_weights(self, weights: dict[str, LazyArray]) -> dict[str, LazyArray]:
+        found: dict[str, LazyArray] = {}
+        stacks: dict[str, dict[int, LazyArray]] = {}
+        for name, array in super().import_weights(weights).items():
+            for own, stored in self.stored_names.items():
+                name = name.replace(stored, own)
+            if match := _ONE.fullmatch(name):
+                stacks.setdefault(f"{match[1]}.{match[3]}", {})[int(match[2])] = array
+            elif name.endswith(".experts.gate_up_proj") and len(array.shape) == 3:
+                half, prefix = array.shape[1] // 2, name.removesuffix("gate_up_proj")
+                found[f"{prefix}gate_proj.weight"] = as_matrix(array[:, :half])
+                found[f"{prefix}up_proj.weight"] = as_matrix(array[:, half:])
+            elif name.endswith(".experts.down_proj"):
+                found[f"{name}.weight"] = as_matrix(array)
+            else:
+                found[name] = array
+        for name, parts in stacks.items():
+            try:
+                if len(parts) != self.experts or max(parts) != self.experts - 1:
+                    last = f"{len(parts)} experts, up to number {max(parts)}"
+                    raise ValueError(f"the checkpoint has {last}, and its config {self.experts}")
+                found[name] = concatenate([parts[number] for number in sorted(parts)])
+            except ValueError as error:
+                raise CheckpointError(f"cannot stack {name}: {error}") from None
+        return found
+
+    def export_weights(self, weights: dict[str, Any]) -> dict[str, Any]:
+        @functools.lru_cache(1)  # a stack's experts are written one after another
+        def whole(name: str) -> np.ndarray:
+            return (
+                weights[name]._read() if isinstance(weights[name], Tensor) else weights[name].read()
+            )
+
+        found = {}
+        for name, weight in weights.items():
+            parts, match = {name: weight}, _STACK.fullmatch(name)
+            # In our own format a packed stack stays whole.
+            if match and (not isinstance(weight, Tensor) or weight.dtype in dtypes.all):
+                split = _split(name, weight, self.experts, functools.partial(whole, name))
+                parts = {f"{match[1]}.{n}.{match[2]}.{match[3]}": p for n, p in enumerate(split)}
+            for key, part in parts.items():
+                for own, stored in self.stored_names.items():
+                    key = key.replace(own, stored)
+                found[key] = part
+        return found
+
+
+def _split(name: str, stack: Any, experts: int, read: Callable[[], np.ndarray]) -> list[Any]:
+    if name.endswith("g_idx"):
+        return [stack] * experts
+    if isinstance(stack, np.ndarray):  # GPTQ's tensors have the outputs on their second axis
+        if stack.shape[1] % experts:
+            raise ValueError(f"cannot export {name}: an expert's zeros do not fill whole words")
+        return np.split(stack, experts, axis=1)
+    dtype = stack.dtype.numpy if isinstance(stack, Tensor) else stack.dtype
+    array, rows = LazyArray(dtype, stack.shape, read), stack.shape[0] // experts
+    return [array[start : start + rows] for start in range(0, stack.shape[0], rows)]

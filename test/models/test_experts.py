@@ -1,0 +1,69 @@
+"""Mixtures of experts: both ways of multiplying, their memory, and capture."""
+
+import numpy as np
+import pytest
+import torch
+from support.decoders import small_model
+from support.llama import assert_close, random_ids, reference_logits
+from support.quant import normal, uncompiled  # noqa: F401
+
+from extra.models.experts import Experts, group_by_expert
+from extra.models.llama import LlamaConfig, LlamaForCausalLM
+from minigrad import Tensor, TinyJit, nn
+
+
+def choices(tokens, experts, k, skew=0.0):
+    scores = np.random.default_rng(tokens).random((tokens, experts)) + skew * np.arange(experts)
+    return scores.argsort(1)[:, :k].astype(np.int32)
+
+
+@pytest.mark.usefixtures("uncompiled")
+@pytest.mark.parametrize("tokens, experts, k", [(1, 1, 1), (17, 3, 3), (97, 5, 2), (333, 7, 1)])
+@pytest.mark.parametrize("skew", [0, 0.2, -9])
+def test_every_choice_gets_a_row_in_a_block_of_its_expert(tokens, experts, k, skew):
+    ids = choices(tokens, experts, k, skew)
+    sources, owners, places = (each.numpy() for each in group_by_expert(Tensor(ids), experts))
+    assert (sources.flat[places] == np.arange(tokens)[:, None]).all()
+    assert (owners[places // sources.shape[1]] == ids).all() and owners.max() < experts
+    assert (sources < tokens).sum() == ids.size
+
+
+@pytest.mark.parametrize("tokens", [1, 10, 11, 75])  # choices are grouped from 11 tokens on
+def test_compiled_values_and_gradients(tokens):
+    layer = Experts(
+        LlamaConfig(hidden_size=24, num_attention_heads=2, initializer_range=0.3), 5, 20
+    )
+    ids, x = choices(tokens, 5, 2, skew=0.3), Tensor(normal(tokens, 24))
+    tensors = [each.requires_grad_() for each in (x, *nn.state.get_parameters(layer))]
+    result = layer(x, Tensor(ids))
+    result.square().sum().backward()
+    result.realize(*(each.grad for each in tensors))
+    twins = [torch.tensor(each.numpy(), requires_grad=True) for each in tensors]
+    gate, up, down = (each.unflatten(0, (5, -1))[ids.astype(int)] for each in twins[1:])
+    gate, up = (torch.einsum("ti,tkoi->tko", twins[0], each) for each in (gate, up))
+    expected = torch.einsum("tki,tkoi->tko", torch.nn.functional.silu(gate) * up, down)
+    expected.square().sum().backward()
+    assert_close(result, expected.detach().numpy())
+    for ours, theirs in zip(tensors, twins, strict=True):
+        assert_close(ours.grad, theirs.grad.numpy())
+
+
+def test_many_tokens_take_no_matrix_each():
+    layer = Experts(LlamaConfig(hidden_size=256, num_attention_heads=2), 8, 256)
+    weights = [each.requires_grad_().realize() for each in nn.state.get_parameters(layer)]
+    x, ids = Tensor(normal(1024, 256)), Tensor(choices(1024, 8, 2))
+    layer(x, ids).square().sum().backward()
+    schedule = Tensor.schedule(*(each.grad for each in weights))
+    a_matrix_for_each_choice = 1024 * 2 * 256 * 256 * 4
+    assert sum(schedule.plan.arenas.values()) < a_matrix_for_each_choice / 16
+
+
+@pytest.mark.usefixtures("uncompiled")
+@pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral"])
+def test_a_replay_routes_anew_and_stacked_files_load(tmp_path, kind):
+    theirs = small_model(kind, norm_topk_prob=True)
+    theirs.save_pretrained(tmp_path, save_original_format=False)
+    ours = TinyJit(LlamaForCausalLM.from_pretrained(tmp_path, dtype="float32"))
+    for seed in range(4):
+        ids = random_ids(2, 13, seed=seed)
+        assert_close(ours(Tensor(ids)), reference_logits(theirs, ids))
