@@ -17,6 +17,7 @@ Batch = Callable[[int], list[np.ndarray]]
 
 _ROWS = (
     ("seconds", "step, ms", 1e3),
+    ("device", "on the device, ms", 1e3),
     ("memory", "peak memory, GB", 1e-9),
     ("first_step", "to the first step, s", 1),
     ("captured", "to the captured step, s", 1),
@@ -38,6 +39,10 @@ def measure(build: Build, batch: Batch, dtype: str) -> dict[str, float]:
     step(*prepare(1)).item()
     figures["captured"] = time.perf_counter() - start
     figures["seconds"] = workloads.best_time(prepare, lambda inputs: step(*inputs), wait)
+    inputs, replay = prepare(0), step.captures[0].replay
+    kept = step(*inputs)  # noqa: F841 (the graph goes on writing it)
+    times = (Device.default.measure(replay.launch) for _ in range(workloads.count("CNT", 10)))
+    figures["device"] = min(times)
     # A captured step keeps the memory of all its intermediates, so this level is its peak.
     figures["memory"] = GlobalCounters.mem_used
     spot_check.check(step, *prepare(0))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
 import contextlib
-import threading
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -133,10 +132,13 @@ class uninterrupted:
     def __enter__(self) -> None:
         self.caught: list[Any] = []
         self.previous = _signal.getsignal(_signal.SIGINT)
-        if callable(self.previous) and threading.current_thread() is threading.main_thread():
-            _signal.signal(_signal.SIGINT, lambda *details: self.caught.append(details))
-        else:
-            self.previous = None
+        try:
+            if callable(self.previous):
+                _signal.signal(_signal.SIGINT, lambda *details: self.caught.append(details))
+                return
+        except ValueError:  # this is not the main thread, which alone is interrupted
+            pass
+        self.previous = None
 
     def __exit__(self, kind: object, *rest: object) -> None:
         if self.previous:

@@ -58,6 +58,7 @@ class Capture:
         addresses = {slot: buffer.address for buffer, slot in slots.items()}
         self.scalars = [scalar for _, scalar in recording.scalars.values()]
         self._blocks, at = scalar_addresses([(name, 0) for name, _ in recording.scalars.values()])
+        self._start, self._written_for = recording.first_draw, tuple[Any, ...]()
         addresses.update(zip(recording.scalars, at, strict=True))
         self.replay = Replay(recording.steps(), addresses, recording.sizes, moving, arenas)
 
@@ -86,13 +87,16 @@ class Capture:
             return f"{label} changed"
         return None if Node.labeller in (None, self.labeller) else "it lacks the profiler's labels"
 
-    def _write_scalars(self, bindings: dict[int, int]) -> None:
-        """Also leaves the random stream where the function would."""
-        (first, last), start = self._draws, random_stream.next
+    def _advance_stream(self) -> Draw:
+        """Leaves the random stream where the function would. Gives the place of its first draw."""
+        first, last = self._draws
+        start = random_stream.advance(last.position - first.position)
         if last.seeding != first.seeding:  # the function seeds the stream itself
             random_stream.seed(last.seed, last.position)
-        elif last is not first:
-            start = random_stream.advance(last.position - first.position)
+        return start
+
+    def _write_scalars(self, start: Draw, bindings: dict[int, int]) -> None:
+        first, self._written_for = self._draws[0], (start, bindings)
         values = []
         for scalar in self.scalars:
             value, origin = scalar.value, scalar.origin
@@ -104,7 +108,8 @@ class Capture:
 
     def run(self, call: Call) -> Any:
         """The GPU is idle until the launch, so whatever can wait comes after it."""
-        inputs, bindings = call.cells(call.copy_views), self._bindings(call)
+        inputs = call.cells(call.copy_views)
+        bindings = self._bindings(call) if call.variables else {}
         if pending := [cell for cell in self._read if cell.node is not cell.home]:
             realize(pending)
         if lent := [cell for cell in self._gradients if cell.tenants]:
@@ -119,13 +124,18 @@ class Capture:
             buffers.append(buffer := Buffer(backend, nbytes))
             moved[slot] = buffer.address
         with uninterrupted():
-            self._write_scalars(bindings)
+            start = self._advance_stream()
+            if self._blocks and self._written_for != (start, bindings):
+                self._write_scalars(start, bindings)
             self.replay.run(moved)
             for cell in watched:
                 cell.renew()
             for reference, gradient in self._gradients_set:
                 if (tensor := reference()) is not None:
                     tensor._grad = gradient
+        if self._blocks and not bindings:  # in a loop, the stream moves by as much on each turn
+            stride, self._start = start.position - self._start.position, start
+            self._write_scalars(start._replace(position=start.position + stride), bindings)
         self.replays += 1
         if self.guard.leaves_tensors:
             self.guard.restore(call)

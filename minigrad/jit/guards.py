@@ -90,7 +90,7 @@ class Guard:
             self._add(f"if restore and {place} is not {code}: {place} = {code}", label)
         if is_value(value):
             differs = f"value_key({code}) != {self._constant(value_key(value))}"
-            quick = f"{code} is not {self._constant(value)} and " if kind in ATOMS else ""
+            quick = f"{code} is not {self._constant(value)} and " if kind in (*ATOMS, tuple) else ""
             return None if label in unchecked else self._differs(quick + differs, label)
         if id(value) in self._variables:
             return self._differs(f"{code} is not {self._variables[id(value)]}", label)

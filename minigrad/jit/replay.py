@@ -5,15 +5,19 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Collection, Mapping
-from typing import ClassVar
+from collections.abc import Callable, Collection
+from typing import Any, ClassVar
 
 from minigrad.engine import execute
 from minigrad.engine.execute import Step
 from minigrad.helpers import JIT
-from minigrad.runtime.backend import Call, Graph, Launch
+from minigrad.runtime.backend import Call, Launch
 from minigrad.runtime.buffer import Buffer
 from minigrad.runtime.devices import Device
+
+# Arguments keep returning to a few addresses, and pointing a graph at others takes as long as a
+# small kernel. So a short replay has several copies of its graphs, each for a set of addresses.
+_COPIES, _SHORT = 3, 128  # steps
 
 
 def stepwise() -> bool:
@@ -68,15 +72,19 @@ class Replay:
                     addresses[slot] = self._fixed[slot].address
         self._copied_out = {x for s in steps for x in s.slots[: s.written] if x in self._fixed}
 
-        self.segments: list[Graph | list[Step]] = []
-        self._uses: dict[int, list[tuple[Graph, int, Step]]] = {slot: [] for slot in moving}
-        for name, group in itertools.groupby(steps, _graph_device):
-            run = list(group)
-            graph = Device[name].graph(self._launches(run)) if name else None
-            self.segments.append(graph or run)
-            for position, step in enumerate(run):
+        self._runs = [(name, list(run)) for name, run in itertools.groupby(steps, _graph_device)]
+        self._uses: dict[int, list[tuple[int, int]]] = {slot: [] for slot in moving}
+        for number, (name, run) in enumerate(self._runs):
+            for position, step in enumerate(run if name else ()):
                 for slot in self._uses.keys() & step.slots:
-                    self._uses[slot] += [(graph, position, step)] if graph else []
+                    self._uses[slot].append((number, position))
+        copies = _COPIES if moving and len(steps) <= _SHORT and not self._calls else 1
+        self._copies = [self._segments() for _ in range(copies)]  # the most recently used first
+        self._bound = [{slot: addresses[slot] for slot in moving}] * copies
+        self.segments = self._copies[0]
+
+    def _segments(self) -> list[Any]:
+        return [Device[x].graph(self._launches(run)) if x else run for x, run in self._runs]
 
     def _launches(self, steps: list[Step]) -> list[Launch | Call]:
         launches: list[Launch | Call] = []
@@ -95,21 +103,28 @@ class Replay:
             written.update(pointers[: step.written])
         return launches
 
-    def run(self, moved: Mapping[int, int]) -> None:
+    def run(self, moved: dict[int, int]) -> None:
         """Runs once, with these addresses in the moving slots."""
-        addresses, stale = self.addresses, []
-        for slot, address in moved.items():
-            if buffer := self._fixed.get(slot):
-                buffer.backend.copy(buffer.address, address, buffer.nbytes)
-            elif addresses[slot] != address:
-                addresses[slot] = address
-                stale += self._uses[slot]
-        for graph, position, step in dict.fromkeys(stale):
-            graph.rebind(position, [addresses[slot] for slot in step.slots])
+        if self._fixed:
+            for slot, buffer in self._fixed.items():
+                buffer.backend.copy(buffer.address, moved[slot], buffer.nbytes)
+            outside, moved = moved, moved | {slot: x.address for slot, x in self._fixed.items()}
+        self.addresses.update(moved)
+        used = self._bound.index(moved) if moved in self._bound else -1
+        bound, self.segments = self._bound.pop(used), self._copies.pop(used)
+        self._bound.insert(0, moved)
+        self._copies.insert(0, self.segments)
+        if used < 0:
+            stale = (
+                use for slot in moved if moved[slot] != bound[slot] for use in self._uses[slot]
+            )
+            for number, position in dict.fromkeys(stale):
+                pointers = [self.addresses[slot] for slot in self._runs[number][1][position].slots]
+                self.segments[number].rebind(position, pointers)
         (Replay.supervisor or Replay.launch)(self)
         for slot in self._copied_out:
             buffer = self._fixed[slot]
-            buffer.backend.copy(moved[slot], buffer.address, buffer.nbytes)
+            buffer.backend.copy(outside[slot], buffer.address, buffer.nbytes)
 
     def launch(self) -> None:
         if stepwise():

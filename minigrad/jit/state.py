@@ -43,6 +43,7 @@ _CALLABLES = {
 }
 _CODE = (types.FunctionType, *_CALLABLES)
 _PROGRAM = (type, types.ModuleType, types.FunctionType)
+_OURS = ("minigrad.nn", "minigrad.quant", "minigrad.helpers")
 _NOT_IMPLIED = ("__init__", "__post_init__", "__repr__")  # other special methods need no naming
 
 
@@ -100,7 +101,7 @@ def _attribute(name: str, needs_naming: bool, raw: bool = False) -> Link:
 def _is_ours(kind: type) -> bool:
     """Whether minigrad's own code may use any attribute of it: a layer, optimizer or wrapper."""
     homes = (str(base.__module__) for base in kind.__mro__)
-    return kind in WRAPPERS or any(x.startswith(("minigrad.nn", "minigrad.quant")) for x in homes)
+    return kind in WRAPPERS or any(x.startswith(_OURS) for x in homes)
 
 
 def _links(item: Any) -> Iterator[tuple[Link, Any]]:
@@ -143,7 +144,8 @@ def is_value(item: Any) -> bool:
     """Whether it is compared whole, by `value_key`."""
     kind = type(item)
     if kind in (list, tuple):
-        return _MOST_SINGLE_VALUES < len(item) <= _MOST_ITEMS and ATOMS.issuperset(map(type, item))
+        least = _MOST_SINGLE_VALUES if kind is list else 0
+        return least <= len(item) <= _MOST_ITEMS and ATOMS.issuperset(map(type, item))
     if kind in (set, bytearray) or issubclass(kind, np.ndarray):
         return item.nbytes <= _MOST_BYTES if hasattr(item, "nbytes") else len(item) <= _MOST_ITEMS
     if kind in ATOMS or issubclass(kind, int | float | str | slice | np.generic | Symbol):
@@ -158,7 +160,10 @@ def is_tensor(item: Any) -> bool:
 
 
 def _is_leaf(item: Any) -> bool:
-    return is_tensor(item) or is_value(item)
+    """The engine's own objects are no state of the program."""
+    kind = type(item)
+    engine = str(kind.__module__).startswith("minigrad.") and not (is_users(kind) or _is_ours(kind))
+    return engine and kind is not Call or is_tensor(item) or is_value(item)
 
 
 def _size(item: Any) -> int | None:

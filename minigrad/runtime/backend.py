@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -83,10 +82,6 @@ class Backend(ABC):
 
     @abstractmethod
     def launch(self, program: Program, addresses: Sequence[int]) -> None: ...
-
-    def launcher(self, program: Program) -> Callable[[Sequence[int]], None]:
-        """`launch` for one program, made ready to be quick. One thread may use it at a time."""
-        return functools.partial(self.launch, program)
 
     @abstractmethod
     def graph(self, launches: Sequence[Any]) -> Graph:

@@ -97,13 +97,6 @@ def check_launches():
     _, first, second, rebound = (each[2] for each in arguments)
     assert abs(first - second) >= 5 * 128 and rebound == second
 
-    launch = backend.launcher(program)
-    for pointers in ([256, 512], [768, 1024]):
-        launch(pointers)
-        backend.launch(program, pointers)
-        quick, plain = (line.split() for line in calls())
-        assert quick[:-2] == plain[:-2] and int(quick[-2]) and not int(quick[-1])
-
 
 def check_graphs():
     backend = Device["CUDA"]
@@ -136,7 +129,9 @@ def check_early_starts():
             return first @ (second @ x).contiguous()
 
         step(), calls(), step()
-        return [line.split()[0] for line in calls() if line.startswith(("edge", "programmatic"))]
+        found = [line.split()[0] for line in calls() if line.startswith(("edge", "programmatic"))]
+        assert found == found[:2] * 3  # for each copy of the graph
+        return found[:2]
 
     # A product loads its matrix before it waits, so it must not start beside the writer.
     assert edges(changes=True) == ["programmatic", "edge"]

@@ -90,19 +90,6 @@ class _SharedArguments(_Arguments, threading.local):
     """Each thread has its own."""
 
 
-class _Launcher:
-    def __init__(self, backend: CUDABackend, program: Program) -> None:
-        self._driver, blanks = backend.driver, [0] * len(program.parameters)
-        self._scratch = Buffer(backend, backend.scratch_bytes(program))
-        self._arguments, self._count = _Arguments(len(blanks)), len(blanks)
-        table = self._arguments.fill(blanks, self._scratch.address if self._scratch.nbytes else 0)
-        self._call = backend.bind(program, blanks, 0)._replace(parameters=table)
-
-    def run(self, addresses: Sequence[int]) -> None:
-        self._arguments.slots[: self._count] = array("Q", addresses)
-        self._driver.launch(self._call)
-
-
 class CUDABackend(Backend):
     def __init__(self, name: str) -> None:
         self.name = name
@@ -248,10 +235,6 @@ class CUDABackend(Backend):
             self.driver.launch(self.bind(program, addresses, scratch.address if nbytes else 0))
         except DeviceError as error:
             raise DeviceError(f"cannot launch {_describe(program)}: {error}") from None
-
-    def launcher(self, program: Program) -> Callable[[Sequence[int]], None]:
-        plain = 0 in program.grid or program.maps
-        return super().launcher(program) if plain else _Launcher(self, program).run
 
     def graph(self, launches: Sequence[Any]) -> Graph:
         self.prepare([launch.program for launch in launches if isinstance(launch, Launch)])
