@@ -23,6 +23,16 @@ active = _Active()
 lock = threading.RLock()
 
 
+class _Edits:
+    """`latest` is replaced when any tensor is written, replaced, frozen or unfrozen. While it is
+    the same, a replay need not look at each of its tensors."""
+
+    latest = object()
+
+
+edits = _Edits()
+
+
 class recorded_by:
     """Not a generator: one that Ctrl-C abandons would bring back an old recording much later."""
 
@@ -74,6 +84,7 @@ class Cell:
         if recording := active.recording:
             recording.before_write(self)
         with lock:
+            edits.latest = object()
             self._take(node.mark(Op.IDENTITY))
 
     def settle(self, buffer: Any) -> None:
@@ -95,12 +106,13 @@ class Cell:
         for reference in self.tenants or ():
             if (tensor := reference()) is not None and tensor._cell is self:
                 copy = copy or Cell(self.node.mark(Op.DETACH))
-                tensor._cell, tensor._generation = copy, tensor._generation + 2
+                tensor._cell = copy
+                tensor._become(tensor._generation + 2)
         self.tenants = []
 
     def renew(self) -> None:
         """Starts a new version in the same buffer, which a replay is about to overwrite."""
-        old = self.node
+        old, edits.latest = self.node, object()
         self._take(Node(Op.BUFFER, old.dtype, old.shape, device=old.device))
         self.settle(old.buffer)
 
@@ -186,6 +198,10 @@ class Handle:
         """Puts numbers in place of its run-time lengths."""
         base, top = self._view or (self._cell.node, self._cell.node)
         fix_sizes([self._cell.node, *toposort([top], lambda n: () if n is base else n.sources)])
+
+    def _become(self, generation: int) -> None:
+        if generation != self._generation:
+            self._generation, edits.latest = generation, object()
 
     def _start(self, cell: Cell, view: tuple[Node, Node] | None) -> Self:
         self._cell, self._view = cell, view

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from minigrad.engine.cell import Cell, Handle, PackedCell
+from minigrad.engine.cell import Cell, Handle, PackedCell, edits
 from minigrad.engine.execute import scalar_addresses, write_scalars
 from minigrad.engine.randomness import Draw, random_stream
 from minigrad.engine.realize import realize, release, uninterrupted
@@ -26,7 +26,6 @@ class Capture:
         inputs, outputs, slots = recording.inputs, recording.outputs, recording.slots
         self.signature, self.results, self.guard = call.signature, results, guard
         self.trace, self.labeller, self.replays = recording.trace, Node.labeller, 0
-        self._tensors = list(recording.touched.values())
         self._assumed, self._draws = recording.assumed, (recording.first_draw, random_stream.next)
 
         # Tensors that the function made and left somewhere, such as gradients, are kept up to date.
@@ -36,6 +35,8 @@ class Capture:
         self._written_inputs = [i for i, cell in enumerate(inputs) if cell in recording.written]
         # A quantized weight cannot be written, so it never has anything pending.
         self._read = [cell for cell in recording.state if not isinstance(cell, PackedCell)]
+        # As of the last replay: `edits.latest`, and the readers of each cell that it writes.
+        self._edit, self._readers = object(), list[Any]()
         self._own = {*self._read, *left}
         self._shared = self._arguments_in_state(call)
 
@@ -64,7 +65,8 @@ class Capture:
 
     def is_dead(self) -> bool:
         """Whether a tensor that it reads has been freed or replaced, so that it cannot apply."""
-        return any(getattr(each(), "_generation", None) != old for each, old in self._tensors)
+        tensors = self.guard.generations
+        return any([getattr(each(), "_generation", None) != old for each, old in tensors])
 
     def _arguments_in_state(self, call: Call) -> list[Cell | None]:
         return [tensor._cell if tensor._cell in self._own else None for tensor in call.tensors]
@@ -85,6 +87,8 @@ class Capture:
             return "the memory that its arguments share with its state changed"
         for label in self.guard.changes(call):
             return f"{label} changed"
+        if self._edit is not edits.latest and self.is_dead():
+            return "a tensor was replaced, frozen or unfrozen"
         return None if Node.labeller in (None, self.labeller) else "it lacks the profiler's labels"
 
     def _advance_stream(self) -> Draw:
@@ -110,13 +114,13 @@ class Capture:
         """The GPU is idle until the launch, so whatever can wait comes after it."""
         inputs = call.cells(call.copy_views)
         bindings = self._bindings(call) if call.variables else {}
-        if pending := [cell for cell in self._read if cell.node is not cell.home]:
-            realize(pending)
         if lent := [cell for cell in self._gradients if cell.tenants]:
             self._spare(lent)
-        written = self._written + [inputs[place] for place in self._written_inputs]
-        watched = [cell for cell in written if cell.node.users or cell.node is not cell.home]
-        watched = watched and release(watched)
+        written = [inputs[place] for place in self._written_inputs]
+        if disturbed := self._edit is not edits.latest or any(self._readers):
+            realize(self._read)
+            written += self._written
+        watched = written and release(written)
 
         moved = {slot: inputs[place].node.buffer.address for place, slot in self._inputs}
         buffers = []
@@ -133,6 +137,8 @@ class Capture:
             for reference, gradient in self._gradients_set:
                 if (tensor := reference()) is not None:
                     tensor._grad = gradient
+        if disturbed:
+            self._edit, self._readers = edits.latest, [_readers(x.node) for x in self._written]
         if self._blocks and not bindings:  # in a loop, the stream moves by as much on each turn
             stride, self._start = start.position - self._start.position, start
             self._write_scalars(start._replace(position=start.position + stride), bindings)
@@ -152,6 +158,12 @@ class Capture:
                 tensor._grad = gradient  # frees the Tensor over it, unless someone has kept that
         for cell in gradients:
             cell.vacate()
+
+
+def _readers(node: Node) -> set[Any]:
+    """The live set of the nodes that are built on `node`."""
+    node.users = set() if node.users is None else node.users
+    return node.users
 
 
 def _take_gradient(tensor: Handle, left: set[Cell]) -> Cell | None:

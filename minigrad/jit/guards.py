@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Container, Iterator
+from operator import call, is_
 from typing import Any
 
 from minigrad.jit.signature import ATOMS, Call, Identity, is_array, value_key
@@ -35,16 +36,16 @@ class _Size:
 class Guard:
     def __init__(self, state: State, unchecked: Container[str]) -> None:
         """What has its label in `unchecked` is free to change."""
-        self.leaves_tensors = bool(state.leftovers)
+        self.leaves_tensors, tensors = bool(state.leftovers), state.tensors.values()
         self._lines, self._labels = ["def check(x0, restore):", "yield from ()"], ["", ""]
-        self._constants: dict[str, Any] = {"value_key": value_key}
+        self._constants: dict[str, Any] = {"value_key": value_key, "is_": is_, "call": call}
         self._variables = {id(state.members[0].value): "x0"}
-        for member in state.members[1:]:
-            self._member(member, state, unchecked)
-        for number, tensor in state.tensors.items():
-            if number not in self._variables:  # it is reached in a way that no survey follows
-                self._add(f"x = {self._constant(weakref.ref(tensor))}()", repr(tensor))
-                self._differs(f"x._generation != {tensor._generation}", repr(tensor))
+        for member in state.members:
+            if member.holder and self._variables[id(member.holder.value)]:
+                self._member(member, state, unchecked)
+        # Some tensors are reached in ways that no survey follows. They must at least live.
+        self._differs(self._constant(freed := list[Any]()), "a tensor")
+        self.generations = [(weakref.ref(x, freed.append), x._generation) for x in tensors]
         self.source = "\n    ".join(self._lines)
         exec(compile(self.source, "<guard>", "exec"), self._constants)
         self._check = self._constants.pop("check")
@@ -92,22 +93,26 @@ class Guard:
             differs = f"value_key({code}) != {self._constant(value_key(value))}"
             quick = f"{code} is not {self._constant(value)} and " if kind in (*ATOMS, tuple) else ""
             return None if label in unchecked else self._differs(quick + differs, label)
-        if id(value) in self._variables:
+        if self._variables.get(id(value)):
             return self._differs(f"{code} is not {self._variables[id(value)]}", label)
         if is_tensor(value) and id(value) not in state.tensors:
             return self._differs(f"type({code}) is not {self._constant(kind)}", label)
+        if is_tensor(value):
+            return self._differs(f"{code} is not {self._constant(weakref.ref(value))}()", label)
+        tensors = kind is list and value and {*map(id, value)} <= state.tensors.keys()
+        if tensors and member.keys in state.sized and not state.leftovers:
+            self._variables[id(value)] = ""  # a model's parameters, checked without bytecode
+            same = f"all(map(is_, {code}, map(call, {self._constant([*map(weakref.ref, value)])})))"
+            return self._differs(f"len({code}) != {len(value)} or not {same}", label)
 
         self._variables[id(value)] = x = f"x{len(self._variables)}"
         self._add(f"{x} = {code}", label)
-        if is_tensor(value):
-            other = f"{x} is not {self._constant(weakref.ref(value))}()"
-            return self._differs(f"{other} or {x}._generation != {value._generation}", label)
         # What compares by value counts for its members alone, and so may be made anew.
         alike = kind.__eq__ is not object.__eq__ and not is_array(value)
         if alike or label in unchecked:
             self._require(f"type({x}) is {self._constant(kind)}", label)
         else:
-            self._require(f"{x} is {self._constant(Identity(value).get)}()", label)
+            self._require(f"{x} is {self._constant(Identity(value).get)}() is not None", label)
         if member.keys in state.sized and (label := f"len({label})") not in unchecked:
             contained = issubclass(kind, CONTAINERS)
             x, items = (x, value) if contained else (f"{x}.__dict__", vars(value))

@@ -19,6 +19,9 @@ from minigrad.ir.symbol import Assumptions, Symbol, Variable
 from minigrad.runtime.buffer import Buffer
 from minigrad.schedule.outline import Outline
 
+# A graph of so many nodes takes seconds to plan again, which a few bytes are not worth.
+_LARGE, _TRIFLE = 10_000, 4096
+
 
 class JitError(RuntimeError):
     """Something that a jitted function did cannot be replayed."""
@@ -196,7 +199,9 @@ class Recording:
         for outline, asked, read, fresh in reversed(self._runs):
             unused = iter(fresh)
             outputs = [(x, next(unused) if x[1] is None else None) for x in outline.outputs]
-            outputs[asked:] = [(x, at) for x, at in outputs[asked:] if at is None or at in needed]
+            spare = {at for _, at in outputs[asked:] if at is not None and at not in needed}
+            if len(outline.entries) < _LARGE or sum(self.sizes[at][1] for at in spare) > _TRIFLE:
+                outputs = [(output, at) for output, at in outputs if at not in spare]
             plan = plan_for(outline._replace(outputs=tuple(output for output, _ in outputs)))
             plan.prepare()
             slots = read + [slot for _, slot in outputs if slot is not None]

@@ -169,7 +169,7 @@ class TensorCore(Handle, metaclass=HasModes):
             (self._view[1] if self._view else self._cell.node).tracked = False
         if active.recording and self._birth is not active.recording.token:
             active.recording.touch(self)
-        self._generation ^= bool(wanted) != bool(self._requires_grad)
+        self._become(self._generation ^ (bool(wanted) != bool(self._requires_grad)))
         self._requires_grad = wanted
         if wanted:
             node = self._view[1] if self._view else self._cell.node
@@ -225,7 +225,7 @@ class TensorCore(Handle, metaclass=HasModes):
                 self._requires_grad, self._is_leaf = True, False
                 renamed.add(x._cell)
         if x._cell is not self._cell or x._view is not self._view:
-            self._generation += 2
+            self._become(self._generation + 2)
         old, whole, same_shape = self._cell, not self._view, x.shape == self.shape
         self._cell, self._view = x._cell, x._view
         self._cell.admit(self)
@@ -242,7 +242,7 @@ class TensorCore(Handle, metaclass=HasModes):
             top = views.reapply(*self._view, base.node)
             top.cell = _nobody
             self._cell, self._view = base._cell, (base._cell.node, top)
-            self._generation += 2
+            self._become(self._generation + 2)
 
     def _touched_cell(self) -> Cell:
         self.node  # noqa: B018 (reading it tells TinyJit that the tensor is used)
