@@ -22,6 +22,7 @@ from minigrad.ir.node import Node, identity_of, inverse
 from minigrad.ir.ops import ELEMENTWISE, MARKERS, Op
 
 _ROWS, _COLUMNS = 8, 32
+_MOVES = (Op.PERMUTE, Op.EXPAND, Op.SLICE, Op.PAD, Op.WINDOW, Op.GATHER)
 
 
 class WrongValues(ArithmeticError):
@@ -64,7 +65,7 @@ class _Sampler:
         if op in (Op.REDUCE, Op.CHUNK, Op.DOT, Op.MATMUL):
             distinct, places = np.unique(index, return_inverse=True)
             return self._total(node, distinct)[places].reshape(index.shape)
-        if op in (Op.PERMUTE, Op.EXPAND, Op.SLICE, Op.PAD, Op.GATHER) and sources[0].shape:
+        if op in _MOVES and sources[0].shape:
             return self._moved(node, index)
         return interpreter.evaluate([node], self.known)[0].reshape(-1)[index]
 
@@ -76,6 +77,9 @@ class _Sampler:
             at = [start + each * step for each, (start, step) in zip(at, node.arg, strict=True)]
         elif node.op is Op.PAD:
             at = [each - before for each, before in zip(at, node.arg, strict=True)]
+        elif node.op is Op.WINDOW:
+            (axis, stride, dilation), place = node.arg, at.pop()
+            at[axis] = at[axis] * stride + place * dilation
         elif node.op is Op.GATHER:
             at = [self.at(each, index).astype(np.int64) for each in node.sources[1:]]
         values = self.at(source, _flat(at, source.shape))
@@ -92,11 +96,12 @@ class _Sampler:
             terms = self.at(first, _flat([rows, at[1]], first.shape))
             present = rows < first.shape[0]
         elif node.op is Op.MATMUL:
-            steps = np.arange(first.shape[2])
-            factors = [
-                self.at(source, _flat([at[0], line, steps], source.shape))
-                for source, line in zip(node.sources, at[1:], strict=True)
-            ]
+            depth, factors = first.shape[2], []
+            for source, line in zip(node.sources, at[1:], strict=True):
+                lines, which = np.unique(at[0] * source.shape[1] + line, return_inverse=True)
+                factors.append(
+                    self.at(source, lines[:, None] * depth + np.arange(depth))[which[:, 0]]
+                )
         else:
             axes = node.arg[1] if node.op is Op.REDUCE else node.arg
             sizes = [max(source.shape[axis] for source in node.sources) for axis in axes]

@@ -199,6 +199,44 @@ def _lamb(
         param.copy_(weight - lr * trust * update)
 
 
+class Normed(nn.Module):
+    def __init__(self, inputs: int, outputs: int, size: int, stride: int = 1) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
+        self.norm = nn.BatchNorm2d(outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(self.conv(x))
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, inputs: int, width: int, stride: int) -> None:
+        super().__init__()
+        self.narrow, self.mix = Normed(inputs, width, 1), Normed(width, width, 3, stride)
+        self.widen = Normed(width, 4 * width, 1)
+        self.shortcut = Normed(inputs, 4 * width, 1, stride) if inputs != 4 * width else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        branch = self.widen(self.mix(self.narrow(x).relu()).relu())
+        return (branch + (self.shortcut(x) if self.shortcut else x)).relu()
+
+
+class ResNet(nn.Module):
+    def __init__(self, blocks: Sequence[tuple[int, int, int]], classes: int) -> None:
+        super().__init__()
+        self.stem = Normed(3, blocks[0][0], 7, 2)
+        self.blocks = nn.Sequential(*(Bottleneck(*block) for block in blocks))
+        self.head = nn.Linear(4 * blocks[-1][1], classes)
+
+    @property
+    def parts(self) -> list[nn.Module]:
+        return [self]
+
+    def forward(self, images: Tensor, labels: Tensor) -> Tensor:
+        x = F.max_pool2d(self.stem(images).relu(), 3, 2, padding=1)
+        return F.cross_entropy(self.head(self.blocks(x).mean((2, 3))).float(), labels)
+
+
 class Lamb:
     """LAMB with float32 state. Each group is one call, so equal groups share compiled code."""
 

@@ -24,7 +24,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from minigrad import getenv
 
-WORKS = (*workloads.LAYER_COUNTS, "bert_train", "gpt2_train")
+WORKS = (*workloads.LAYER_COUNTS, "bert_train", "gpt2_train", "resnet_train")
 _FASTEST_FIRST = [
     *(SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION),
     *(SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH),
@@ -69,17 +69,26 @@ def model_work(name: str, dtype: torch.dtype, device: str) -> Work:
     with torch.device(device):
         if name == "bert_train":
             model = torch_models.Bert(workloads.count("LAYERS", 24), dropout)
+        elif name == "resnet_train":
+            model = torch_models.ResNet(workloads.resnet_blocks(), workloads.CLASSES)
         else:
             model = torch_models.GPT2(workloads.count("LAYERS", 12), dropout, **workloads.GPT2)
     if name == "bert_train":
         batch, groups = workloads.bert_batch, [list(part.parameters()) for part in model.parts]
         optimizer = torch_models.Lamb(groups, 1e-4, 0.01, compiled=True)
+    elif name == "resnet_train":
+        torch.backends.cudnn.benchmark = True
+        batch, model = workloads.resnet_batch, model.to(memory_format=torch.channels_last)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9, fused=True)
     else:
         batch, graphed = workloads.gpt2_batch, device == "cuda"
         optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True, capturable=graphed)
     for part in model.parts:
         part.compile(dynamic=False)
-    inputs = [torch.tensor(array, dtype=torch.int64, device=device) for array in batch(0)]
+    inputs = [
+        each.contiguous(memory_format=torch.channels_last) if each.ndim == 4 else each.long()
+        for each in (torch.tensor(array, device=device) for array in batch(0))
+    ]
 
     def refill(seed: int) -> None:
         for tensor, array in zip(inputs, batch(seed), strict=True):

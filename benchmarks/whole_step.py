@@ -51,12 +51,13 @@ def measure(build: Build, batch: Batch, dtype: str) -> dict[str, float]:
 
 def report(work: str, build: Build, batch: Batch) -> bool:
     types, compared = workloads.float_types("BFLOAT16"), workloads.wants_peer()
-    size, length = batch(0)[0].shape
+    size, *_, length = shape = batch(0)[0].shape
+    length_name = "SEQ_LEN" if len(shape) == 2 else "SIDE"
     peer = workloads.run_peer([work], types) if compared else {}
     for dtype in types:
         with Context(DEFAULT_FLOAT="FLOAT32"):
             ours = measure(build, batch, dtype)
-        print(f"\n{work}: {dtype} on {Device.DEFAULT}, BS={size} SEQ_LEN={length}")
+        print(f"\n{work}: {dtype} on {Device.DEFAULT}, BS={size} {length_name}={length}")
         print(f"{'':<26}{'minigrad':>10}" + (f"{'torch':>10}{'ratio':>8}" if compared else ""))
         for key, label, unit in _ROWS:
             theirs = peer.get((work, dtype), {}).get(key)

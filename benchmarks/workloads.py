@@ -19,6 +19,7 @@ from minigrad.helpers import SettingError
 
 HIDDEN, INTERMEDIATE, HEADS, VOCABULARY, POSITIONS = 1024, 4096, 16, 30522, 512  # BERT-large
 GPT2 = {"size": 768, "heads": 12, "vocabulary": 50257, "positions": 1024}  # GPT-2-small
+CLASSES = 1000  # ImageNet's
 LAYER_COUNTS = {
     "embedding": 1,
     **dict.fromkeys(("attention_self", "attention_output", "intermediate", "output"), 24),
@@ -90,6 +91,20 @@ def gpt2_batch(seed: int) -> list[np.ndarray]:
     (batch, length), random = gpt2_shape(), np.random.default_rng(seed)
     ids = random.integers(0, GPT2["vocabulary"], (batch, length + 1), np.int32)
     return [ids[:, :-1].copy(), ids[:, 1:].copy()]
+
+
+def resnet_blocks() -> list[tuple[int, int, int]]:
+    """The inputs, width and stride of each of ResNet-50's blocks."""
+    widths = [64 << stage for stage, blocks in enumerate((3, 4, 6, 3)) for _ in range(blocks)]
+    pairs = zip([16, *widths], widths, strict=False)
+    return [(4 * before, width, 1 + (width == 2 * before)) for before, width in pairs]
+
+
+def resnet_batch(seed: int) -> list[np.ndarray]:
+    """Images and their labels."""
+    batch, side, random = count("BS", 64), count("SIDE", 224), np.random.default_rng(seed)
+    images = random.standard_normal((batch, 3, side, side), np.float32)
+    return [images, random.integers(0, CLASSES, batch, np.int32)]
 
 
 def best_time(

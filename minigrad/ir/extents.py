@@ -32,7 +32,7 @@ from minigrad.ir.node import (
     toposort,
     variable,
 )
-from minigrad.ir.ops import ELEMENTWISE, MARKERS, Extent, Op
+from minigrad.ir.ops import ELEMENTWISE, MARKERS, SCHEDULED_MARKERS, Extent, Op
 from minigrad.ir.symbol import Symbol, as_size, capacity, identical
 
 Outputs = Sequence[tuple[Node, Node | None]]  # each with the stored node that it overwrites
@@ -264,11 +264,8 @@ class _Lowering:
         elif node.op is Op.WINDOW:
             x = self.marked(x, old).window(node.arg[0], room[-1], *node.arg[1:])
         elif node.op is Op.SORT:
-            x = (
-                self.inside(old, [1], x.device)
-                .where(self.marked(x, old), x.dtype.max)
-                .mark(Op.SORT)
-            )
+            x = self.inside(old, [1], x.device).where(self.marked(x, old), x.dtype.max)
+            x = x.mark(Op.SORT)
         else:
             x = self.marked(x, old).scan(*node.arg)
         return self.resized(x, room)
@@ -280,7 +277,7 @@ class _Lowering:
             return self.load(node, shape) if _varying(node.shape) else node
         if op is Op.BUFFER:  # overwritten, which is reported later
             return stored(None, node.dtype, self.room(shape), node.device)
-        if op in MARKERS and op not in (Op.CONTIGUOUS, Op.UNPACKED):
+        if op in MARKERS and op not in SCHEDULED_MARKERS:
             return self.operand(sources[0], shape)
         if not any(_varying(each.shape) for each in (node, *sources)):
             return node.replace(*[self.done[source] for source in sources])

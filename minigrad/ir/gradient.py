@@ -61,30 +61,39 @@ def _slice(gradient: Node, node: Node, x: Node) -> Gradients:
     return [gradient]
 
 
-def overlap_sum(windows: Node, length: int, axis: int, stride: int, dilation: int) -> Node:
-    """The transpose of `Node.window`, on an axis of `length`.
+def overlap_sum(windows: Node, *sweeps: tuple[int, int, int, int]) -> Node:
+    """The transpose of `Node.window`s, each given as the length of its axis and then its arg.
 
     Each element collects from the windows that hold it, so no two threads add to one place.
     """
-    size, result = windows.shape[-1], resized(windows.shape[:-1], axis, length)
-    shape = (*result, ceil_div(size, stride) if dilation == 1 else size)
+    rank, shape = len(windows.shape) - len(sweeps), windows.shape
+    for last, (length, axis, stride, dilation) in enumerate(sweeps, rank):
+        turns = ceil_div(shape[last], stride) if dilation == 1 else shape[last]
+        shape = resized(resized(shape, axis, length), last, turns)
     index = [positions(shape, each, windows.device) for each in range(len(shape))]
-    place, turn = index[axis], index[-1]
-    if dilation == 1:  # only the windows that hold it are visited
-        index[axis], index[-1] = place / stride - turn, place.apply(Op.MOD, stride) + turn * stride
-        spread = windows.gather(index)
-    else:
-        shift = dilation * size  # keeps the dividend positive, where division rounds down
-        start = place - turn * dilation + shift * stride
-        index[axis] = start / stride - shift
-        spread = start.apply(Op.MOD, stride).equals(0).where(windows.gather(index), 0)
-    total = spread.sum(-1).reshape(result)
-    return composite.composite("overlap_sum", total, [windows], axis, size, stride, dilation)
+    aligned = []
+    for last, (_, axis, stride, dilation) in enumerate(sweeps, rank):
+        place, turn = index[axis], index[last]
+        if dilation == 1:  # only the windows that hold it are visited
+            index[axis] = place / stride - turn
+            index[last] = place.apply(Op.MOD, stride) + turn * stride
+        else:
+            shift = dilation * shape[last]  # keeps the dividend positive, so division rounds down
+            start = place - turn * dilation + shift * stride
+            index[axis] = start / stride - shift
+            aligned.append(start.apply(Op.MOD, stride).equals(0))
+    spread = windows.gather(index)
+    for condition in aligned:
+        spread = condition.where(spread, 0)
+    total = spread.sum(*range(rank, len(shape))).reshape(shape[:rank])
+    return composite.composite("overlap_sum", total, [windows], *sweeps)
 
 
 @composite.gradient_of("overlap_sum")
-def _overlap_sum(gradient: Node, output: Node, windows: Node, *sweep: int) -> Gradients:
-    return [gradient.window(*sweep)]
+def _overlap_sum(gradient: Node, output: Node, windows: Node, *sweeps: Sequence[int]) -> Gradients:
+    for size, (_, axis, *steps) in zip(windows.shape[len(output.shape) :], sweeps, strict=True):
+        gradient = gradient.window(axis, size, *steps)
+    return [gradient]
 
 
 def _reduce(gradient: Node, node: Node, x: Node) -> Gradients:
@@ -183,9 +192,10 @@ RULES: dict[Op, Callable[..., Gradients]] = {
     Op.PAD: lambda g, node, x: [
         g.slice([Run(start, n) for start, n in zip(node.arg, x.shape, strict=True)])
     ],
-    Op.WINDOW: lambda g, node, x: [overlap_sum(g, x.shape[node.arg[0]], *node.arg)],
+    Op.WINDOW: lambda g, node, x: [overlap_sum(g, (x.shape[node.arg[0]], *node.arg))],
     Op.IDENTITY: lambda g, node, x: [g],
     Op.CONTIGUOUS: lambda g, node, x: [g],
+    Op.CHANNELS_LAST: lambda g, node, x: [g],
     Op.CONTIGUOUS_BACKWARD: lambda g, node, x: [g.mark(Op.CONTIGUOUS)],
     Op.SHORTCUT: lambda g, node, fused, written: [g, g],
     Op.COMPOSITE: _composite,

@@ -66,6 +66,7 @@ class Op(IntEnum):
     DETACH = auto()
     CONTIGUOUS = auto()  # is put in memory
     CONTIGUOUS_BACKWARD = auto()  # its gradient is put in memory
+    CHANNELS_LAST = auto()  # see schedule/channels.py; arg: whether a dot needs it in that order
     SHORTCUT = auto()  # (fused, as written); arg: serials of the nodes that fusing bypassed
     UNPACKED = auto()  # a quantized matrix, which is best computed where it is used
     REORDERED = auto()  # (one with act-order, its UNPACKED columns as stored, their order)
@@ -97,6 +98,7 @@ class Op(IntEnum):
 ELEMENTWISE = frozenset(op for op in Op if Op.CAST <= op <= Op.WHERE)
 VIEWS = frozenset(op for op in Op if Op.RESHAPE <= op <= Op.EXTENT)
 MARKERS = frozenset(op for op in Op if Op.IDENTITY <= op <= Op.COMPOSITE)
+SCHEDULED_MARKERS = frozenset({Op.CONTIGUOUS, Op.CHANNELS_LAST, Op.UNPACKED})  # it drops the others
 COMPARISONS = frozenset({Op.LT, Op.LE, Op.EQ})
 FLOAT_ONLY = frozenset(op for op in Op if Op.TRUNC <= op <= Op.ERF) | {Op.POW}
 

@@ -15,10 +15,12 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 from minigrad.helpers import ceil_div, round_up
-from minigrad.ir.node import Node, concatenate, identity_of, positions, toposort
+from minigrad.ir.node import Node, concatenate, toposort
 from minigrad.ir.ops import Op
 from minigrad.ir.simplify import lift_dot, rewrite, without_reshapes
 from minigrad.schedule.attention import attention_form, laid_out
+from minigrad.schedule.channels import follow_channels
+from minigrad.schedule.columns import padded_for
 from minigrad.schedule.dots import LONG_ROW, to_matmul
 from minigrad.schedule.lines import rounded_scan, scan_form, sort_form
 from minigrad.schedule.packed import place_unpacking
@@ -45,7 +47,7 @@ def to_forms(roots: Sequence[Node], target_of: Callable[[str], Target]) -> list[
             return _few_rows(node)
         return lift_dot(node, original) or rounded_scan(node)
 
-    roots = rewrite(roots, expand)
+    roots = rewrite(follow_channels(roots, target_of), expand)
     consumers = defaultdict(list)
     for node in toposort(roots):
         for source in node.sources:
@@ -61,6 +63,8 @@ def to_forms(roots: Sequence[Node], target_of: Callable[[str], Target]) -> list[
             return laid_out(node, _wanted_order(original, consumers))
         if node.op is Op.REDUCE:
             return _reduce(node, target_of(node.device))
+        if node.op is Op.CHANNELS_LAST:  # it has kept `_wanted_order` from choosing another
+            return node.sources[0]
         if node.op is Op.SORT:
             return sort_form(node)
         return scan_form(node, target_of(node.device)) if node.op is Op.SCAN else None
@@ -109,15 +113,6 @@ def _few_rows(node: Node) -> Node | None:
     )
 
 
-def _padded(node: Node, axis: int, multiple: int, op: Op) -> Node:
-    size = node.shape[axis]
-    padded = node.pad_axis(axis, 0, -size % multiple)
-    if padded is node or op is Op.ADD:
-        return padded
-    inside = positions(padded.shape, axis, node.device) < size
-    return inside.where(padded, identity_of(op, node.dtype))
-
-
 def _row_length(rows: int, columns: int, target: Target) -> int:
     """How long a row one block or thread should take, so that all of the device has work."""
     longest = 16384 if target.kind == "cuda" else 32768
@@ -138,7 +133,7 @@ def _reduce(node: Node, target: Target) -> Node | None:
         source = source.permute([*kept[: len(kept) - len(inner_axes)], *axes, *inner_axes])
         source = source.reshape((outer, length, width))
         run = length if length <= _LONGEST_CHUNK else CHUNK_ROWS
-        source = _padded(source, 1, run, op) if outer > 1 else source
+        source = padded_for(source, 1, run, op) if outer > 1 else source
         source = source.reshape((source.size // width, width))
         runs = ceil_div(source.shape[0], run)
         partial = Node(Op.CHUNK, node.dtype, (runs, width), (source,), (op, run))
@@ -148,7 +143,7 @@ def _reduce(node: Node, target: Target) -> Node | None:
         run = round_up(length, 8)
     if source.shape == (node.size, run) and axes == (1,):
         return None
-    source = _padded(source.permute([*kept, *axes]).reshape((node.size, length)), 1, run, op)
+    source = padded_for(source.permute([*kept, *axes]).reshape((node.size, length)), 1, run, op)
     partial = source.reshape((source.size // run, run)).reduce(op, [1])
     return (
         partial.reshape((node.size, partial.size // node.size)).reduce(op, [1]).reshape(node.shape)

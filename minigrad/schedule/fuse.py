@@ -53,6 +53,13 @@ class _Fuser(Grouping):
             return "read by a kernel that sums other runs of rows"
         if runs and Op.REDUCE in ops and columns > _WIDEST_ROW_WITH_CHUNKS:
             return "rows too wide to sum both ways in one kernel"
+        for stage in members.intersection(self.victims):
+            later = large.children | small.children
+            if any(
+                self.group[r] in later and r not in members
+                for r in self.readers[self.victims[stage]]
+            ):
+                return "its reader overwrites what a later kernel needs"
         buffers = {stage for stage in members if self.is_stored(stage, members)}
         for stage in members:
             for source, access in self.reads[stage].items():

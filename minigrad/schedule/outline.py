@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from minigrad.ir.node import Node, needed_sources
-from minigrad.ir.ops import MARKERS, Op, Scalar
+from minigrad.ir.ops import MARKERS, SCHEDULED_MARKERS, Op, Scalar
 from minigrad.ir.symbol import Symbol
 
 
@@ -57,7 +57,7 @@ def outline(
             buffers.append(node)
         elif op is Op.BUFFER:
             check_present(node)
-        elif op in MARKERS and op not in (Op.CONTIGUOUS, Op.UNPACKED):
+        elif op in MARKERS and op not in SCHEDULED_MARKERS:
             places[node] = places[node.sources[0]]
             continue
         elif op is Op.VARIABLE:

@@ -4,121 +4,28 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import Self
 
 from minigrad.dtype import DTypeLike, dtypes
-from minigrad.helpers import ceil_div
 from minigrad.ir import composite
 from minigrad.ir.gradient import overlap_sum, settled
-from minigrad.ir.node import Node, Shape, constant, iota, positions, resized
+from minigrad.ir.node import Node, constant, iota, positions, resized
 from minigrad.ir.ops import Op
 from minigrad.tensor.checks import (
     OperandError,
     Sizes,
     check_tensors,
-    describe,
-    integers,
     one_of,
     per_axis,
     to_shape,
 )
+from minigrad.tensor.convolution import convolve, convolve_transposed
 from minigrad.tensor.functions import wide_float
-from minigrad.tensor.joining import flipped, padded, pairs_from_last
-from minigrad.tensor.movement import all_positions, inserted
+from minigrad.tensor.joining import padded
+from minigrad.tensor.movement import all_positions
 from minigrad.tensor.operands import Topic
-from minigrad.tensor.products import factors
 from minigrad.tensor.reductions import is_largest
-
-_MOST_WASTE = 8  # of memory or of work, as a factor, in a transposed convolution
-
-
-class _Sweep(NamedTuple):
-    """How a window moves along one axis."""
-
-    size: int
-    stride: int
-    dilation: int
-    before: int
-    after: int
-
-    @property
-    def span(self) -> int:
-        return self.dilation * (self.size - 1) + 1
-
-    def rounded_up(self, length: int) -> _Sweep:
-        """With padding for a last, partial window, unless that would start in the padding."""
-        steps = ceil_div(length + self.before + self.after - self.span, self.stride)
-        if steps * self.stride >= length + self.before:
-            steps -= 1
-        return self._replace(after=steps * self.stride + self.span - length - self.before)
-
-
-def _sweeps(
-    name: str, kernel: Shape, stride: Sizes, dilation: Sizes, padding: Sizes
-) -> list[_Sweep]:
-    """`padding` is one width, one for each axis, or two for each from the last axis backwards."""
-    count = len(kernel)
-    widths = integers(name, padding if isinstance(padding, tuple | list) else [padding] * count)
-    if not count or len(widths) not in (count, 2 * count):
-        raise OperandError(f"{name}: padding={padding!r} does not fit a window of {kernel}")
-    columns = (
-        per_axis(name, "kernel_size", kernel, count, 1),
-        per_axis(name, "stride", kernel if stride is None else stride, count, 1),
-        per_axis(name, "dilation", dilation, count, 1),
-        [(width, width) for width in widths] if len(widths) == count else pairs_from_last(widths),
-    )
-    return [_Sweep(size, step, gap, *pads) for size, step, gap, pads in zip(*columns, strict=True)]
-
-
-def _windows(name: str, x: Node, sweeps: list[_Sweep], fill: float = 0) -> Node:
-    """[..., *lengths] as [..., *windows along each axis, *places within a window]."""
-    lead = len(x.shape) - len(sweeps)
-    if lead < 0 or any(
-        length + sweep.before + sweep.after < sweep.span
-        for length, sweep in zip(x.shape[lead:], sweeps, strict=True)
-    ):
-        spans = [sweep.span for sweep in sweeps]
-        raise OperandError(f"{name}: a window spanning {spans} does not fit in {describe(x)}")
-    x = padded(x, [(0, 0)] * lead + [(sweep.before, sweep.after) for sweep in sweeps], fill)
-    for axis, sweep in enumerate(sweeps, lead):
-        x = x.window(axis, sweep.size, sweep.stride, sweep.dilation)
-    return x
-
-
-def _spaced(x: Node, axis: int, stride: int) -> Node:
-    """With `stride - 1` zeros between neighbours."""
-    length = x.shape[axis]
-    wide = x.reshape(inserted(x.shape, axis + 1)).pad_axis(axis + 1, 0, stride - 1)
-    wide = wide.reshape(resized(x.shape, axis, length * stride))
-    return wide.slice_axis(axis, range((length - 1) * stride + 1))
-
-
-def _convolved(
-    name: str, x: Node, weight: Node, sweeps: list[_Sweep], dtype: DTypeLike | None
-) -> Node:
-    """`weight` is [groups, outputs in a group, inputs in a group, *kernel]."""
-    (x, weight), result, wanted = factors((x, weight), dtype)
-    (groups, outputs, inputs, *kernel), rank = weight.shape, len(sweeps)
-    x = _windows(name, x.reshape((x.shape[0], groups, 1, inputs, *x.shape[2:])), sweeps)
-    weight = weight.reshape((1, groups, outputs, inputs, *[1] * rank, *kernel))
-    product = x.dot(weight, [3, *range(-rank, 0)], result).cast(wanted)
-    return product.reshape((x.shape[0], groups * outputs, *x.shape[4:-rank]))
-
-
-def _stamped(x: Node, weight: Node, sweeps: list[_Sweep]) -> Node:
-    """Each position of `x` times the whole kernel, added up where the strides put it.
-
-    `weight` is [groups, inputs in a group, outputs in a group, *kernel].
-    """
-    (x, weight), result, wanted = factors((x, weight), None)
-    (batch, _, *lengths), (groups, inputs, outputs, *kernel) = x.shape, weight.shape
-    x = x.reshape((batch, groups, inputs, 1, *lengths, *[1] * len(kernel)))
-    weight = weight.reshape((1, groups, inputs, outputs, *[1] * len(lengths), *kernel))
-    total = x.dot(weight, [2], result).reshape((batch, groups * outputs, *lengths, *kernel))
-    for axis, sweep in reversed(list(enumerate(sweeps, 2))):
-        length = (total.shape[axis] - 1) * sweep.stride + sweep.span
-        total = overlap_sum(total, length, axis, sweep.stride, sweep.dilation)
-    return padded(total, [(0, 0)] * 2 + [(-s.before, -s.after) for s in sweeps]).cast(wanted)
+from minigrad.tensor.windows import Sweep, check_fit, to_sweeps, windows_of
 
 
 def _resampled(x: Node, axis: int, size: int, mode: str, align_corners: bool, whole: bool) -> Node:
@@ -145,8 +52,16 @@ def _resampled(x: Node, axis: int, size: int, mode: str, align_corners: bool, wh
 
 
 @composite.gradient_of("max_pool")
-def _max_pool_gradient(gradient: Node, output: Node, x: Node, first: Node) -> list[Node | None]:
-    return [first.where(gradient, 0), None]
+def _max_pool_gradient(
+    gradient: Node, output: Node, x: Node, first: Node, *sweeps: Sweep
+) -> list[Node | None]:
+    lead = len(x.shape) - len(sweeps)
+    axes = [
+        (x.shape[axis] + s.before + s.after, axis, s.stride, s.dilation)
+        for axis, s in enumerate(sweeps, lead)
+    ]
+    total = overlap_sum(first.where(gradient, 0), *axes)
+    return [padded(total, [(0, 0)] * lead + [(-s.before, -s.after) for s in sweeps]), None]
 
 
 class Spatial(Topic):
@@ -188,9 +103,10 @@ class Spatial(Topic):
     ) -> Self:
         """[batch, inputs, *lengths] with a weight of [outputs, inputs / groups, *kernel]."""
         check_tensors("conv2d", weight)
-        sweeps = _sweeps("conv2d", weight.shape[2:], stride, dilation, padding)
+        sweeps = to_sweeps("conv2d", weight.shape[2:], stride, dilation, padding)
         filters = self._filters("conv2d", weight, groups, transposed=False)
-        return self._biased("conv2d", _convolved("conv2d", self.node, filters, sweeps, dtype), bias)
+        check_fit("conv2d", self.node, sweeps)
+        return self._biased("conv2d", convolve(self.node, filters, sweeps, dtype), bias)
 
     def conv_transpose2d(
         self,
@@ -205,36 +121,25 @@ class Spatial(Topic):
         """The transpose of `conv2d`, with a weight of [inputs, outputs / groups, *kernel]."""
         check_tensors("conv_transpose2d", weight)
         name, x = "conv_transpose2d", self.node
-        sweeps = _sweeps(name, weight.shape[2:], stride, dilation, padding)
+        sweeps = to_sweeps(name, weight.shape[2:], stride, dilation, padding)
         filters = self._filters(name, weight, groups, transposed=True)
         extra = per_axis(name, "output_padding", output_padding, len(sweeps), 0)
         sweeps = [s._replace(after=s.after - more) for s, more in zip(sweeps, extra, strict=True)]
         for length, s in zip(x.shape[2:], sweeps, strict=True):
             if not length or (length - 1) * s.stride + s.span <= s.before + s.after:
                 raise OperandError(f"{name}: padding={padding!r} leaves no output for {self!r}")
-        # Stamps take `overlap` times the result's memory, and zeros `stride` times the work.
-        stride = math.prod(sweep.stride for sweep in sweeps)
-        overlap = math.prod(weight.shape[2:]) / stride
-        if stride > _MOST_WASTE or (stride > 1 and overlap <= _MOST_WASTE):
-            return self._biased(name, _stamped(x, filters, sweeps), bias)
-        filters = flipped(filters.swap(1, 2), range(3, len(filters.shape)))
-        for i, s in enumerate(sweeps):
-            x = _spaced(x, 2 + i, s.stride)
-            sweeps[i] = s._replace(
-                stride=1, before=s.span - 1 - s.before, after=s.span - 1 - s.after
-            )
-        return self._biased(name, _convolved(name, x, filters, sweeps, None), bias)
+        return self._biased(name, convolve_transposed(x, filters, sweeps), bias)
 
     def _pooling(
         self, name: str, kernel_size: Sizes, stride: Sizes, dilation: Sizes, padding: Sizes
-    ) -> list[_Sweep]:
+    ) -> list[Sweep]:
         kernel = kernel_size if isinstance(kernel_size, tuple | list) else (kernel_size,) * 2
         if len(kernel) > self.ndim:
             raise OperandError(f"{name}: a window of {kernel} has more axes than {self!r}")
-        return _sweeps(name, tuple(kernel), stride, dilation, padding)
+        return to_sweeps(name, tuple(kernel), stride, dilation, padding)
 
-    def _rounded_up(self, sweeps: list[_Sweep]) -> list[_Sweep]:
-        return list(map(_Sweep.rounded_up, sweeps, self.shape[-len(sweeps) :]))
+    def _rounded_up(self, sweeps: list[Sweep]) -> list[Sweep]:
+        return list(map(Sweep.rounded_up, sweeps, self.shape[-len(sweeps) :]))
 
     def avg_pool2d(
         self,
@@ -248,7 +153,8 @@ class Spatial(Topic):
         name, (x, dtype) = "avg_pool2d", wide_float(self.node)
         asked = self._pooling(name, kernel_size, stride, dilation, padding)
         sweeps, rank = self._rounded_up(asked) if ceil_mode else asked, len(asked)
-        total = _windows(name, x, sweeps).sum(*range(-rank, 0))
+        check_fit(name, x, sweeps)
+        total = windows_of(x, sweeps).sum(*range(-rank, 0))
         count: Node | int = math.prod(sweep.size for sweep in sweeps)
         if ceil_mode or not count_include_pad:
             lengths = x.shape[-rank:]
@@ -257,7 +163,7 @@ class Spatial(Topic):
                 pairs = zip(sweeps, asked, strict=True)
                 sweeps = [s._replace(before=0, after=s.after - own.after) for s, own in pairs]
             ones = constant(1, x.dtype, x.device, lengths)
-            count = _windows(name, ones, sweeps).sum(*range(-rank, 0))
+            count = windows_of(ones, sweeps).sum(*range(-rank, 0))
         return self._computed((total / count).reshape(total.shape[:-rank]).cast(dtype))
 
     def max_pool2d(
@@ -273,20 +179,25 @@ class Spatial(Topic):
         name, x = "max_pool2d", self.node
         sweeps = self._pooling(name, kernel_size, stride, dilation, padding)
         sweeps = self._rounded_up(sweeps) if ceil_mode else sweeps
+        check_fit(name, x, sweeps)
         rank, lengths = len(sweeps), x.shape[-len(sweeps) :]
-        axes, area = tuple(range(-rank, 0)), math.prod(lengths)
-        windows = _windows(name, x, sweeps, x.dtype.min)
-        # Padding counts 0 and so loses every tie.
-        countdown = _windows(name, (area - iota(area, x.device)).reshape(lengths), sweeps)
-        best = is_largest(_windows(name, settled(x), sweeps, x.dtype.min), axes)
+        axes, kernel = tuple(range(-rank, 0)), tuple(sweep.size for sweep in sweeps)
+        best = is_largest(windows_of(settled(x), sweeps, x.dtype.min), axes)
+        best = best & windows_of(constant(True, dtypes.bool, x.device, lengths), sweeps)
+        countdown = (math.prod(kernel) - iota(math.prod(kernel), x.device)).reshape(kernel)
+        # This is what the backward pass keeps, so it is as small as it can be.
         winner = best.where(countdown, 0).reduce(Op.MAX, axes)
-        largest = composite.composite(
-            "max_pool", windows.reduce(Op.MAX, axes), [windows, countdown.equals(winner)]
-        )
+        winner = winner.cast(dtypes.uint8 if countdown.size < 256 else dtypes.int32)
+        first = countdown.cast(winner.dtype).equals(winner.mark(Op.CONTIGUOUS))
+        largest = windows_of(x, sweeps, x.dtype.min).reduce(Op.MAX, axes)
+        largest = composite.composite("max_pool", largest, [x, first], *sweeps)
         pooled = self._computed(largest.reshape(largest.shape[:-rank]))
         if not return_indices:
             return pooled
-        return pooled, self._computed((area - winner).reshape(pooled.shape))
+        area = math.prod(lengths)
+        remaining = windows_of((area - iota(area, x.device)).reshape(lengths), sweeps)
+        remaining = first.where(remaining, 0).reduce(Op.MAX, axes)
+        return pooled, self._computed((area - remaining).reshape(pooled.shape))
 
     def max_unpool2d(
         self,
@@ -304,7 +215,7 @@ class Spatial(Topic):
             raise OperandError(f"{name}: the indices {indices!r} do not fit {self!r}")
         if output_size is None:
             kernel = per_axis(name, "kernel_size", kernel_size, len(counts), 1)
-            sweeps = zip(counts, _sweeps(name, kernel, stride, dilation, padding), strict=True)
+            sweeps = zip(counts, to_sweeps(name, kernel, stride, dilation, padding), strict=True)
             output_size = [(n - 1) * s.stride + s.span - s.before - s.after for n, s in sweeps]
         lengths = to_shape(name, output_size[-len(counts) :])
         blank = self.zeros(*batch, math.prod(lengths), dtype=self.dtype, device=self.device)

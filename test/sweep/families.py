@@ -6,12 +6,14 @@ from . import extents, operations, whole_models
 
 # Cases in each hundred. Those that compile many kernels are few.
 SHARES = {
-    operations.dot: 27,
+    operations.dot: 24,
     operations.batched_dot: 5,
-    operations.rows: 24,
+    operations.rows: 20,
     operations.quantized: 13,
     operations.attention: 12,
     operations.convolution: 6,
+    operations.images: 4,
+    operations.lines: 3,
     extents.varying_layer: 5,
     extents.varying_attention: 5,
     whole_models.whole_model: 2,

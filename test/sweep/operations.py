@@ -5,7 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from minigrad import Context, Tensor
+from minigrad import Context, Tensor, nn
 
 from .published import CONVOLUTIONS, MODELS
 from .trial import Input, normal
@@ -150,6 +150,67 @@ def convolution(trial):
         normal(outputs),
         gradients=gradients,
     )
+
+
+def _batch_norm(x, gain):
+    norm = nn.BatchNorm(x.shape[1], track_running_stats=False)
+    norm.weight = norm.bias = gain
+    return norm(x)
+
+
+_IMAGES = {
+    "batch_norm": (_batch_norm, lambda x, gain: F.batch_norm(x, None, None, gain, gain, True)),
+    "max_pool": (lambda x, _: x.max_pool2d(3, 2, padding=1), lambda x, _: F.max_pool2d(x, 3, 2, 1)),
+    "halving": (lambda x, _: x.max_pool2d(2), lambda x, _: F.max_pool2d(x, 2)),
+    "mean_pool": (
+        lambda x, _: x.avg_pool2d(3, 2, padding=1),
+        lambda x, _: F.avg_pool2d(x, 3, 2, 1),
+    ),
+    "excite": (lambda x, gain: x * (x.mean((2, 3), keepdim=True) + gain[:, None, None]),) * 2,
+}
+
+
+def images(trial):
+    """Pooling and norms, of a user's images or of a convolution's, whose channels are last."""
+    _, channels, side, _, stride, _ = trial.pick(*CONVOLUTIONS)
+    channels, side = (8, 13) if trial.small else (channels, max(side // stride, 4))
+    batch = trial.count(min(3 if trial.small else 64, _MOST_ELEMENTS // (channels * side**2)))
+    name, convolved, gradients = trial.pick(*_IMAGES), trial.chance(0.7), trial.chance(0.7)
+    trial.describe(f"{name} of {batch}x{channels}x{side}x{side + 1}, {convolved=}, {gradients=}")
+
+    def spelled(function, convolve, eye):
+        def both(x, gain):  # this convolution rounds nothing, so the same elements are largest
+            same = eye(x).reshape(channels, channels, 1, 1)
+            return function(convolve(x, same) if convolved else x, gain)
+
+        return both
+
+    eyes = lambda x: Tensor.eye(channels, dtype=x.dtype), lambda x: torch.eye(channels).to(x)
+    functions = map(spelled, _IMAGES[name], (Tensor.conv2d, F.conv2d), eyes)
+    specs = normal(batch, channels, side, side + 1), normal(channels)
+    # TF32 would cut the values, and so make ties.
+    trial.precision = "float32" if trial.precision == "tf32" else trial.precision
+    trial.compare(*functions, *specs, gradients=gradients)
+
+
+def lines(trial):
+    """Sorts, whose order is checked through what it selects, and running sums either way."""
+    length = trial.pick(trial.count(1 << 20), trial.size(_model(trial).vocabulary))
+    count, name = trial.count(_MOST_ELEMENTS // 8 // length), trial.pick("sort", "topk", "cumsum")
+    axis, kept, falling = trial.pick(0, 1, 1), trial.count(length), trial.chance(0.5)
+    trial.describe(f"{name} of {count} lines of {length}, {axis=}, {kept=}, {falling=}")
+    functions = {
+        "sort": (
+            lambda x, other: other.gather(axis, x.argsort(axis, falling)),
+            lambda x, other: other.gather(
+                axis, x.sort(dim=axis, descending=falling, stable=True)[1]
+            ),
+        ),
+        "topk": (lambda x, other: x.topk(kept, axis, falling)[0],) * 2,
+        "cumsum": (lambda x, other: x.cumsum(axis),) * 2,
+    }
+    shape = (count, length) if axis else (length, count)
+    trial.compare(*functions[name], normal(*shape), normal(*shape))
 
 
 def _rms_norm(x, other, gain, ids):
