@@ -49,6 +49,10 @@ class Assumptions:
         if (low, high) != (least, most):
             self.ranges[unit.key] = unit, low, high
 
+    def fixes(self, variable: Variable) -> bool:
+        _, low, high = self.ranges.get(variable.key, (variable, variable.low, variable.high))
+        return low == high
+
     def hold(self, bindings: Bindings) -> bool:
         ranges = self.ranges.values()
         return all(low <= symbol.evaluate(bindings) <= high for symbol, low, high in ranges)
@@ -99,7 +103,7 @@ def _order(product: Product) -> tuple[int, ...]:
 
 
 def _parts(value: Any) -> list[tuple[Product, int]]:
-    if isinstance(value, Symbol):
+    if isinstance(value, Symbol) and (value.tracer or not value.is_length):
         return [*value.terms, ((), value.offset)]
     return [((), int(value))]
 
@@ -394,12 +398,28 @@ class Length(Variable):
     """The size of an argument's axis, which TinyJit has seen change."""
 
 
+class Stated(int):
+    """A size that a Variable gave outside any jitted function. TinyJit takes its range from it."""
+
+    low: int
+    high: int
+
+    def __reduce__(self) -> Any:
+        return int, (int(self),)
+
+
 def as_size(value: Any) -> Any:
     """For a shape: a Symbol only where the call that is being traced can serve several values."""
     if not isinstance(value, Symbol):
-        return operator.index(value)
+        return value if type(value) is Stated else operator.index(value)
     low, high = value.bounds()
-    return value if low < high else low
+    if low < high:
+        return value
+    if value.tracer or value.is_length:
+        return low
+    size = Stated(low)
+    size.low, size.high = value.vmin, value.vmax
+    return size
 
 
 def identical(one: Any, other: Any) -> bool:

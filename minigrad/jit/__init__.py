@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 import sys
 import time
 import types
@@ -17,6 +18,7 @@ from minigrad.engine.cell import active, lock
 from minigrad.engine.clock import HostClock, spent_on
 from minigrad.engine.findings import raise_finding
 from minigrad.helpers import JIT
+from minigrad.jit.axes import ChangingAxes, serves_others
 from minigrad.jit.capture import Capture
 from minigrad.jit.guards import Guard
 from minigrad.jit.recording import JitError, Recording, Unrepeatable
@@ -45,12 +47,19 @@ def _warn(message: str) -> None:
 class TinyJit:
     """Runs `fxn` plainly the first time it sees a signature, captures it the second time, and
     from then on replays the capture. `state` holds the models, optimizers and tensors that `fxn`
-    uses besides its arguments. Without it they are searched for."""
+    uses besides its arguments. Without it they are searched for. With `dynamic`, one capture
+    serves a range of sizes on each axis of an argument that has been seen to change."""
 
     __class_getitem__: Any = classmethod(types.GenericAlias)
 
     def __init__(
-        self, fxn: Callable, prune: bool = False, optimize: bool = False, *, state: Any = None
+        self,
+        fxn: Callable,
+        prune: bool = False,
+        optimize: bool = False,
+        *,
+        state: Any = None,
+        dynamic: bool = True,
     ) -> None:
         if not callable(fxn):
             raise TypeError(f"TinyJit: expected a function, got {fxn!r}")
@@ -60,6 +69,7 @@ class TinyJit:
         named = getattr(fxn, "func", fxn)  # a partial has no name
         self._name = getattr(named, "__qualname__", type(named).__name__).rpartition(">.")[2]
         self.fxn, self.function, self._state, self._is_method = fxn, fxn, state, False
+        self._dynamic = dynamic
         self._instances: dict[int, TinyJit] = {}
         self.reset()
 
@@ -69,6 +79,7 @@ class TinyJit:
         # By signature, the latest last: the calls since a capture served, and the last one's trace.
         self._seen: dict[Hashable, tuple[int, Any]] = {}
         self._arenas: dict[str, Any] = {}  # its captures never run at once, so they share these
+        self._axes = ChangingAxes()
         self._copy_views = True  # until the function writes to one
         self._waste: Counter[str] = Counter()  # by label
         self._counters: set[str] = set()  # what the function itself changes, to no effect
@@ -78,14 +89,16 @@ class TinyJit:
         return self if instance is None else _Method(self, instance)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> TinyJit:
-        return TinyJit(copy.deepcopy(self.fxn, memo), state=copy.deepcopy(self._state, memo))
+        fxn, state = copy.deepcopy((self.fxn, self._state), memo)
+        return TinyJit(fxn, state=state, dynamic=self._dynamic)
 
     def __reduce__(self) -> Any:
         """Without its captures. A decorated function goes by its name, which now means this."""
         named: Any = sys.modules.get(self.__module__)
         for part in (name := getattr(self, "__qualname__", "")).split("."):
             named = getattr(named, part, None)
-        return name if named is self else (TinyJit, (self.fxn,), {"_state": self._state})
+        settings = {"_state": self._state, "_dynamic": self._dynamic}
+        return name if named is self else (TinyJit, (self.fxn,), settings)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not JIT.value or active.recording:
@@ -93,18 +106,23 @@ class TinyJit:
         with lock, spent_on("guards") as clock:
             self.cnt += 1
             call, reason = Call(self.fxn, self._state, args, kwargs, self._copy_views), ""
-            for capture in self.captures:
-                if capture.signature == call.signature:
-                    if not (objection := capture.objection(call)):
-                        if clock:
-                            clock.switch("replaying")
-                        return self._replay(call, capture)
-                    reason = reason or objection
+            # Its own shapes first. The forms are looked up only if those have no capture.
+            for each in itertools.chain([call], self._axes.known(call)):
+                for capture in self.captures:
+                    if capture.signature == each.signature:
+                        if not (objection := capture.objection(each)):
+                            if clock:
+                                clock.switch("replaying")
+                            return self._replay(each, capture)
+                        reason = reason or objection
             with spent_on("capturing"):
+                call = self._axes.widened(call, self.cnt) if self._dynamic else call
                 return self._run(call, self._note_miss(call, reason))
 
     def _replay(self, call: Call, capture: Capture) -> Any:
         result = capture.run(call)
+        if call.exact:
+            self._axes.served(call.exact)
         if capture is not self.captures[0]:
             self.captures = [capture, *(each for each in self.captures if each is not capture)]
         if self._misses:
@@ -128,11 +146,17 @@ class TinyJit:
     def _run(self, call: Call, reason: str) -> Any:
         """Runs the function's Python, and captures it unless that is unlikely to pay."""
         start, (calls, last_trace) = time.perf_counter(), self._seen.get(call.signature, (0, None))
-        capturing = 0 < calls < 4 or calls % _RETRY_EVERY == 3
+        # A call in another shape has already done what only a first call does.
+        hopeful = not calls and call.exact is not None and self._axes.has_run(call)
+        capturing = hopeful or 0 < calls < 4 or calls % _RETRY_EVERY == 3
         earlier = [x for x in self.captures if capturing and x.signature == call.signature]
         outdated = {x: labels for x in earlier if (labels := set(x.guard.changes(call)))}
         before = Survey(call) if capturing else None
         recording, results, after = run_recorded(call, capturing)
+        self._axes.ran(call, recording)
+        if call.exact and not serves_others(call, recording):
+            self._axes.keep_exact(call := call.exact)
+            calls, after = self._seen.get(call.signature, (0, None))[0], None
         if capturing and recording.carried:
             _warn(
                 f"assigns state of shape {recording.carried[0]} a value that has a history. Only "
@@ -154,7 +178,7 @@ class TinyJit:
                     clock.captures.append((self._name, reason, time.perf_counter() - start))
         except Unrepeatable as obstacle:
             self._obstacle = str(obstacle)
-        return results.fill(call, recording.hand_over())
+        return results.fill(call, recording.hand_over(), {})
 
     def _capture(
         self, call: Call, recording: Recording, results: Results, state: State, old: list[Capture]
@@ -191,7 +215,7 @@ class _Method:
 
     def __init__(self, jit: TinyJit, instance: Any) -> None:
         if hasattr(instance, "__weakref__") and id(instance) not in jit._instances:
-            jit._instances[id(instance)] = TinyJit(jit.fxn, state=jit._state)
+            jit._instances[id(instance)] = TinyJit(jit.fxn, state=jit._state, dynamic=jit._dynamic)
             weakref.finalize(instance, jit._instances.pop, id(instance))
         self.instance, self.jit = instance, jit._instances.get(id(instance), jit)
         self.jit._is_method = True

@@ -78,7 +78,7 @@ class Capture:
     def objection(self, call: Call) -> str | None:
         """Why the function might not do for `call`, which has this signature, what it did then."""
         if self._assumed.ranges and not self._assumed.hold(self._bindings(call)):
-            return "a Variable that it needs as a number changed"
+            return "a Variable or a length that it needs as a number changed"
         for holder, found in self._gradients_found:
             tensor = call.tensors[holder] if isinstance(holder, int) else holder()
             if tensor is not None and gradient_of(tensor) is not found:
@@ -149,7 +149,7 @@ class Capture:
         for buffer, (dtype, shape, device) in zip(buffers, self._output_types, strict=True):
             sizes = [n.evaluate(bindings) if isinstance(n, Symbol) else n for n in shape]
             outputs.append(Cell(stored(buffer, dtype, tuple(sizes), device)))
-        return self.results.fill(call, outputs)
+        return self.results.fill(call, outputs, bindings)
 
     def _spare(self, gradients: list[Cell]) -> None:
         """A `.grad` kept from an earlier call, or a view of one, moves to memory of its own."""

@@ -52,6 +52,8 @@ class Recording:
     def __init__(self, capturing: bool, inputs: list[Cell], variables: list[Variable]) -> None:
         self.capturing, self.inputs, self.arguments = capturing, inputs, set(inputs)
         self.outputs: list[Cell] = []
+        self.hopeful = False  # whether it is captured only if that turns out to be possible
+        self.reads_host = False
         self.assumed = Assumptions(variables)
         self.token, self.first_serial = object(), next(serials)
         self.first_draw = random_stream.next
@@ -131,7 +133,8 @@ class Recording:
                 realize([x for x in readers if x.birth is not self.token and x not in self.written])
 
     def before_host_read(self) -> None:
-        if self.capturing:
+        self.reads_host = True
+        if self.capturing and not self.hopeful:
             raise JitError(
                 "TinyJit: a tensor was read (item, numpy, tolist) inside a jitted function, which "
                 "a replay cannot do; return the tensor and read it outside"

@@ -8,8 +8,9 @@ from typing import Any
 
 from minigrad.engine.cell import Cell, Handle, active
 from minigrad.engine.clock import spent_on
+from minigrad.ir.extents import fix_sizes
 from minigrad.ir.ops import Op
-from minigrad.ir.symbol import Symbol
+from minigrad.ir.symbol import Bindings, Symbol
 from minigrad.jit.recording import JitError, Recording, Unrepeatable
 from minigrad.jit.signature import Call, value_key
 from minigrad.jit.state import Survey, is_tensor, is_value
@@ -21,6 +22,13 @@ class _Place:
 
     def __init__(self, among: str, place: int) -> None:
         self.among, self.place = among, place  # among the "outputs", "tensors" or "parts"
+
+
+class _Size:
+    """Stands for a number that was worked out from the arguments' Lengths."""
+
+    def __init__(self, symbol: Symbol) -> None:
+        self.symbol = symbol
 
 
 def _parts(tree: Any) -> list[Any]:
@@ -60,6 +68,9 @@ class Results:
         def place_of(leaf: Any) -> Any:
             if id(leaf) in places:
                 return places[id(leaf)]
+            if isinstance(leaf, Symbol) and leaf.is_length:
+                recording.trace.append(None)
+                return _Size(leaf)
             if isinstance(leaf, Symbol):
                 leaf.val  # noqa: B018 (a replay returns this very one, so its value must not change)
             if not isinstance(leaf, Handle):
@@ -98,12 +109,12 @@ class Results:
             if is_tensor(each) and recording.made(each) and id(each) not in left:
                 raise Unrepeatable("it returns tensors inside an object; use a tuple or dataclass")
 
-    def fill(self, call: Call, outputs: list[Cell]) -> Any:
+    def fill(self, call: Call, outputs: list[Cell], bindings: Bindings) -> Any:
         found = {"tensors": call.tensors, "outputs": list(map(Handle.public._over, outputs))}
 
         def real(leaf: Any) -> Any:
             if not isinstance(leaf, _Place):
-                return leaf
+                return leaf.symbol.evaluate(bindings) if type(leaf) is _Size else leaf
             if leaf.among not in found:
                 found["parts"] = _parts((call.args, call.kwargs))
             return found[leaf.among][leaf.place]
@@ -127,6 +138,7 @@ class Results:
 def run_recorded(call: Call, capturing: bool) -> tuple[Recording, Results, Survey | None]:
     """Runs the function and all that it leaves pending. A capture also needs a survey of then."""
     recording = Recording(capturing, call.cells(capturing and call.copy_views), call.variables)
+    recording.hopeful = call.exact is not None
     try:
         active.recording = recording
         with recording.assumed:
@@ -145,8 +157,14 @@ def run_recorded(call: Call, capturing: bool) -> tuple[Recording, Results, Surve
         active.recording = None  # before any call, where Ctrl-C could strike
         for tensor in call.tensors:
             tensor.node  # noqa: B018 (takes its node's gradient back)
+    if any(call.tensors[place]._cell in recording.written for place in call.shapes):
+        raise JitError(
+            "TinyJit: an argument whose shape changes shares memory with state that the function "
+            "wrote; pass a clone of it, or use dynamic=False"
+        )
     for view, cell in zip(call.tensors, recording.inputs, strict=True):
         if cell is not view._cell and cell in recording.written:
+            fix_sizes([cell.node])
             view._write(cell.node)  # the function was given a copy
             recording.written[view._cell] = cell.node.serial
     return recording, results, after

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
+import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,9 +16,10 @@ from minigrad.engine.cell import Cell, Handle, PackedCell
 from minigrad.engine.modes import modes
 from minigrad.engine.realize import realize
 from minigrad.helpers import ALLOW_TF32, CPU, CUDA, DEFAULT_FLOAT, DEV, FUSE, QUANT_KERNEL
-from minigrad.ir.node import toposort
+from minigrad.ir.node import Node, Shape, stored, toposort
 from minigrad.ir.ops import Op
 from minigrad.ir.symbol import Symbol, Variable
+from minigrad.runtime.buffer import Buffer
 from minigrad.walk import is_sequence
 
 ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None)})
@@ -65,6 +69,10 @@ def value_key(value: Any) -> Any:
 class Call:
     """One call. Captures are kept under its `signature`."""
 
+    shapes: Mapping[int, Shape] = {}  # by their places, those of the tensors that have Lengths
+    exact: Call | None = None  # the same call without them
+    _shape_key: Callable[[Shape], Any] = tuple
+
     def __init__(self, function: Any, state: Any, args: Any, kwargs: Any, copy_views: bool) -> None:
         """With `copy_views` a view is passed as a copy, so that every slice shares a capture."""
         self.function, self.state, self.args, self.kwargs = function, state, args, kwargs
@@ -75,7 +83,29 @@ class Call:
         self._places: dict[int, int] = {}  # numbers tensors, cells and Variables, to show sharing
         settings = [modes.training, modes.no_grad, *[each.value for each in _SETTINGS]]
         keys = [(name, self._key(x, name)) for name, x in (*enumerate(args), *kwargs.items())]
-        self.signature = ("mode or setting", *settings), *keys
+        self.signature: tuple[Any, ...] = ("mode or setting", *settings), *keys
+
+    @functools.cached_property
+    def family(self) -> tuple[Any, ...]:
+        """The signature without the sizes of the tensors."""
+        return _Unsized(
+            self.function, self.state, self.args, self.kwargs, self.copy_views
+        ).signature
+
+    @functools.cached_property
+    def sizes(self) -> list[int]:
+        return [size for tensor in self.tensors for size in tensor.shape]
+
+    def with_lengths(self, form: Any, sizes: list[Any], lengths: list[Variable]) -> Call:
+        """The same call with other `sizes`, some of which are `lengths`."""
+        call, remaining = object.__new__(Call), iter(sizes)
+        vars(call).update(vars(self), shapes={}, variables=self.variables + lengths, exact=self)
+        call.signature = *self.family, ("its shape", form)
+        for place, tensor in enumerate(self.tensors):
+            shape = tuple(itertools.islice(remaining, tensor.ndim))
+            if Symbol in map(type, shape):
+                call.shapes[place] = shape
+        return call
 
     def _key(self, value: Any, name: int | str) -> Any:
         kind, places = type(value), self._places
@@ -83,7 +113,7 @@ class Call:
         if issubclass(kind, Handle) and type(value._cell) is not PackedCell:
             self.tensors.append(value)
             cell, node = value._cell, value._cell.node
-            shape = self._view_key(*value._view) if value._view else node.shape
+            shape = self._view_key(*value._view) if value._view else self._shape_key(node.shape)
             same = places.setdefault(id(value), len(places))
             shared = places.setdefault(id(cell), len(places))
             role = bool(value._requires_grad), value._is_leaf
@@ -95,6 +125,8 @@ class Call:
             items = [(value_key(key), self._key(each, name)) for key, each in value.items()]
             return kind, own is value or self._key(own, name), *items
         if issubclass(kind, Symbol):
+            if value.is_length:  # one that an earlier call left behind
+                return value_key(int(value))
             self.variables += [v for v in value.variables if id(v) not in places]
             terms = [(places.setdefault(id(v), len(places)), v, k) for (v,), k in value.terms]
             return kind, value.offset, *[(at, v.name, v.low, v.high, k) for at, v, k in terms]
@@ -104,7 +136,7 @@ class Call:
 
     def _view_key(self, base: Any, view: Any) -> Any:
         if self.copy_views:
-            return "a copy", view.shape
+            return "a copy", self._shape_key(view.shape)
         links = toposort([view], lambda node: () if node is base else node.sources)
         args = [(n.op, n.arg.value if n.op is Op.VARIABLE else n.arg) for n in links[1:]]
         return *[link.shape for link in links], *args
@@ -112,10 +144,29 @@ class Call:
     def cells(self, copy_views: bool) -> list[Cell]:
         """The memory that the call reads each tensor from."""
         cells = [tensor._cell for tensor in self.tensors]
-        views = {id(t): t for t in self.tensors if t._view} if copy_views else {}
+        copied = self.tensors if copy_views else [self.tensors[place] for place in self.shapes]
+        views = {id(t): t for t in copied if t._view}
         if views:
             realize([tensor._cell for tensor in self.tensors if not tensor._view])
             dense = {number: view._dense() for number, view in views.items()}
             cells = [dense.get(id(tensor), tensor._cell) for tensor in self.tensors]
         realize(cells)
+        roomy: dict[Cell, Cell] = {}
+        for place, shape in self.shapes.items():
+            cell = cells[place]
+            cells[place] = roomy[cell] = roomy.get(cell) or _with_room(cell.node, shape)
         return cells
+
+
+class _Unsized(Call):
+    _shape_key = len
+
+
+def _with_room(node: Node, shape: Shape) -> Cell:
+    """A copy, at the start of a buffer that would hold the largest of its Lengths."""
+    backend = node.buffer.backend
+    most = math.prod(size.vmax if isinstance(size, Symbol) else size for size in shape)
+    buffer = Buffer(backend, most * node.dtype.itemsize)
+    if node.nbytes:
+        backend.copy(buffer.address, node.buffer.address, node.nbytes)
+    return Cell(stored(buffer, node.dtype, shape, node.device))

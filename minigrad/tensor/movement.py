@@ -29,9 +29,9 @@ from minigrad.tensor.operands import Topic
 def to_run(start: Any, stop: Any, step: int = 1) -> Run:
     """`range(start, stop, step)`. A Variable stays symbolic wherever one kernel can serve it."""
     span = (stop - start) if step > 0 else (start - stop)
-    length = as_size(ceil_div(span, abs(step)) if span >= 0 else 0)
+    length = as_size(0 if span < 0 else span if step == 1 else ceil_div(span, abs(step)))
     if identical(length, 0):  # an empty range may start anywhere, even before the axis
-        return Run(0, 0)
+        return Run(0, length)
     moves = isinstance(start, Symbol) and not isinstance(span, Symbol)
     return Run(start if moves else as_size(start), length, step)
 
