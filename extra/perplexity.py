@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -31,10 +32,19 @@ def split_windows(
     return np.array(ids[skip * seq_len : end * seq_len], np.int32).reshape(-1, seq_len)
 
 
+def _checked(window: Any) -> np.ndarray:
+    if (ids := np.asarray(window)).ndim != 1 or len(ids) < 2:
+        raise ValueError(f"a window is a row of at least 2 tokens, but one has shape {ids.shape}")
+    return ids
+
+
 def window_losses(
-    model: Callable[[Tensor], Tensor], windows: np.ndarray, device: str, progress: bool = False
+    model: Callable[[Tensor], Tensor], windows: Iterable[Any], device: str, progress: bool = False
 ) -> list[float]:
-    """Each window's mean cross-entropy, in nats, over all of its tokens but the first."""
+    """Each window's mean cross-entropy, in nats, over all of its tokens but the first.
+
+    Windows may differ in length, as whole documents do.
+    """
     from tqdm import tqdm
 
     @TinyJit
@@ -44,7 +54,7 @@ def window_losses(
 
     with ModeBlock(no_grad=True):
         rows = tqdm(windows, unit="window", leave=False, disable=None if progress else True)
-        return [loss(Tensor(window[None], device)).item() for window in rows]
+        return [loss(Tensor(_checked(window)[None], device)).item() for window in rows]
 
 
 def perplexity(losses: Sequence[float]) -> float:

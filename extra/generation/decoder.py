@@ -19,12 +19,23 @@ if TYPE_CHECKING:
     from .generate import Generative
 
 UNKNOWN = -1  # in the table of tokens, one that is still to be chosen, or could not be
-_SHORTEST_BUCKET, _LONGEST_BUCKET, _TOKENS_AT_ONCE = 16, 2048, 4096
+_TOKENS_AT_ONCE = 4096
+# The most tokens of a row that one step reads. A GPU's kernels for few rows are not those for many,
+# so there a short prompt does not take the longest step.
+_GPU_STEPS, _CPU_STEPS = (32, 128, 512, 2048), (512,)
 
 
-def capacity_for(batch: int, positions: int) -> int:
+def capacity_for(model: Generative, batch: int, positions: int) -> int:
     """Few sizes, so that kernels are reused, but close enough that little memory is wasted."""
-    return round_up(positions, 256 if batch <= 2 else 64)
+    needed = round_up(positions, 256 if batch <= 2 else 64)
+    latest = _idle.get(model)
+    if not latest or latest.batch != batch or batch > 2 or latest.capacity > 2 * needed:
+        return needed
+    if latest.capacity >= needed:
+        return latest.capacity
+    # A text that has outgrown its cache, as a chat does, will go on growing.
+    context = round_up(model.config.max_position_embeddings, 256)
+    return max(needed, min(2 * latest.capacity, context))
 
 
 def _clear(caches: list[Any]) -> None:
@@ -38,15 +49,14 @@ def _step(
     padding: Tensor | None,
     sampler: Sampler,
     start: Variable,
-    length: int,
-    last: Variable | int,
+    length: Variable | int,
     keep_scores: bool,
     reach: Variable | None,
 ) -> Tensor | None:
-    """Reads `length` tokens from `start`, and adds the one that follows the `last` real one."""
+    """Reads `length` tokens from `start`, and adds the one that follows them."""
     ids = tokens[:, start : start + length]
-    logits = model.next_logits(ids, caches, start, last, padding, reach)
-    logits, place = logits.contiguous(), start + last + 1
+    logits = model.next_logits(ids, caches, start, length - 1, padding, reach)
+    logits, place = logits.contiguous(), start + length
     chosen = sampler(logits, Tensor(place, logits.device, dtypes.int32))
     chosen = logits.max(-1, keepdim=True).isfinite().where(chosen, UNKNOWN)
     given = tokens[:, place : place + 1]  # by the rest of the prompt, or by a teacher
@@ -70,18 +80,17 @@ class Decoder:
 
     def __init__(self, batch: int, capacity: int, caches: list[Any]) -> None:
         self.batch, self.capacity, self.caches = batch, capacity, caches
+        on_gpu = any(device.startswith("CUDA") for *_, device in _describe(caches))
+        longest = min(max(_TOKENS_AT_ONCE // next_power_of_two(batch), 16), capacity)
+        self._steps = [min(each, longest) for each in (_GPU_STEPS if on_gpu else _CPU_STEPS)]
         _clear(caches)
         self.captured_step = TinyJit(functools.partial(_step, caches))
         self.clear = TinyJit(functools.partial(_clear, caches))
 
-    def chunks(self, length: int) -> Iterator[tuple[int, int, int]]:
-        """The start, real length and bucketed length of each step that reads a prompt."""
-        longest = _TOKENS_AT_ONCE // next_power_of_two(self.batch)
-        longest = min(max(longest, _SHORTEST_BUCKET), _LONGEST_BUCKET)
-        for start in range(0, length, longest):
-            real = min(longest, length - start)
-            bucket = min(max(next_power_of_two(real), _SHORTEST_BUCKET), round_up(real, 256))
-            yield start, real, min(bucket, self.capacity - start)
+    def chunks(self, length: int) -> list[tuple[int, int]]:
+        """The start and length of each step that reads a prompt."""
+        longest = self._steps[-1]
+        return [(start, min(longest, length - start)) for start in range(0, length, longest)]
 
     def step(
         self,
@@ -89,18 +98,20 @@ class Decoder:
         tokens: Tensor,
         padding: Tensor | None,
         sampler: Sampler,
-        chunk: tuple[int, int, int],
+        chunk: tuple[int, int],
         keep_scores: bool,
         graph: bool,
         reach: Variable | None = None,
     ) -> Tensor | None:
         """Fills the column of `tokens` [batch, capacity + 1] that follows `chunk`."""
-        start, real, length = chunk
-        position = Variable("start", 0, self.capacity - length).bind(start)
-        last = Variable("last", 0, length - 1).bind(real - 1) if length > 1 else 0
+        start, count = chunk
+        position = Variable("start", 0, self.capacity - 1).bind(start)
+        length: Variable | int = 1
+        if count > 1:
+            length = Variable("length", 2, min(n for n in self._steps if n >= count)).bind(count)
         step = self.captured_step if graph else functools.partial(_plain_step, self.caches)
         with ModeBlock(no_grad=True):
-            return step(model, tokens, padding, sampler, position, length, last, keep_scores, reach)
+            return step(model, tokens, padding, sampler, position, length, keep_scores, reach)
 
 
 # Kept beside the models, so that they go with them and are no part of a copy or a state dict.

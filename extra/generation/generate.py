@@ -153,7 +153,7 @@ class Job:
             known = np.concatenate([known, teacher[:, length:]], axis=1)
             count = teacher.shape[1] - length if count is None else count
         self.count = _count(count, length - self.padding.min(), config.context)
-        self.capacity = decoder.capacity_for(batch, length + max(self.count - 1, 0))
+        self.capacity = decoder.capacity_for(model, batch, length + max(self.count - 1, 0))
         table = np.full((batch, self.capacity + 1), UNKNOWN, np.int32)
         table[:, : min(known.shape[1], length + self.count)] = known[:, : length + self.count]
         self.tokens, self.done = Tensor(table, model.device), 0
@@ -171,7 +171,7 @@ class Job:
                 longest = known - int(self.padding.min())
                 reach = Variable("reach", 1, self.capacity).bind(longest) if varying else None
                 afresh = not self.done or any(rope.switches_at(longest) for rope in varying)
-                for chunk in device.chunks(known) if afresh else [(known - 1, 1, 1)]:
+                for chunk in device.chunks(known) if afresh else [(known - 1, 1)]:
                     logits = device.step(
                         self.model, self.tokens, padding, sampler, chunk, scores, graph, reach
                     )

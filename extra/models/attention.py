@@ -10,6 +10,7 @@ from minigrad.ir.symbol import Symbol
 
 from .decoder_config import DecoderConfig
 from .layers import linear, soft_cap, widened
+from .packing import together
 
 
 def split_heads(x: Tensor, size: int) -> Tensor:
@@ -66,7 +67,8 @@ class Positions:
 
     `padding` [batch] counts the filler at the start of each row. `real` [batch, keys], if given,
     says which keys can be seen, in its stead. `reach` is the length of the text so far, on which
-    some kinds of RoPE depend; by default it ends with these tokens.
+    some kinds of RoPE depend; by default it ends with these tokens. `ids` [batch, length] gives
+    each token's position outright, and a 0 in it starts another sequence.
     """
 
     def __init__(
@@ -78,12 +80,16 @@ class Positions:
         padding: Tensor | None = None,
         real: Tensor | None = None,
         reach: int | Symbol | None = None,
+        ids: Tensor | None = None,
     ) -> None:
         self.length, self.device, self.start = length, device, start
         self.config, self.padding, self.real, self.reach = config, padding, real, reach
         self._elsewhere: dict[str, Positions] = {}
         places = self._queries().reshape(1, 1, length, 1, 1)
-        if padding is not None:
+        self.ids, self._together = ids, None if ids is None else together(ids, causal=True)
+        if ids is not None:
+            places = ids.reshape(ids.shape[0], 1, length, 1, 1)
+        elif padding is not None:
             places = places - padding.reshape(-1, 1, 1, 1, 1)
         self._turns: dict[str, list[Tensor]] = {}  # by RoPE's name, the cosines and the sines
         for name, rope in config.ropes().items():
@@ -91,7 +97,8 @@ class Positions:
                 frequencies = Tensor(rope.frequencies(), device)
             else:
                 known = start + length if reach is None else reach
-                frequencies = rope.frequencies_at(Tensor(known, device, dtypes.int32))
+                longest = Tensor(known, device, dtypes.int32) if ids is None else ids.max() + 1
+                frequencies = rope.frequencies_at(longest)
             angles, amplitude = places.float() * frequencies, rope.amplitude
             turns = (angles.cos(), angles.sin())
             self._turns[name] = [
@@ -101,10 +108,10 @@ class Positions:
     def on(self, device: str) -> Positions:
         """The same for layers that `device_map` put elsewhere."""
         if device != self.device and device not in self._elsewhere:
-            tensors = (self.padding, self.real)
-            padding, real = (None if each is None else each.to(device) for each in tensors)
+            tensors = (self.padding, self.real, self.ids)
+            padding, real, ids = (None if each is None else each.to(device) for each in tensors)
             self._elsewhere[device] = Positions(
-                self.config, self.length, device, self.start, padding, real, self.reach
+                self.config, self.length, device, self.start, padding, real, self.reach, ids
             )
         return self._elsewhere.get(device, self)
 
@@ -129,6 +136,8 @@ class Positions:
         allowed = keys <= queries
         if window is not None and window < key_count:
             allowed = allowed & (keys > queries - window)
+        if self._together is not None:
+            allowed = allowed & self._together
         if self.real is not None:
             return allowed & self.real.reshape(-1, 1, 1, key_count)
         if self.padding is not None:

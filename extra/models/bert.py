@@ -34,6 +34,7 @@ from .bert_layers import (  # noqa: F401 (programs import them from here)
 )
 from .encoder_config import EncoderConfig
 from .layers import apply_there, linear
+from .packing import checked_positions, together
 from .pretrained import Pretrained, home_device
 
 __all__ = [
@@ -214,9 +215,17 @@ class Bert(PretrainedBert):
         return self._from_origin((*TOKENIZER_FILES, *POOLING_FILES))
 
     def __call__(
-        self, input_ids: Any, attention_mask: Any = None, token_type_ids: Any = None
+        self,
+        input_ids: Any,
+        attention_mask: Any = None,
+        token_type_ids: Any = None,
+        *,
+        position_ids: Any = None,
     ) -> Tensor:
-        """The last hidden states. Each input is [batch, length]; the mask is 0 at padding."""
+        """The last hidden states. Each input is [batch, length]; the mask is 0 at padding.
+
+        A row may hold several sequences, each with `position_ids` that start at 0.
+        """
         device = self.embeddings.word_embeddings.weight.device
         input_ids = device_ids("input_ids", input_ids, self.config.vocab_size, device)
         if input_ids.ndim != 2 or not input_ids.shape[1]:
@@ -232,7 +241,13 @@ class Bert(PretrainedBert):
         if attention_mask is not None:
             attention_mask = (attention_mask != 0).reshape(-1, 1, 1, input_ids.shape[1])
         encoder = getattr(self, self.config.stack)
-        return encoder(self.embeddings(input_ids, token_type_ids), attention_mask)
+        if position_ids is None:
+            return encoder(self.embeddings(input_ids, token_type_ids), attention_mask)
+        given = checked_positions(position_ids, input_ids, self.config.max_position_embeddings)
+        positions = self.embeddings.from_zero(given)
+        allowed = together(device_ids("position_ids", positions, self.config.context, device, -1))
+        allowed = allowed if attention_mask is None else allowed & attention_mask
+        return encoder(self.embeddings(input_ids, token_type_ids, positions), allowed)
 
 
 def _cross_entropy(name: str, logits: Tensor, labels: Any) -> Tensor:
@@ -253,6 +268,16 @@ def _at_positions(hidden: Tensor, positions: Any) -> Tensor:
     return hidden.gather(1, places.unsqueeze(-1).expand(*places.shape, size))
 
 
+def _sequences(hidden: Tensor, starts: Any) -> Tensor:
+    """With a row for each sequence, which begins with its first token."""
+    if starts is None:
+        return hidden
+    places = device_ids("starts", starts, hidden.shape[0] * hidden.shape[1], hidden.device)
+    if places.ndim != 1:
+        raise ValueError(f"BERT: starts must have one axis, got {places!r}")
+    return hidden.flatten(0, 1)[places].unsqueeze(1)
+
+
 class BertForMaskedLM(PretrainedBert):
     """Scores the words that could stand at each position."""
 
@@ -268,9 +293,13 @@ class BertForMaskedLM(PretrainedBert):
         attention_mask: Any = None,
         token_type_ids: Any = None,
         masked_lm_positions: Any = None,
+        *,
+        position_ids: Any = None,
     ) -> Tensor:
         """Logits [batch, positions, vocabulary], at `masked_lm_positions` or else everywhere."""
-        hidden = self.base_model(input_ids, attention_mask, token_type_ids)
+        hidden = self.base_model(
+            input_ids, attention_mask, token_type_ids, position_ids=position_ids
+        )
         return self.config.score_words(self, _at_positions(hidden, masked_lm_positions))
 
     def loss(self, logits: Tensor, labels: Any) -> Tensor:
@@ -296,14 +325,20 @@ class BertForPretraining(PretrainedBert):
         attention_mask: Any = None,
         token_type_ids: Any = None,
         masked_lm_positions: Any = None,
+        *,
+        position_ids: Any = None,
+        starts: Any = None,
     ) -> tuple[Tensor, Tensor]:
         """Word logits [batch, positions, vocabulary] and next-sentence logits [batch, 2].
 
-        Words are scored at `masked_lm_positions` [batch, positions], or else everywhere.
+        Words are scored at `masked_lm_positions` [batch, positions], or else everywhere. With
+        `starts`, from `first_tokens`, each packed sequence has next-sentence logits.
         """
-        hidden = self.bert(input_ids, attention_mask, token_type_ids)
+        hidden = self.bert(input_ids, attention_mask, token_type_ids, position_ids=position_ids)
         chosen = _at_positions(hidden, masked_lm_positions)
-        follows = apply_there(self.cls.seq_relationship, self.bert.pooler(hidden))
+        follows = apply_there(
+            self.cls.seq_relationship, self.bert.pooler(_sequences(hidden, starts))
+        )
         return self.cls.predictions(chosen), follows
 
     def loss(
@@ -334,10 +369,17 @@ class BertForQuestionAnswering(PretrainedBert):
         self.dropout = config.head_dropout("answers")
 
     def __call__(
-        self, input_ids: Any, attention_mask: Any = None, token_type_ids: Any = None
+        self,
+        input_ids: Any,
+        attention_mask: Any = None,
+        token_type_ids: Any = None,
+        *,
+        position_ids: Any = None,
     ) -> tuple[Tensor, Tensor]:
         """Logits of the answer's start and of its end, each [batch, length]."""
-        hidden = self.base_model(input_ids, attention_mask, token_type_ids)
+        hidden = self.base_model(
+            input_ids, attention_mask, token_type_ids, position_ids=position_ids
+        )
         logits = apply_there(self.qa_outputs, hidden.dropout(self.dropout))
         return logits[..., 0], logits[..., 1]
 
@@ -353,11 +395,19 @@ class BertForSequenceClassification(PretrainedBert):
         self.dropout = config.head_dropout("sequences")
 
     def __call__(
-        self, input_ids: Any, attention_mask: Any = None, token_type_ids: Any = None
+        self,
+        input_ids: Any,
+        attention_mask: Any = None,
+        token_type_ids: Any = None,
+        *,
+        position_ids: Any = None,
+        starts: Any = None,
     ) -> Tensor:
-        """Logits [batch, num_labels]."""
-        hidden = self.base_model(input_ids, attention_mask, token_type_ids)
-        return self.config.score_sequences(self, hidden)
+        """Logits [batch, num_labels], or with `starts` a row for each packed sequence."""
+        hidden = self.base_model(
+            input_ids, attention_mask, token_type_ids, position_ids=position_ids
+        )
+        return self.config.score_sequences(self, _sequences(hidden, starts))
 
 
 class BertForTokenClassification(PretrainedBert):
@@ -371,10 +421,17 @@ class BertForTokenClassification(PretrainedBert):
         self.dropout = config.head_dropout("tokens")
 
     def __call__(
-        self, input_ids: Any, attention_mask: Any = None, token_type_ids: Any = None
+        self,
+        input_ids: Any,
+        attention_mask: Any = None,
+        token_type_ids: Any = None,
+        *,
+        position_ids: Any = None,
     ) -> Tensor:
         """Logits [batch, length, num_labels]."""
-        hidden = self.base_model(input_ids, attention_mask, token_type_ids)
+        hidden = self.base_model(
+            input_ids, attention_mask, token_type_ids, position_ids=position_ids
+        )
         return apply_there(self.classifier, hidden.dropout(self.dropout))
 
     def loss(self, logits: Tensor, labels: Any) -> Tensor:

@@ -26,14 +26,30 @@ class BertEmbeddings:
         """The embeddings of the tokens' places."""
         return self.position_embeddings.weight[: input_ids.shape[-1]]
 
-    def __call__(self, input_ids: Tensor, token_type_ids: Tensor | None = None) -> Tensor:
+    def from_zero(self, position_ids: Tensor) -> Tensor:
+        """For a model whose own count starts later, positions may be given either way."""
+        if not self.first_position:
+            return position_ids
+        return position_ids - (position_ids.min() > 0) * self.first_position
+
+    def __call__(
+        self,
+        input_ids: Tensor,
+        token_type_ids: Tensor | None = None,
+        position_ids: Tensor | None = None,
+    ) -> Tensor:
+        """`position_ids` count from 0."""
         limit = self.position_embeddings.vocab_sz - self.first_position
-        if (length := input_ids.shape[-1]) > limit:
+        if position_ids is None and (length := input_ids.shape[-1]) > limit:
             raise ValueError(f"BERT: the input has {length} tokens; the limit is {limit}")
         summed = frozen_at(self.pad_token_id, input_ids, self.word_embeddings(input_ids))
         if types := self.token_type_embeddings:
             summed = summed + (types.weight[0] if token_type_ids is None else types(token_type_ids))
-        return self.LayerNorm(summed + self.positions(input_ids)).dropout(self.dropout)
+        if position_ids is None:
+            places = self.positions(input_ids)
+        else:
+            places = self.position_embeddings(position_ids + self.first_position)
+        return self.LayerNorm(summed + places).dropout(self.dropout)
 
 
 class BertSelfAttention:

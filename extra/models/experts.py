@@ -16,6 +16,7 @@ import numpy as np
 from minigrad import Tensor, dtypes, nn
 from minigrad.formats.lazy_array import CheckpointError, LazyArray
 from minigrad.helpers import next_power_of_two
+from minigrad.ir.symbol import capacity
 
 from ..loading.arrays import as_matrix, concatenate
 from .activations import ACTIVATIONS
@@ -58,7 +59,7 @@ def group_by_expert(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     """
     (tokens, k), kind = ids.shape, dict[str, Any](dtype=dtypes.int32, device=ids.device)
     # About half an expert's share: longer blocks waste rows, and shorter ones read more weights.
-    rows = max(next_power_of_two(tokens * k // experts) // 2, _SHORTEST_BLOCK)
+    rows = max(next_power_of_two(capacity(tokens) * k // experts) // 2, _SHORTEST_BLOCK)
     blocks = (tokens * k + experts * (rows - 1)) // rows
     chosen = (ids == Tensor.arange(experts, **kind).reshape(-1, 1, 1)).any(2).cast(dtypes.int32)
     so_far = chosen.cumsum(1).contiguous()  # [experts, tokens]

@@ -26,6 +26,7 @@ from ..token_ids import device_ids
 from .attention import Attention, KVCache, Positions
 from .decoder_config import DecoderConfig
 from .layers import MLP, embedding, frozen_at, linear, normalize, widened
+from .packing import checked_positions
 from .parallel import for_shards, shard_model
 from .pretrained import Pretrained, building, home_device
 
@@ -101,14 +102,21 @@ class LlamaModel:
         self.layers = [config.make_layer(i) for i in range(config.num_hidden_layers)]
         self.norm = config.make_norm(config.hidden_size)
 
-    def __call__(self, input_ids: Any, attention_mask: Any = None) -> Tensor:
-        """The last hidden states. Both inputs are [batch, length]; the mask is 0 at padding."""
+    def __call__(
+        self, input_ids: Any, attention_mask: Any = None, *, position_ids: Any = None
+    ) -> Tensor:
+        """The last hidden states. Each input is [batch, length]; the mask is 0 at padding.
+
+        A row may hold several sequences, each with `position_ids` that start at 0.
+        """
         config, device = self.config, self.embed_tokens.weight.device
         ids = device_ids("input_ids", input_ids, config.vocab_size, device)
         if ids.ndim != 2 or not ids.numel():
             raise ValueError(f"input_ids must be [batch, length] and not empty, but is {ids!r}")
         length, context = ids.shape[1], config.context
-        if length > context:
+        if position_ids is not None:
+            position_ids = checked_positions(position_ids, ids, context)
+        elif length > context:
             raise ValueError(f"the input has {length} tokens; the model's context is {context}")
         padding = real = None
         if attention_mask is not None:
@@ -116,7 +124,7 @@ class LlamaModel:
             if real.shape != ids.shape:
                 raise ValueError(f"attention_mask is {real.shape}, but input_ids is {ids.shape}")
             padding = real.cast(dtypes.int32).argmax(1)
-        positions = Positions(config, length, device, padding=padding, real=real)
+        positions = Positions(config, length, device, padding=padding, real=real, ids=position_ids)
         return normalize(self.norm, self.residual(ids, positions))
 
     def embed(self, ids: Tensor) -> Tensor:
@@ -225,9 +233,11 @@ class LlamaForCausalLM(Pretrained, Generative):
     def group(self) -> Group | None:
         return self.model.shard.group
 
-    def __call__(self, input_ids: Any, attention_mask: Any = None) -> Tensor:
+    def __call__(
+        self, input_ids: Any, attention_mask: Any = None, *, position_ids: Any = None
+    ) -> Tensor:
         """Logits [batch, length, vocabulary]."""
-        return self._logits(self.model(input_ids, attention_mask))
+        return self._logits(self.model(input_ids, attention_mask, position_ids=position_ids))
 
     def _logits(self, hidden: Tensor) -> Tensor:
         hidden = hidden.to(self.lm_head.weight.device)

@@ -8,6 +8,8 @@ import numpy as np
 
 from minigrad import Tensor, dtypes
 
+from ..token_ids import device_ids
+
 
 def pack(attention_mask: Any, *arrays: Any) -> list[np.ndarray]:
     """The real tokens of each padded [batch, length] array as one row, then their `position_ids`.
@@ -28,6 +30,13 @@ def pack(attention_mask: Any, *arrays: Any) -> list[np.ndarray]:
 def first_tokens(position_ids: Any) -> np.ndarray:
     """Where each sequence starts, counted along the rows one after another."""
     return np.flatnonzero(np.asarray(position_ids) == 0).astype(np.int32)
+
+
+def checked_positions(position_ids: Any, input_ids: Tensor, limit: int) -> Tensor:
+    positions = device_ids("position_ids", position_ids, limit, input_ids.device)
+    if positions.shape != input_ids.shape and positions.shape != (1, input_ids.shape[1]):
+        raise ValueError(f"position_ids is {positions.shape}, but input_ids is {input_ids.shape}")
+    return positions.cast(dtypes.int32)
 
 
 def together(position_ids: Tensor, causal: bool = False) -> Tensor:

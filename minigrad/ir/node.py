@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from minigrad.dtype import ConstType, DType, dtypes, sum_acc_dtype
 from minigrad.ir.ops import COMPARISONS, MARKERS, Op, Scalar
-from minigrad.ir.symbol import Symbol, as_size, capacity, identical
+from minigrad.ir.symbol import Stated, Symbol, as_size, capacity, identical
 
 Shape = tuple[int, ...]
 serials = itertools.count()
@@ -36,6 +36,8 @@ def as_run(kept: range | Run) -> Run:
 
 
 def _is_whole(run: Run, size: int) -> bool:
+    if type(run.length) is Stated is not type(size):  # the result's shape must have it
+        return False
     in_order = run.start == 0 and (run.step == 1 or is_one(size))
     return identical(run.length, size) and (in_order or identical(size, 0))
 

@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -69,9 +69,9 @@ def value_key(value: Any) -> Any:
 class Call:
     """One call. Captures are kept under its `signature`."""
 
-    shapes: Mapping[int, Shape] = {}  # by their places, those of the tensors that have Lengths
+    shapes: dict[int, Shape] = {}  # by their places, those of the tensors that have Lengths
     exact: Call | None = None  # the same call without them
-    _shape_key: Callable[[Shape], Any] = tuple
+    _shape_key: Any = tuple
 
     def __init__(self, function: Any, state: Any, args: Any, kwargs: Any, copy_views: bool) -> None:
         """With `copy_views` a view is passed as a copy, so that every slice shares a capture."""

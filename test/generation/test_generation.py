@@ -48,7 +48,7 @@ def test_greedy_tokens_over_repeated_calls(model, reference):
 
 
 def test_a_prompt_in_several_chunks_up_to_the_last_position(model, reference, monkeypatch):
-    monkeypatch.setattr(decoder, "_LONGEST_BUCKET", 16)
+    monkeypatch.setattr(decoder, "_TOKENS_AT_ONCE", 16)
     model.config.max_position_embeddings = 256
     prompt = random_ids(251)
     assert model.generate(prompt).tolist() == [reference_greedy(reference, prompt, 6)]

@@ -58,7 +58,7 @@ def test_keys_on_shape_and_dtype():
         for size, dtype in ((2, "int32"), (3, "int32"), (2, "float32")):
             result = function(Tensor([1] * size, dtype=dtype))
             assert (result.item(), result.dtype.name) == (2 * size, dtype)
-    assert len(runs) == 6
+    assert len(runs) == 4  # one capture serves both sizes
 
 
 @pytest.mark.parametrize("values", [(1, 1.0, True), (0.0, -0.0), ((1,), [1]), ("1", 1, None)])
