@@ -127,10 +127,13 @@ def _precision(node: Node) -> float:
     return 2.0**-bits
 
 
-def _sample(shape: Sequence[int], random: np.random.Generator) -> np.ndarray:
+def _sample(node: Node, random: np.random.Generator) -> np.ndarray:
+    """Smaller where each element is a very long sum."""
+    long = node.op is Op.MATMUL and node.sources[0].shape[2] > 4096
+    shape, share = node.shape, 4 if long or (node.op is Op.CHUNK and node.arg[1] > 256) else 1
     columns = next((size for size in reversed(shape) if size > 1), 1)
     rows, across = (
-        np.unique([0, size - 1, *random.integers(size, size=count)])
+        np.unique([0, size - 1, *random.integers(size, size=count // share)])
         for size, count in ((math.prod(shape) // columns, _ROWS), (columns, _COLUMNS))
     )
     return (rows[:, None] * columns + across).reshape(-1)
@@ -140,7 +143,7 @@ def _compare(
     name: str, node: Node, known: dict[Node, np.ndarray], stored: np.ndarray, precision: float
 ) -> None:
     random = np.random.default_rng(0)
-    index = _sample(node.shape, random)
+    index = _sample(node, random)
 
     def worked_out(noise: np.random.Generator | None = None) -> np.ndarray:
         return _Sampler(known, noise).at(node, index).astype(np.float64)

@@ -43,7 +43,7 @@ def _deviating(square: Node, axes: Sequence[int]) -> tuple[Node, Node] | None:
     if difference is not other or difference.op is not Op.SUB:
         return None
     centre = _steady(difference.sources[1], axes)
-    return centre and (difference.sources[0], centre)
+    return (difference.sources[0], centre) if centre else None
 
 
 def _factored(x: Node, axes: Sequence[int]) -> tuple[Node, list[Node]]:
