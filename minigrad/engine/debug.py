@@ -37,7 +37,7 @@ def _origin(node: Node) -> str:
     return str(node.label or "a line that ran before the check was switched on")
 
 
-def _precision(node: Node) -> float:
+def precision(node: Node) -> float:
     if not node.dtype.is_float:
         return 0.0
     coarse = ALLOW_TF32 and node.dtype is dtypes.float32
@@ -59,7 +59,7 @@ def _sensitivity(node: Node, known: Values, wanted: np.ndarray) -> float:
     for _ in range(3):
         for source, value in known.items():
             if source.dtype.is_float:
-                noise = generator.uniform(-4, 4, value.shape) * _precision(source)
+                noise = generator.uniform(-4, 4, value.shape) * precision(source)
                 shaken[source] = (_wide(value) * (1 + noise)).astype(value.dtype)
         moves.append(_largest(_wide(evaluate([node], shaken)[0]) - _wide(wanted)))
     return max(moves)
@@ -71,7 +71,7 @@ def _compare(step: Step, node: Node, known: Values, found: np.ndarray) -> None:
     if wrong.any() and node.dtype.is_float:
         error = np.abs(_wide(found) - _wide(wanted))
         steps = 4 if node.dtype.is_half or ALLOW_TF32 else 64
-        allowed = steps * _precision(node) * _largest(_wide(wanted))
+        allowed = steps * precision(node) * _largest(_wide(wanted))
         if (wrong := wrong & ~(error <= allowed)).any():
             wrong &= ~(error <= allowed + 4 * _sensitivity(node, known, wanted))
     if wrong.any():

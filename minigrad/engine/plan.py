@@ -14,7 +14,8 @@ from minigrad.codegen.select import kernel_name, render
 from minigrad.engine import stored_plans
 from minigrad.engine.clock import spent_on
 from minigrad.engine.execute import Step, observers
-from minigrad.helpers import ALLOW_TF32, FUSE, QUANT_KERNEL
+from minigrad.engine.tuning import render_tuned
+from minigrad.helpers import ALLOW_TF32, BEAM, FUSE, QUANT_KERNEL
 from minigrad.ir.node import Node
 from minigrad.ir.ops import Op
 from minigrad.runtime.devices import Device
@@ -89,12 +90,17 @@ _plans: RecentCache[Plan] = RecentCache(400_000)  # nodes
 
 
 def _settings(device: str) -> tuple[Any, ...]:
-    return Device[device], Device[device].target, ALLOW_TF32.value, FUSE.value, QUANT_KERNEL.value
+    backend = Device[device]
+    return backend, backend.target, ALLOW_TF32.value, FUSE.value, QUANT_KERNEL.value, BEAM.value
 
 
 def _generate(kernel: Kernel, copies: int) -> tuple[str, Program | None, int, int]:
     with spent_on("compiling"):
-        program = render(kernel, Device[kernel.device].target, copies)
+        backend = Device[kernel.device]
+        if BEAM.value > 0 and not backend.target.chooser:
+            program = render_tuned(kernel, backend, copies)
+        else:
+            program = render(kernel, backend.target, copies)
     name = program.name if program else kernel_name(kernel)
     return name, program, copies * kernel.operations(), copies * kernel.nbytes()
 
