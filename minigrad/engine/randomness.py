@@ -51,6 +51,13 @@ class _Stream:
             self.next = Draw(first.seeding, first.seed, first.position + count)
         return first
 
+    def repeat(self, first: Draw, last: Draw) -> Draw:
+        """Moves as it once did from `first` to `last`, which may have included seeding it."""
+        start = self.advance(last.position - first.position)
+        if last.seeding != first.seeding:
+            self.seed(last.seed, last.position)
+        return start
+
     def draw(self, device: str) -> Node:
         """The key for one random tensor."""
         draw, int64 = self.advance(1), dtypes.int64

@@ -31,7 +31,7 @@ __all__ = ["JitError", "TinyJit"]
 
 _MOST_CAPTURES, _MOST_SIGNATURES = 32, 1024
 _MISSES_BEFORE_WARNING = 16  # in a row
-_RETRY_EVERY = 32  # calls, once three captures in a row have served none
+_RETRY_EVERY = 32  # calls, if three attempts in a row give no capture that serves
 # A value is taken for a counter once its changes have wasted this much. A capture that equals the
 # one before counts 4 if that one was never replayed, and 1 if it was only briefly.
 _MOST_WASTE, _BRIEFLY = 8, 100
@@ -148,7 +148,7 @@ class TinyJit:
         start, (calls, last_trace) = time.perf_counter(), self._seen.get(call.signature, (0, None))
         # A call in another shape has already done what only a first call does.
         hopeful = not calls and call.exact is not None and self._axes.has_run(call)
-        capturing = hopeful or 0 < calls < 4 or calls % _RETRY_EVERY == 3
+        capturing = hopeful or 0 < calls % _RETRY_EVERY < 4
         earlier = [x for x in self.captures if capturing and x.signature == call.signature]
         outdated = {x: labels for x in earlier if (labels := set(x.guard.changes(call)))}
         before = Survey(call) if capturing else None

@@ -91,14 +91,6 @@ class Capture:
             return "a tensor was replaced, frozen or unfrozen"
         return None if Node.labeller in (None, self.labeller) else "it lacks the profiler's labels"
 
-    def _advance_stream(self) -> Draw:
-        """Leaves the random stream where the function would. Gives the place of its first draw."""
-        first, last = self._draws
-        start = random_stream.advance(last.position - first.position)
-        if last.seeding != first.seeding:  # the function seeds the stream itself
-            random_stream.seed(last.seed, last.position)
-        return start
-
     def _write_scalars(self, start: Draw, bindings: dict[int, int]) -> None:
         first, self._written_for = self._draws[0], (start, bindings)
         values = []
@@ -128,7 +120,7 @@ class Capture:
             buffers.append(buffer := Buffer(backend, nbytes))
             moved[slot] = buffer.address
         with uninterrupted():
-            start = self._advance_stream()
+            start = random_stream.repeat(*self._draws)
             if self._blocks and self._written_for != (start, bindings):
                 self._write_scalars(start, bindings)
             self.replay.run(moved)
@@ -138,7 +130,9 @@ class Capture:
                 if (tensor := reference()) is not None:
                     tensor._grad = gradient
         if disturbed:
-            self._edit, self._readers = edits.latest, [_readers(x.node) for x in self._written]
+            for node in (nodes := [cell.node for cell in self._written]):
+                node.users = node.users if node.users is not None else set()
+            self._edit, self._readers = edits.latest, [node.users for node in nodes]
         if self._blocks and not bindings:  # in a loop, the stream moves by as much on each turn
             stride, self._start = start.position - self._start.position, start
             self._write_scalars(start._replace(position=start.position + stride), bindings)
@@ -158,12 +152,6 @@ class Capture:
                 tensor._grad = gradient  # frees the Tensor over it, unless someone has kept that
         for cell in gradients:
             cell.vacate()
-
-
-def _readers(node: Node) -> set[Any]:
-    """The live set of the nodes that are built on `node`."""
-    node.users = set() if node.users is None else node.users
-    return node.users
 
 
 def _take_gradient(tensor: Handle, left: set[Cell]) -> Cell | None:

@@ -12,7 +12,7 @@ from operator import call, is_
 from typing import Any
 
 from minigrad.jit.signature import ATOMS, Call, Identity, is_array, value_key
-from minigrad.jit.state import CONTAINERS, State, is_tensor, is_value, label_of
+from minigrad.jit.state import ATTRIBUTES, LENGTH, State, is_tensor, is_value, label_of
 from minigrad.walk import Member
 
 
@@ -89,6 +89,12 @@ class Guard:
             self._require(f"type({code}) is {self._constant(kind)}", label)
             place, code = code, self._constant(value)
             self._add(f"if restore and {place} is not {code}: {place} = {code}", label)
+        notes = link is ATTRIBUTES or link is LENGTH and member.holder.keys in state.holders
+        if notes and label not in unchecked:
+            items = member.holder.value if link is LENGTH else vars(member.holder.value)
+            size = self._constant(_Size(items, state.names))
+            recount = code.replace("len", f"{size}.differs", 1)
+            return self._differs(f"{code} != {size}.length and {recount}", label)
         if is_value(value):
             differs = f"value_key({code}) != {self._constant(value_key(value))}"
             quick = f"{code} is not {self._constant(value)} and " if kind in (*ATOMS, tuple) else ""
@@ -100,7 +106,7 @@ class Guard:
         if is_tensor(value):
             return self._differs(f"{code} is not {self._constant(weakref.ref(value))}()", label)
         tensors = kind is list and value and {*map(id, value)} <= state.tensors.keys()
-        if tensors and member.keys in state.sized and not state.leftovers:
+        if tensors and not state.leftovers:
             self._variables[id(value)] = ""  # a model's parameters, checked without bytecode
             same = f"all(map(is_, {code}, map(call, {self._constant([*map(weakref.ref, value)])})))"
             return self._differs(f"len({code}) != {len(value)} or not {same}", label)
@@ -113,10 +119,3 @@ class Guard:
             self._require(f"type({x}) is {self._constant(kind)}", label)
         else:
             self._require(f"{x} is {self._constant(Identity(value).get)}() is not None", label)
-        if member.keys in state.sized and (label := f"len({label})") not in unchecked:
-            contained = issubclass(kind, CONTAINERS)
-            x, items = (x, value) if contained else (f"{x}.__dict__", vars(value))
-            if contained and member.keys not in state.holders:
-                return self._differs(f"len({x}) != {len(items)}", label)
-            size = self._constant(_Size(items, state.names))
-            self._differs(f"len({x}) != {size}.length and {size}.differs({x})", label)

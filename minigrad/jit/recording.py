@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import weakref
 from collections.abc import Hashable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 from minigrad.engine.cell import Cell, Handle, lazy_readers, recorded_by
 from minigrad.engine.execute import Step
@@ -29,15 +29,6 @@ class JitError(RuntimeError):
 
 class Unrepeatable(Exception):
     """The call was right, but a replay of it would not be. The function goes on running plainly."""
-
-
-class _Run(NamedTuple):
-    """A schedule that ran."""
-
-    outline: Outline
-    asked: int  # how many of the outline's outputs
-    read: list[int]  # the slots of its inputs and scalars
-    fresh: list[int]  # and of the outputs that overwrite nothing
 
 
 def gradient_of(tensor: Handle) -> Any:
@@ -75,7 +66,9 @@ class Recording:
         self.trace: list[Hashable] = []  # equal for two calls that did the same
         self.promised: list[Cell] = []
 
-        self._runs: list[_Run] = []
+        # Each schedule's outline, how many outputs were asked for, and the slots that it reads
+        # and that it makes.
+        self._runs: list[tuple[Outline, int, list[int], list[int]]] = []
         self.slots: weakref.WeakKeyDictionary[Buffer, int] = weakref.WeakKeyDictionary()
         self._numbers = itertools.count()
         self._given: dict[int, Buffer] = {}  # by slot, the buffers that no step made
@@ -171,7 +164,7 @@ class Recording:
         read = [self.slots[buffer] for buffer in schedule.inputs]
         read += self._slots(self.scalars, schedule.scalars)
         fresh = [self.slots[buffer] for buffer in schedule.fresh]
-        self._runs.append(_Run(schedule.outline, schedule.asked, read, fresh))
+        self._runs.append((schedule.outline, schedule.asked, read, fresh))
 
     # Once it has returned.
 

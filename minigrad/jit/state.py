@@ -19,16 +19,7 @@ from minigrad.engine.cell import Handle
 from minigrad.ir.symbol import Symbol
 from minigrad.jit.recording import Recording, Unrepeatable
 from minigrad.jit.signature import ATOMS, Call, is_array, value_key
-from minigrad.walk import (
-    SEQUENCES,
-    WRAPPERS,
-    Attribute,
-    Member,
-    attributes,
-    is_users,
-    members,
-    walk,
-)
+from minigrad.walk import SEQUENCES, WRAPPERS, Attribute, Member, is_users, members, walk
 
 CONTAINERS = (dict, *SEQUENCES)
 # What is larger is data, which a replay has no time to look through.
@@ -57,6 +48,9 @@ class Link(NamedTuple):
 
 
 Path = tuple[Link, ...]
+# A size is a member like any other, so that additions are seen.
+LENGTH = Link("len({0})", label=".__len__()")
+ATTRIBUTES = Link("len({0}.__dict__)", label=".__dict__")
 
 
 def label_of(member: Member) -> str:
@@ -113,7 +107,7 @@ def _links(item: Any) -> Iterator[tuple[Link, Any]]:
         yield from ((Link("{0}." + name), getattr(item, name)) for name in _CALLABLES[kind])
     elif issubclass(kind, type | types.ModuleType):
         ours = issubclass(kind, type) and _is_ours(item)
-        for name, value in attributes(item) if is_users(item) else ():
+        for name, value in list(vars(item).items()) if is_users(item) else ():
             special, bound = name.startswith("__"), hasattr(type(value), "__get__")
             if not special or type(value) in _CODE and name not in _NOT_IMPLIED:
                 yield _attribute(name, not special and not ours, raw=bound), value
@@ -122,22 +116,24 @@ def _links(item: Any) -> Iterator[tuple[Link, Any]]:
                 yield Link("{0}.__mro__[{1}]", place, base.__name__), base
     else:
         naming = not _is_ours(kind) and not issubclass(kind, tuple)
-        # Of a long container only the last item, which shows whether a call adds tensors.
-        for key, value in _last(item) if _is_long(item) else members(item):
-            if type(key) is Attribute:
-                yield _attribute(key, naming), value
-            else:
-                yield Link("{0}[{1}]", key, f"[{key!r}]"), value
+        held = members(item)
+        if issubclass(kind, CONTAINERS):
+            yield LENGTH, len(item)
+        else:
+            with contextlib.suppress(Exception):  # it has no __dict__, or is a proxy for nothing
+                yield ATTRIBUTES, len(vars(item))
+        if _is_long(item):  # its last item shows whether a call adds tensors
+            key = next(reversed(item)) if issubclass(kind, dict) else len(item) - 1
+            held = [(key, item[key])]
+        for key, value in held:
+            index = Link("{0}[{1}]", key, f"[{key!r}]")
+            yield _attribute(key, naming) if type(key) is Attribute else index, value
         if kind not in CONTAINERS:
             yield Link("type({0})", None, kind.__name__), kind
 
 
 def _is_long(item: Any) -> bool:
     return issubclass(type(item), CONTAINERS) and len(item) > _MOST_ITEMS
-
-
-def _last(item: Any) -> list[tuple[Any, Any]]:
-    return [next(reversed(item.items()))] if isinstance(item, dict) else [(len(item) - 1, item[-1])]
 
 
 def is_value(item: Any) -> bool:
@@ -166,15 +162,6 @@ def _is_leaf(item: Any) -> bool:
     return engine and kind is not Call or is_tensor(item) or is_value(item)
 
 
-def _size(item: Any) -> int | None:
-    if issubclass(type(item), CONTAINERS):
-        return len(item)
-    code = issubclass(type(item), (*_PROGRAM, *_CODE, Call))
-    with contextlib.suppress(Exception):  # it has no attributes, or is a proxy for nothing
-        return None if code or _is_leaf(item) else len(vars(item))
-    return None
-
-
 class Survey:
     """Everything within a call's reach at one moment, by path."""
 
@@ -196,20 +183,11 @@ class Survey:
         # Taken now, since a call may change a list or an array in place.
         held = [(path, each.value) for path, each in self.members.items()]
         self.values = {path: value_key(x) if is_value(x) else id(x) for path, x in held}
-        self.sizes = {path: size for path, x in held if (size := _size(x)) is not None}
 
-    def holders_of(self, tensors: Container[int]) -> set[Path]:
-        """The paths of the members through which data leads to tensors with these ids."""
-        ways = defaultdict(list)
-        for each in self.members.values():
-            if not (each.repeated and any(each.value is up.value for up in each.holders())):
-                ways[id(each.value)].append(each)
-        paths, stack = set(), [each for each in self.tensors if id(each.value) in tensors]
-        while stack:
-            paths.add((member := stack.pop()).keys)
-            if member.holder and type(member.holder.value) is not types.FunctionType:
-                stack += ways.pop(id(member.holder.value), ())
-        return paths
+    def paths_to(self, tensors: Container[int]) -> set[Path]:
+        """Those of the tensors with these ids, and of all that holds them."""
+        ends = (each.keys for each in self.tensors if id(each.value) in tensors)
+        return {path[:length] for path in ends for length in range(len(path) + 1)}
 
 
 def _hides_its_value(item: Any) -> bool:
@@ -226,15 +204,19 @@ class State:
         read = recording.state_tensors()
         made = {id(each.value): each.value for each in after.tensors if recording.made(each.value)}
         self.tensors = read | made
-        self.holders, left = after.holders_of(self.tensors), after.holders_of(made)
+        self.holders, left = after.paths_to(self.tensors), after.paths_to(made)
 
         # What the call itself changed. No replay will do that, except for leaving its tensors.
         changed = {path for path, now in after.values.items() if before.values.get(path) != now}
-        resized = {path for path, size in after.sizes.items() if before.sizes.get(path) != size}
+        resized = {path[:-1] for path in changed if path[-1] is LENGTH}
         topmost = {path for path in changed if path[:-1] not in changed}
         self.leftovers = topmost & left
-        numbers = (after.members[path] for path in (topmost & before.values.keys()) - resized)
-        self.counters = {label_of(each) for each in numbers if is_value(each.value)}
+        numbers = (after.members[path] for path in topmost & before.values.keys())
+        self.counters = {
+            label_of(each)
+            for each in numbers
+            if is_value(each.value) and each.keys[-1] not in (LENGTH, ATTRIBUTES)
+        }
         for each in before.tensors:
             if id(each.value) in read and after.values.get(each.keys) != id(each.value):
                 raise Unrepeatable(f"it replaces {label_of(each)}, which it reads; use assign")
@@ -252,24 +234,16 @@ class State:
             elif path[:-1] in given and not issubclass(type(each.value), _PROGRAM):
                 given.add(path)
         self._settings = {path for path in given if path[:1] not in self.holders}
-        if edited := self._settings & (changed | resized):
+        if edited := self._settings & changed:
             raise Unrepeatable(f"it changes {label_of(after.members[edited.pop()])}")
-        logs = {path for path in resized if issubclass(type(after.members[path].value), CONTAINERS)}
         self.names: set[str] = set()
-        self.members = list(self._named(after, (changed - left) | (logs - self.holders)))
-        sized = (each for each in self.members if each.keys in after.sizes)
-        self.sized = {x.keys for x in sized if type(x.value) not in CONTAINERS or self._is_named(x)}
-        self.sized -= resized - changed
+        self.members = list(self._named(after, (changed - left) | (resized - self.holders)))
         self.by_value: set[str] = set()  # labels
         for each in (each for each in self.members if each.keys in given):
-            self.by_value |= {label := label_of(each), f"len({label})"}
+            self.by_value.add(label := label_of(each))
             if _hides_its_value(each.value) and each.keys not in self.holders:
                 what = "an iterator" if isinstance(each.value, Iterator) else "data"
                 raise Unrepeatable(f"it is given {what} in {label}; pass tensors instead")
-
-    def _is_named(self, member: Member) -> bool:
-        name = member.keys[-1].name
-        return not name or name in self.names or member.keys in self._settings
 
     def _named(self, survey: Survey, skipped: Container[Any]) -> Iterator[Member]:
         """The members that the code names or that lead to its tensors, each after its holder.
@@ -286,5 +260,7 @@ class State:
                     self.names.add(name)
                     stack += unnamed.pop(name, ())
             for each in inside.pop(id(member.value), ()):
-                wanted = self._is_named(each) or each.keys in self.holders
-                (stack if wanted else unnamed[each.keys[-1].name]).append(each)
+                # A list's length matters only where the list is named.
+                name = (member if each.keys[-1] is LENGTH else each).keys[-1].name
+                wanted = each.keys in self.holders or each.keys in self._settings
+                (stack if wanted or not name or name in self.names else unnamed[name]).append(each)

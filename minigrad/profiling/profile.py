@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from minigrad.engine import execute
 from minigrad.engine.cell import lock
+from minigrad.engine.clock import HostClock
 from minigrad.helpers import PROFILE, GlobalCounters, atomic_write, getenv
 from minigrad.ir.label import want_labels
 from minigrad.jit.replay import Replay
@@ -29,6 +30,7 @@ def _switch(profiles: list[Profile]) -> None:
             _open[-1]._peak = max(_open[-1]._peak, Buffer.peak)
             execute.observers.remove(_open[-1]._recorder.observe)
         _open[:], Replay.supervisor, Buffer.peak = profiles, None, GlobalCounters.mem_used
+        HostClock.current = _open[-1]._recorder.host if _open else None
         want_labels("profile", bool(_open), label_here)
         if _open:
             # First is innermost, so that what other observers do is not timed.
@@ -63,7 +65,8 @@ class Profile:
             return summarize(self._recorder, max(self._peak, Buffer.peak * (self in _open[-1:])))
 
     def table(self, rows: int | None = 40) -> str:
-        """The tables by layer and by kernel, cut to the largest `rows` unless that is None."""
+        """The tables by layer and by kernel, with repeated layers folded and cut to the largest
+        `rows`, unless that is None."""
         if rows is not None and not (isinstance(rows, int) and rows > 0):
             raise ValueError(f"Profile.table: rows must be a positive number or None, got {rows!r}")
         return tables(self.summary(), rows)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from minigrad.engine import execute
+from minigrad.engine.clock import HostClock, spent_on
 from minigrad.engine.execute import Step
 from minigrad.helpers import GlobalCounters
 from minigrad.jit.replay import Replay, stepwise
@@ -78,6 +79,7 @@ class Recorder:
         self.outside = Section("outside replays")
         self.steps: list[Section] = []
         self._sections: weakref.WeakKeyDictionary[Replay, Section] = weakref.WeakKeyDictionary()
+        self.host = HostClock()
         self._attributor = Attributor()
         self._works: dict[Work, Work] = {}  # equal ones share their memory
 
@@ -105,14 +107,15 @@ class Recorder:
         section, observers = self._sections[replay], execute.observers[:]
         execute.observers.remove(self.observe)
         try:
-            apart = len(section.launches[0].samples) if section.launches else 0
-            if len(section.whole) < apart and not stepwise():
-                section.whole.append(_time_whole(replay))
-            elif apart < MOST_SAMPLES:
-                self._time_apart(replay, section)
-            else:
-                replay.launch()
-            section.replays += 1
+            with spent_on("running"):
+                apart = len(section.launches[0].samples) if section.launches else 0
+                if len(section.whole) < apart and not stepwise():
+                    section.whole.append(_time_whole(replay))
+                elif apart < MOST_SAMPLES:
+                    self._time_apart(replay, section)
+                else:
+                    replay.launch()
+                section.replays += 1
         finally:
             execute.observers[:] = observers
 

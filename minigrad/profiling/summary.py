@@ -147,6 +147,11 @@ def summarize(recorder: Recorder, peak_bytes: int) -> Row:
         "program": os.path.basename(sys.argv[0]) if sys.argv else "",
         "peak_bytes": peak_bytes,
         "roofline": roofs,
+        "host": dict(recorder.host.seconds),
+        "captures": [
+            {"name": name, "why": why, "seconds": seconds}
+            for name, why, seconds in recorder.host.captures
+        ],
         "sections": sections,
         "sources": list(sources),
     }

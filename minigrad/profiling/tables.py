@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 
-from minigrad.profiling.summary import PHASES, Row
+from minigrad.profiling.summary import PHASES, Row, ancestry
 from minigrad.runtime.allocator import format_bytes
 
 _MOST_STEPS = 3
@@ -55,8 +56,31 @@ def _rates(row: Row, section: Row) -> list[str]:
     ]
 
 
+def _folded(layers: list[Row]) -> list[Row]:
+    """The members of a list become one row, `layer.*`, if they do about as much work each."""
+    work = defaultdict(list)
+    for row in layers:
+        holder, _, last = row["name"].rpartition(".")
+        if last.isdigit():
+            work[holder].append(row["operations"])
+    alike = {name for name, each in work.items() if len(each) > 1 and max(each) <= 2 * min(each)}
+    groups = defaultdict(list)
+    for row in layers:
+        parts = zip(["", *ancestry(row["name"])], row["name"].split("."), strict=False)
+        pattern = ".".join("*" if up in alike and part.isdigit() else part for up, part in parts)
+        groups[pattern].append(row)
+    first = {pattern: place for place, pattern in enumerate(groups)}
+    folded = []
+    for pattern in sorted(groups, key=lambda name: [first[each] for each in ancestry(name)]):
+        rows = groups[pattern]
+        total = {key: sum(row[key] for row in rows) for key in rows[0] if key != "name"}
+        name = f"{pattern} x{len(rows)}" if len(rows) > 1 else rows[0]["name"]
+        folded.append(total | {"name": name, "peak_bytes": max(row["peak_bytes"] for row in rows)})
+    return folded
+
+
 def _by_layer(section: Row, most: int | None) -> list[str]:
-    layers = section["layers"]
+    layers = _folded(section["layers"]) if most else section["layers"]
     shown = {row["name"] for row in sorted(layers, key=lambda row: -row["seconds"])[:most]}
     rows = [["layer", *PHASES, *_RATES]]
     total: Row = section | {"name": "total"}
@@ -81,6 +105,19 @@ def _by_kernel(section: Row, most: int | None) -> list[str]:
     return lines + [f"and {_count(hidden, 'smaller kernel')}"] * bool(hidden)
 
 
+def _host(summary: Row, most: int | None) -> list[str]:
+    times = [[name, f"{seconds * 1e3:.3f}"] for name, seconds in summary["host"].items()]
+    lines = ["", "== the host ==", *_aligned([["activity", "ms"], *times], range(1, 2))]
+    causes = defaultdict(list)
+    for capture in summary["captures"]:
+        causes[capture["name"], capture["why"]].append(capture["seconds"])
+    costliest = sorted(causes.items(), key=lambda cause: -sum(cause[1]))[:most]
+    rows = [[name, str(len(x)), f"{sum(x) * 1e3:.3f}", why] for (name, why), x in costliest]
+    if rows:
+        lines += ["", *_aligned([["captured", "times", "ms", "because"], *rows], range(1, 3))]
+    return lines
+
+
 def tables(summary: Row, most: int | None) -> str:
     if not summary["sections"]:
         return "Profile: no kernel ran."
@@ -102,4 +139,4 @@ def tables(summary: Row, most: int | None) -> str:
         lines += ["", *_by_layer(section, rows), "", *_by_kernel(section, rows and (rows + 1) // 2)]
     if most and steps > _MOST_STEPS:
         lines += ["", f"and {_count(steps - _MOST_STEPS, 'smaller step')}"]
-    return "\n".join(lines)
+    return "\n".join(lines + _host(summary, most))

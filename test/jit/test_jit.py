@@ -11,14 +11,9 @@ import weakref
 import numpy as np
 import pytest
 from minigrad.engine.jit import JitError
+from support.jitted import counted
 
 from minigrad import Context, GlobalCounters, Tensor, TinyJit, Variable, nn
-
-
-def counted(function):
-    """The jitted function, and a list that grows each time its Python runs."""
-    runs = []
-    return TinyJit(lambda *args, **kwargs: (runs.append(0), function(*args, **kwargs))[1]), runs
 
 
 def test_python_runs_twice_then_replays():

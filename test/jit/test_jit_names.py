@@ -176,4 +176,4 @@ def test_a_history_of_any_length_is_kept_and_seldom_captured(earlier, monkeypatc
     for i in range(40):
         step(Tensor([i]))
     assert [x.item() for x in history[len(earlier) :]] == list(range(0, 80, 2))
-    assert len(attempts) == 4
+    assert len(attempts) == 6

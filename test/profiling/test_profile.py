@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import itertools
+import time
 import weakref
 
 import numpy as np
@@ -53,6 +54,42 @@ def check_training_step(section):
     for field in ("seconds", "operations", "bytes"):
         assert sum(row[field] for row in tops) == pytest.approx(section[field])
         assert sum(row[field] for row in section["kernels"]) == pytest.approx(section[field])
+
+
+def test_the_table_folds_repeated_layers(interpreted):
+    model, unlike = Model(), [nn.Linear(32, 64), nn.Linear(64, 2)]
+    with Profile() as profile:
+        model(batch(0)).sequential(unlike).realize()
+    layers = layers_of(profile.summary()["sections"][0])
+    total = sum(layers[f"model.encoder.layer.{i}.inner"]["seconds"] for i in range(2))
+    (row,) = [
+        line for line in str(profile).splitlines() if line.startswith("model.encoder.layer.*.i")
+    ]
+    assert row.split()[:3] == ["model.encoder.layer.*.inner", "x2", f"{total * 1e3:.3f}"]
+    assert "\nunlike.0 " in str(profile) and "\nmodel.encoder.layer.1" not in str(profile)
+    assert "\nmodel.encoder.layer.1.inner " in profile.table(None)
+
+
+def test_the_hosts_time_and_the_reason_for_each_capture():
+    scale = 2.0
+
+    @TinyJit
+    def step(x):
+        time.sleep(0.02)
+        return (x * scale).sum()
+
+    start = time.perf_counter()
+    with Profile() as profile:
+        for scale, shape in [(2.0, (3,))] * 3 + [(3.0, (3,))] * 2 + [(3.0, (3, 1))] * 2:  # noqa: B007
+            step(stored(*shape))
+    elapsed, summary = time.perf_counter() - start, profile.summary()
+    host = summary["host"]
+    assert min(host.values()) > 0 and 5 * 0.02 <= host["tracing"] < sum(host.values()) < elapsed
+    reasons = ["it had no capture", "scale changed", "argument 0 changed"]
+    assert [(each["name"], each["why"]) for each in summary["captures"]] == [
+        ("step", reason) for reason in reasons
+    ]
+    assert all(word in str(profile) for word in (*reasons, *host))
 
 
 def test_a_training_step_by_layer_and_phase():

@@ -5,6 +5,12 @@ import numpy as np
 from minigrad import Tensor, TinyJit
 
 
+def counted(function):
+    """The jitted function, and a list that grows each time its Python runs."""
+    runs = []
+    return TinyJit(lambda *args, **kwargs: (runs.append(0), function(*args, **kwargs))[1]), runs
+
+
 def same_jitted(program):
     """Runs `program(jit)` with and without TinyJit, and returns what both gave."""
     results = []
