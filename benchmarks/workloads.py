@@ -18,6 +18,11 @@ from minigrad import Context, Device, dtypes, getenv
 from minigrad.helpers import SettingError
 
 HIDDEN, INTERMEDIATE, HEADS, VOCABULARY, POSITIONS = 1024, 4096, 16, 30522, 512  # BERT-large
+BERT_BASE: dict[str, Any] = {
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "num_attention_heads": 12,
+}
 GPT2 = {"size": 768, "heads": 12, "vocabulary": 50257, "positions": 1024}  # GPT-2-small
 CLASSES = 1000  # ImageNet's
 LAYER_COUNTS = {
@@ -84,6 +89,26 @@ def bert_batch(seed: int) -> list[np.ndarray]:
         random.integers(0, 2, batch),
     )
     return [array.astype(np.int32) for array in arrays]
+
+
+def padded_batch(
+    lengths: np.ndarray, random: np.random.Generator, longest: int = 0
+) -> list[np.ndarray]:
+    """Ids, their mask, and one of two labels for each row."""
+    mask = np.arange(longest or lengths.max()) < lengths[:, None]
+    arrays = (
+        random.integers(1, VOCABULARY, mask.shape) * mask,
+        mask,
+        random.integers(0, 2, len(mask)),
+    )
+    return [array.astype(np.int32) for array in arrays]
+
+
+def finetune_batches(longest: Sequence[int] = ()) -> list[list[np.ndarray]]:
+    """Each is padded to its `longest` row, by default of 20 to 128 tokens."""
+    random, size = np.random.default_rng(0), count("BS", 32)
+    ends = longest or random.integers(20, 129, count("STEPS", 60)).tolist()
+    return [padded_batch(random.integers(20, end + 1, size), random, end) for end in ends]
 
 
 def gpt2_batch(seed: int) -> list[np.ndarray]:

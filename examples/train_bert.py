@@ -3,6 +3,7 @@
     python examples/train_bert.py                    # a few steps on built-in text
     python examples/train_bert.py book.txt --steps 2000 --dtype bfloat16 --out run
     python examples/train_bert.py book.txt --steps 4000 --dtype bfloat16 --out run --resume
+    python examples/train_bert.py book.txt --lines --pack    # a line a sequence, with no padding
     mpiexec -n 2 python examples/train_bert.py       # each rank takes --batch-size windows
 
 With --out, Ctrl-C finishes the step and saves. A resumed run takes exactly the steps that an
@@ -13,6 +14,7 @@ from __future__ import annotations
 
 import argparse
 import hashlib
+import itertools
 import signal
 import sys
 import threading
@@ -24,6 +26,7 @@ import numpy as np
 from tqdm import tqdm
 
 from extra.models.bert import IGNORED, BertForPretraining
+from extra.models.packing import first_tokens, pack
 from extra.text_files import read_text
 from extra.tokenizer import Tokenizer
 from minigrad import Device, Tensor, TinyJit, distributed, nn
@@ -60,13 +63,19 @@ class Batches:
             raise ValueError("the tokenizer lacks a token like [CLS], [SEP] or [MASK]")
         (self.first, self.last), self.mask = ends, tokenizer.special_ids[mask]
         lines, pieces = text.splitlines(), [np.empty(0, np.int32)]
-        for start in range(0, len(lines), 1000):  # an encoding is far larger than its ids
-            chunk = " ".join(lines[start : start + 1000])
+        together = 1 if options.lines else 1000  # an encoding is far larger than its ids
+        for start in range(0, len(lines), together):
+            chunk = " ".join(lines[start : start + together])
             pieces.append(np.array(tokenizer.encode(chunk, add_special_tokens=False), np.int32))
         self.tokens, self.span = np.concatenate(pieces), options.seq_len - 2
         if not len(self.tokens):
             raise ValueError("the text has no words to train on")
-        self.vocabulary, self.windows = tokenizer.vocab_size, -(-len(self.tokens) // self.span)
+        cuts = (
+            np.cumsum([len(piece) for piece in pieces]) if options.lines else [0, len(self.tokens)]
+        )
+        starts = [at for run in itertools.pairwise(cuts) for at in range(*run, self.span)]
+        self.edges, self.pack = [*starts, len(self.tokens)], options.pack
+        self.vocabulary, self.windows = tokenizer.vocab_size, len(starts)
         self.size, self.seed, self.ranks = options.batch_size * ranks, options.seed, ranks
         self.own = slice(rank * options.batch_size, (rank + 1) * options.batch_size)
         self.epoch, self.order = -1, np.empty(0, int)
@@ -76,12 +85,12 @@ class Batches:
         if epoch != self.epoch:
             shuffler = np.random.default_rng([self.seed, 0, epoch])
             self.epoch, self.order = epoch, shuffler.permutation(self.windows)
-        return self.tokens[self.order[place] * self.span :][: self.span]
+        return self.tokens[self.edges[self.order[place]] : self.edges[self.order[place] + 1]]
 
     def __getitem__(self, number: int) -> list[Tensor]:
         """This rank's ids, padding mask, masked positions, their words, and its loss's weight.
 
-        15% of the words are chosen.
+        15% of the words are chosen. A packed batch is one row, with positions in place of the mask.
         """
         random, most = np.random.default_rng([self.seed, 1, number]), max(self.span * 15 // 100, 1)
         ids, present = np.zeros((2, self.size, self.span + 2), np.int32)
@@ -99,7 +108,12 @@ class Batches:
             shown = np.where(fate < 0.9, others, ids[row, chosen])
             ids[row, chosen] = np.where(fate < 0.8, self.mask, shown)
         weight = (labels[self.own] != IGNORED).sum() * self.ranks / (labels != IGNORED).sum()
-        parts = [array[self.own] for array in (ids, present, places, labels)]
+        ids, present, places, labels = (array[self.own] for array in (ids, present, places, labels))
+        parts = [ids, present, places, labels]
+        if self.pack:
+            ids, positions = pack(present, ids)
+            places, scored = places + first_tokens(positions)[:, None], labels != IGNORED
+            parts = [ids, positions, places[scored][None], labels[scored][None]]
         return [Tensor(array) for array in (*parts, np.float32(weight))]
 
 
@@ -113,6 +127,8 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--steps", type=int, default=12, help="the step to stop at (%(default)s)")
     add("--batch-size", type=int, default=4, help="windows in a batch (%(default)s)")
     add("--seq-len", type=int, default=48, help="tokens in a window (%(default)s)")
+    add("--lines", action="store_true", help="no window reaches from one line into the next")
+    add("--pack", action="store_true", help="join a batch's windows into one row, without padding")
     add("--accumulate", type=int, default=1, help="batches in a step (%(default)s)")
     add("--optimizer", choices=("adamw", "lamb"), default="adamw")
     add("--lr", type=float, default=3e-4, help="the highest learning rate (%(default)s)")
@@ -183,6 +199,7 @@ def train(options: argparse.Namespace, stop: threading.Event) -> None:
     course = {name: getattr(options, name) for name in COURSE}
     course["batch_size"] *= ranks
     course.update(version=1, text=hashlib.sha256(batches.tokens.data).hexdigest()[:16])
+    course["lines"] = options.lines or None  # as a checkpoint that does not say has it
     done = resume(trainer, checkpoint, course) if options.resume else 0
     if options.out:
         options.out.mkdir(parents=True, exist_ok=True)
@@ -191,9 +208,10 @@ def train(options: argparse.Namespace, stop: threading.Event) -> None:
 
     @TinyJit
     def step(parts: list[list[Tensor]]) -> Tensor:
+        name = "position_ids" if options.pack else "attention_mask"
         losses = [
-            model.loss(*model(ids, present, masked_lm_positions=places), labels) * weight
-            for ids, present, places, labels, weight in parts
+            model.loss(*model(ids, masked_lm_positions=places, **{name: layout}), labels) * weight
+            for ids, layout, places, labels, weight in parts
         ]
         return trainer.step(*losses)
 

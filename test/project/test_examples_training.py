@@ -13,6 +13,7 @@ from support.data import model_folder
 from support.ranks import mpiexec
 
 from extra.models.bert import BertForPretraining
+from minigrad import Context
 
 train_bert, train_shapes = map(importlib.import_module, ("train_bert", "train_shapes"))
 
@@ -44,6 +45,17 @@ def test_two_ranks_follow_one_process_with_twice_the_batch(model, capsys, tmp_pa
     together = [float(loss) for loss in re.findall(r"loss (\S+)", printed.stdout)]
     assert len(alone) == 6 and together == pytest.approx(alone, abs=2e-4)
     assert (tmp_path / "run" / "model.safetensors").is_file()
+
+
+def test_packed_lines_follow_padded_ones(model, capsys, tmp_path):
+    folder = shutil.copytree(model[1], tmp_path / "model")
+    settings = json.loads((folder / "config.json").read_text())
+    settings.update(hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    (folder / "config.json").write_text(json.dumps(settings))
+    common = "--model", folder, "--seq-len", 16, "--steps", 6, "--lr", 0.01, "--lines"
+    with Context(DEV="NUMPY"):
+        padded, packed = (run(capsys, *common, *more)[1] for more in ([], ["--pack"]))
+    assert len(padded) == 6 and packed == pytest.approx(padded, abs=2e-4)
 
 
 def test_an_interrupted_run_resumes_on_the_same_curve(model, capsys, tmp_path, monkeypatch):
