@@ -30,12 +30,11 @@ class spent_on:
     def __init__(self, activity: str) -> None:
         self.activity, self.clock = activity, HostClock.current
 
-    def __enter__(self) -> HostClock | None:
+    def __enter__(self) -> None:
         if self.clock:
             self.outer = self.clock.activity
             # What runs inside a launch is the profiler's own measuring.
             self.clock.switch("running" if self.outer == "running" else self.activity)
-        return self.clock
 
     def __exit__(self, *exception: object) -> None:
         if self.clock:

@@ -84,11 +84,6 @@ def _run(step: Step, pointers: Sequence[int]) -> None:
 observers: list[Callable[[Step, Sequence[int], Callable[[], None]], None]] = []
 
 
-def observed() -> bool:
-    """Whether steps must run one at a time, even under TinyJit."""
-    return bool(observers) or DEBUG.value >= 2
-
-
 def count(kernels: int, operations: int, nbytes: int) -> None:
     GlobalCounters.kernel_count += kernels
     GlobalCounters.global_ops += operations

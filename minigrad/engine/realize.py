@@ -181,9 +181,17 @@ def store_soon(cells: Iterable[Cell]) -> None:
 
 def _unrealized(cells: Iterable[Cell]) -> list[Cell]:
     if not (pending := [cell for cell in (*promised(), *cells) if cell.node is not cell.home]):
-        return pending  # as it is several times in each replay
+        return pending
     stored = (part for cell in pending for part in stored_cells(cell))
     return list(dict.fromkeys(cell for cell in stored if not cell.realized))
+
+
+def is_settled(cells: list[Cell]) -> bool:
+    """Whether `realize` would have nothing to do, outside a recording. It is quicker to ask."""
+    for cell in cells:
+        if cell.node is not cell.home:
+            return False
+    return not (_owed or _promised)
 
 
 def realize(cells: Iterable[Cell]) -> None:

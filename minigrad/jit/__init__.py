@@ -103,21 +103,28 @@ class TinyJit:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not JIT.value or active.recording:
             return self.fxn(*args, **kwargs)
-        with lock, spent_on("guards") as clock:
+        with lock:
             self.cnt += 1
-            call, reason = Call(self.fxn, self._state, args, kwargs, self._copy_views), ""
-            # Its own shapes first. The forms are looked up only if those have no capture.
-            for each in itertools.chain([call], self._axes.known(call)):
-                for capture in self.captures:
-                    if capture.signature == each.signature:
-                        if not (objection := capture.objection(each)):
-                            if clock:
-                                clock.switch("replaying")
-                            return self._replay(each, capture)
-                        reason = reason or objection
-            with spent_on("capturing"):
-                call = self._axes.widened(call, self.cnt) if self._dynamic else call
-                return self._run(call, self._note_miss(call, reason))
+            call = Call(self.fxn, self._state, args, kwargs, self._copy_views)
+            # The GPU is waiting, and nearly every call is like the one before.
+            if self.captures and (latest := self.captures[0]).signature == call.signature:
+                if not (HostClock.current or latest.objection(call)):
+                    return self._replay(call, latest)
+            with spent_on("guards"):
+                return self._dispatch(call)
+
+    def _dispatch(self, call: Call) -> Any:
+        reason = ""
+        # Its own shapes first. The forms are looked up only if those have no capture.
+        for each in itertools.chain([call], self._axes.known(call)):
+            for capture in (x for x in self.captures if x.signature == each.signature):
+                if not (objection := capture.objection(each)):
+                    with spent_on("replaying"):
+                        return self._replay(each, capture)
+                reason = reason or objection
+        with spent_on("capturing"):
+            call = self._axes.widened(call, self.cnt) if self._dynamic else call
+            return self._run(call, self._note_miss(call, reason))
 
     def _replay(self, call: Call, capture: Capture) -> Any:
         result = capture.run(call)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
 from typing import Any
 
@@ -17,6 +18,8 @@ from minigrad.jit.replay import Replay
 from minigrad.jit.results import Results
 from minigrad.jit.signature import Call
 from minigrad.runtime.buffer import Buffer
+
+_tenants = operator.attrgetter("tenants")
 
 
 class Capture:
@@ -38,7 +41,7 @@ class Capture:
         # As of the last replay: `edits.latest`, and the readers of each cell that it writes.
         self._edit, self._readers = object(), list[Any]()
         self._own = {*self._read, *left}
-        self._shared = self._arguments_in_state(call)
+        self._shared = [cell if cell in self._own else None for cell in call.given]
 
         places = {id(tensor): place for place, tensor in enumerate(call.tensors)}
         self._gradients_found = [
@@ -59,6 +62,7 @@ class Capture:
         addresses = {slot: buffer.address for buffer, slot in slots.items()}
         self.scalars = [scalar for _, scalar in recording.scalars.values()]
         self._blocks, at = scalar_addresses([(name, 0) for name, _ in recording.scalars.values()])
+        self._is_random = recording.first_draw != random_stream.next
         self._start, self._written_for = recording.first_draw, tuple[Any, ...]()
         addresses.update(zip(recording.scalars, at, strict=True))
         self.replay = Replay(recording.steps(), addresses, recording.sizes, moving, arenas)
@@ -67,9 +71,6 @@ class Capture:
         """Whether a tensor that it reads has been freed or replaced, so that it cannot apply."""
         tensors = self.guard.generations
         return any([getattr(each(), "_generation", None) != old for each, old in tensors])
-
-    def _arguments_in_state(self, call: Call) -> list[Cell | None]:
-        return [tensor._cell if tensor._cell in self._own else None for tensor in call.tensors]
 
     def _bindings(self, call: Call) -> dict[int, int]:
         pairs = zip(self._assumed.variables, call.variables, strict=True)
@@ -83,8 +84,9 @@ class Capture:
             tensor = call.tensors[holder] if isinstance(holder, int) else holder()
             if tensor is not None and gradient_of(tensor) is not found:
                 return "a .grad that it reads changed"
-        if self._arguments_in_state(call) != self._shared:
-            return "the memory that its arguments share with its state changed"
+        for cell, shared in zip(call.given, self._shared):  # noqa: B905 (a keyword is slow)
+            if cell is not shared and (shared or cell in self._own):
+                return "the memory that its arguments share with its state changed"
         for label in self.guard.changes(call):
             return f"{label} changed"
         if self._edit is not edits.latest and self.is_dead():
@@ -106,21 +108,22 @@ class Capture:
         """The GPU is idle until the launch, so whatever can wait comes after it."""
         inputs = call.cells(call.copy_views)
         bindings = self._bindings(call) if call.variables else {}
-        if lent := [cell for cell in self._gradients if cell.tenants]:
-            self._spare(lent)
-        written = [inputs[place] for place in self._written_inputs]
+        if any(map(_tenants, self._gradients)):
+            self._spare()
+        written = [*map(inputs.__getitem__, self._written_inputs)]
         if disturbed := self._edit is not edits.latest or any(self._readers):
             realize(self._read)
             written += self._written
         watched = written and release(written)
 
-        moved = {slot: inputs[place].node.buffer.address for place, slot in self._inputs}
-        buffers = []
+        moved, buffers = {}, []
+        for place, slot in self._inputs:
+            moved[slot] = inputs[place].node.buffer.address
         for slot, backend, nbytes in self._outputs:
             buffers.append(buffer := Buffer(backend, nbytes))
             moved[slot] = buffer.address
         with uninterrupted():
-            start = random_stream.repeat(*self._draws)
+            start = random_stream.repeat(*self._draws) if self._is_random else self._start
             if self._blocks and self._written_for != (start, bindings):
                 self._write_scalars(start, bindings)
             self.replay.run(moved)
@@ -145,12 +148,12 @@ class Capture:
             outputs.append(Cell(stored(buffer, dtype, tuple(sizes), device)))
         return self.results.fill(call, outputs, bindings)
 
-    def _spare(self, gradients: list[Cell]) -> None:
+    def _spare(self) -> None:
         """A `.grad` kept from an earlier call, or a view of one, moves to memory of its own."""
         for reference, gradient in self._gradients_set:
             if (tensor := reference()) is not None and gradient_of(tensor) is gradient:
                 tensor._grad = gradient  # frees the Tensor over it, unless someone has kept that
-        for cell in gradients:
+        for cell in self._gradients:
             cell.vacate()
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from minigrad.jit.signature import ATOMS, Call, Identity, is_array, value_key
 from minigrad.jit.state import ATTRIBUTES, LENGTH, State, is_tensor, is_value, label_of
-from minigrad.walk import Member
+from minigrad.walk import Member, is_users
 
 
 class _Size:
@@ -101,6 +101,8 @@ class Guard:
             return None if label in unchecked else self._differs(quick + differs, label)
         if self._variables.get(id(value)):
             return self._differs(f"{code} is not {self._variables[id(value)]}", label)
+        if issubclass(kind, type) and not is_users(value):  # it has no members, and outlives us
+            return self._differs(f"{code} is not {self._constant(value)}", label)
         if is_tensor(value) and id(value) not in state.tensors:
             return self._differs(f"type({code}) is not {self._constant(kind)}", label)
         if is_tensor(value):

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from minigrad.engine import execute
 from minigrad.engine.execute import Step
-from minigrad.helpers import JIT
+from minigrad.helpers import DEBUG, JIT
 from minigrad.runtime.backend import Call, Launch
 from minigrad.runtime.buffer import Buffer
 from minigrad.runtime.devices import Device
@@ -21,7 +21,8 @@ _COPIES, _SHORT = 3, 128  # steps
 
 
 def stepwise() -> bool:
-    return execute.observed() or JIT.value == 2
+    """Whether steps must run one at a time."""
+    return bool(execute.observers) or DEBUG.value >= 2 or JIT.value == 2
 
 
 def _graph_device(step: Step) -> str | None:

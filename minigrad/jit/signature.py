@@ -14,7 +14,7 @@ import numpy as np
 
 from minigrad.engine.cell import Cell, Handle, PackedCell
 from minigrad.engine.modes import modes
-from minigrad.engine.realize import realize
+from minigrad.engine.realize import is_settled, realize
 from minigrad.helpers import ALLOW_TF32, CPU, CUDA, DEFAULT_FLOAT, DEV, FUSE, QUANT_KERNEL
 from minigrad.ir.node import Node, Shape, stored, toposort
 from minigrad.ir.ops import Op
@@ -23,7 +23,6 @@ from minigrad.runtime.buffer import Buffer
 from minigrad.walk import is_sequence
 
 ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None)})
-_SETTINGS = (DEV, CPU, CUDA, DEFAULT_FLOAT, ALLOW_TF32, FUSE, QUANT_KERNEL)
 
 
 class Identity:
@@ -81,9 +80,14 @@ class Call:
         self.variables: list[Variable] = []
         self.objects: list[tuple[int | str, Any]] = []  # what they hold is for a guard to check
         self._places: dict[int, int] = {}  # numbers tensors, cells and Variables, to show sharing
-        settings = [modes.training, modes.no_grad, *[each.value for each in _SETTINGS]]
-        keys = [(name, self._key(x, name)) for name, x in (*enumerate(args), *kwargs.items())]
-        self.signature: tuple[Any, ...] = ("mode or setting", *settings), *keys
+        self.given: list[Cell] = []  # the tensors' cells
+        self._has_views = False
+        device = DEV.value, CPU.value, CUDA.value
+        kernels = DEFAULT_FLOAT.value, ALLOW_TF32.value, FUSE.value, QUANT_KERNEL.value
+        keys: list[Any] = [("mode or setting", modes.training, modes.no_grad, device, kernels)]
+        for name, value in (*enumerate(args), *kwargs.items()):
+            keys.append((name, self._key(value, name)))
+        self.signature: tuple[Any, ...] = tuple(keys)
 
     @functools.cached_property
     def family(self) -> tuple[Any, ...]:
@@ -113,13 +117,14 @@ class Call:
         if issubclass(kind, Handle) and type(value._cell) is not PackedCell:
             self.tensors.append(value)
             cell, node = value._cell, value._cell.node
+            self.given.append(cell)
             shape = self._view_key(*value._view) if value._view else self._shape_key(node.shape)
             same = places.setdefault(id(value), len(places))
             shared = places.setdefault(id(cell), len(places))
             role = bool(value._requires_grad), value._is_leaf
             return shape, node.dtype, node.device, role, same, shared
         if kind is list or is_sequence(value):
-            return kind, *[self._key(each, name) for each in value]
+            return kind, *map(self._key, value, itertools.repeat(name))
         if issubclass(kind, dict):
             own = getattr(value, "__dict__", value)
             items = [(value_key(key), self._key(each, name)) for key, each in value.items()]
@@ -135,6 +140,7 @@ class Call:
         return value_key(value)
 
     def _view_key(self, base: Any, view: Any) -> Any:
+        self._has_views = True
         if self.copy_views:
             return "a copy", self._shape_key(view.shape)
         links = toposort([view], lambda node: () if node is base else node.sources)
@@ -143,6 +149,8 @@ class Call:
 
     def cells(self, copy_views: bool) -> list[Cell]:
         """The memory that the call reads each tensor from."""
+        if not (self._has_views or self.shapes) and is_settled(self.given):
+            return self.given
         cells = [tensor._cell for tensor in self.tensors]
         copied = self.tensors if copy_views else [self.tensors[place] for place in self.shapes]
         views = {id(t): t for t in copied if t._view}

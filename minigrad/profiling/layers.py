@@ -7,20 +7,18 @@ import functools
 import itertools
 import os
 import sys
-import sysconfig
 import weakref
 from collections.abc import Iterator
-from types import BuiltinFunctionType, FrameType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, FrameType, FunctionType, MethodType
 from typing import Any
 
 from minigrad.engine.cell import Handle
 from minigrad.ir.label import Label, variables
 from minigrad.nn.optim import Optimizer
 from minigrad.nn.training import Trainer
-from minigrad.walk import members, walk
+from minigrad.walk import is_users, members, walk
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _ROLES = {
     ("nn", "optim.py"): "optimizer",
     ("nn", "training.py"): "optimizer",
@@ -119,19 +117,9 @@ def _role(frame: FrameType) -> str:
             parts: Any = tuple(file[len(_PACKAGE) :].split(os.sep))
             layers = parts[0] in ("nn", "quant", "distributed")
             _roles[file] = _ROLES.get(parts, "layer" if layers else "")
-        elif file.startswith((*_LIBRARIES, "<frozen")):
-            homes = map(_home, list(frame.f_globals.values()))
-            _roles[file] = "user" if "minigrad" in homes else ""
         else:
-            _roles[file] = "user"
+            _roles[file] = "user" if is_users(frame.f_globals) else ""
     return _roles[file]
-
-
-def _home(value: Any) -> str:
-    """The package that an imported module or class comes from."""
-    if issubclass(type(value), ModuleType):
-        return vars(value).get("__name__", "").partition(".")[0]
-    return str(value.__module__).partition(".")[0] if issubclass(type(value), type) else ""
 
 
 _label = functools.lru_cache(1 << 16)(Label)  # equal labels share their memory

@@ -267,7 +267,7 @@ class Driver:
         self._call(self.api.cuGraphExecKernelNodeSetParams, executable, node, parameters)
 
     def launch_graph(self, executable: Handle) -> None:
-        self._call(self.api.cuGraphLaunch, executable, self.stream)
+        self._call(self.api.cuGraphLaunch, executable, self._stream)
 
     def destroy_graph(self, graph: Handle, executable: Handle | None) -> None:
         """Replays already queued still finish."""
