@@ -15,6 +15,8 @@ from minigrad.jit.signature import ATOMS, Call, Identity, is_array, value_key
 from minigrad.jit.state import ATTRIBUTES, LENGTH, State, is_tensor, is_value, label_of
 from minigrad.walk import Member, is_users
 
+_MOST_ELEMENTS = 1 << 15  # compared in arrays and lists outside the arguments; the rest is data
+
 
 class _Size:
     """The size of what holds state. New numbers in it, unless some code names them, are notes."""
@@ -39,6 +41,7 @@ class Guard:
         self.leaves_tensors, tensors = bool(state.leftovers), state.tensors.values()
         self._lines, self._labels = ["def check(x0, restore):", "yield from ()"], ["", ""]
         self._constants: dict[str, Any] = {"value_key": value_key, "is_": is_, "call": call}
+        self._spent = 0
         self._variables = {id(state.members[0].value): "x0"}
         for member in state.members:
             if member.holder and self._variables[id(member.holder.value)]:
@@ -98,6 +101,12 @@ class Guard:
         if is_value(value):
             differs = f"value_key({code}) != {self._constant(value_key(value))}"
             quick = f"{code} is not {self._constant(value)} and " if kind in (*ATOMS, tuple) else ""
+            if not quick and hasattr(value, "__len__") and label not in state.by_value:
+                if (
+                    spent := self._spent + (value.size if is_array(value) else len(value))
+                ) > _MOST_ELEMENTS:
+                    return None
+                self._spent = spent
             return None if label in unchecked else self._differs(quick + differs, label)
         if self._variables.get(id(value)):
             return self._differs(f"{code} is not {self._variables[id(value)]}", label)

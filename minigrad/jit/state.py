@@ -190,10 +190,11 @@ class Survey:
         return {path[:length] for path in ends for length in range(len(path) + 1)}
 
 
-def _hides_its_value(item: Any) -> bool:
-    if issubclass(type(item), Iterator | random.Random) or "numpy.random" in type(item).__module__:
-        return not issubclass(type(item), io.IOBase)
-    return (is_array(item) or _is_long(item)) and not is_tensor(item) and not is_value(item)
+def _is_stream(item: Any) -> bool:
+    """Whether using it changes it, out of sight."""
+    kind = type(item)
+    draws = issubclass(kind, Iterator | random.Random) or "numpy.random" in str(kind.__module__)
+    return draws and not issubclass(kind, io.IOBase)
 
 
 class State:
@@ -238,11 +239,13 @@ class State:
             raise Unrepeatable(f"it changes {label_of(after.members[edited.pop()])}")
         self.names: set[str] = set()
         self.members = list(self._named(after, (changed - left) | (resized - self.holders)))
+        self.counters |= {label_of(each) for each in self.members if _is_stream(each.value)}
         self.by_value: set[str] = set()  # labels
         for each in (each for each in self.members if each.keys in given):
             self.by_value.add(label := label_of(each))
-            if _hides_its_value(each.value) and each.keys not in self.holders:
-                what = "an iterator" if isinstance(each.value, Iterator) else "data"
+            data = (is_array(each.value) or _is_long(each.value)) and not _is_leaf(each.value)
+            if _is_stream(each.value) or data and each.keys not in self.holders:
+                what = "data" if data else "an iterator"
                 raise Unrepeatable(f"it is given {what} in {label}; pass tensors instead")
 
     def _named(self, survey: Survey, skipped: Container[Any]) -> Iterator[Member]:

@@ -215,6 +215,22 @@ def test_a_number_that_the_function_advances_and_uses(use):
         assert [step(Tensor([1])).item() for _ in range(20)] == list(range(1, 21))
 
 
+def test_a_loader_or_a_generator_that_the_function_draws_from():
+    def program(jit):
+        loader, random = iter(np.arange(6.0)), np.random.default_rng(0)
+        steps = jit(lambda: Tensor([next(loader)]) * 2), jit(lambda: Tensor(random.random(2)) * 2)
+        return [step() for step in steps for _ in range(6)]
+
+    same_jitted(program)
+
+
+def test_a_data_set_within_reach_is_not_compared():
+    batches = [np.full(4096, i, np.float32) for i in range(200)]
+    step = TinyJit(lambda i: Tensor(batches[i]).max())
+    assert [step(7).item() for _ in range(3)] == [7] * 3
+    assert step.captures[0].replays and step.captures[0].guard.source.count("value_key") < 10
+
+
 def test_counters_that_no_kernel_uses_cost_no_capture():
     model, calls = Plain(Tensor([2])), 0
     model.steps = 0
