@@ -27,9 +27,10 @@ setup(
         "ml_dtypes>=0.5",
         "tqdm",
         "huggingface_hub",
-        "sentencepiece",
-        "tokenizers>=0.21",
-        "jinja2",
+        "sentencepiece>=0.2",
+        "protobuf",  # sentencepiece's files
+        "tokenizers>=0.21,<1",
+        "jinja2>=3.1.6",
     ],
     extras_require={
         "cuda": CUDA,
@@ -47,7 +48,6 @@ setup(
             "gguf",
             "hqq",
             "tiktoken",
-            "protobuf",
             "setuptools",
             "ruff",
             "mypy",

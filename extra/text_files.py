@@ -48,9 +48,8 @@ def decode_text(data: bytes, name: str) -> str:
 
 def decode_json(data: bytes, name: str) -> dict[str, Any]:
     """The object in the JSON file `name`."""
-    text = decode_text(data, name)
     try:
-        value = json.loads(text)
+        value = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{name} is not valid JSON: {error}") from None
     if not isinstance(value, dict):

@@ -64,7 +64,8 @@ def _wanted(names: Sequence[str], inside: str, weights: bool) -> tuple[list[str]
     folder = Path(inside).parent if inside in names else Path(inside)
     beside = [name for name in names if Path(name).parent == folder]
     small = [name for name in beside if name.endswith(_SMALL_FILES)]
-    small += [name for name in names if Path(name) == folder / POOLING_FILES[1]]
+    within = (folder / "1_Pooling", folder / "additional_chat_templates")
+    small += [name for name in names if Path(name).parent in within]
     large = gguf_parts(inside) if inside in names else _weights_among(beside)
     gguf = bool(large) and large[0].endswith(".gguf")
     if not weights and inside not in names:

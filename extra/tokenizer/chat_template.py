@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import functools
 import json
+import math
 import re
 import sys
 import time
 from typing import Any
 
 MAX_SECONDS = 3.0
-MAX_REPEATED_LENGTH = 1 << 20
+MAX_LENGTH = 1 << 20  # of a repeated value, and of the text beyond what its variables account for
+_MAX_BITS = 1 << 12
+_GROWTH = 8  # how much longer quoting and indenting may make a variable
 
 # Meta's own files carry no template.
 LLAMA_2 = (
@@ -38,10 +41,22 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 def _multiply(left: Any, right: Any) -> Any:
-    sizes = [abs(x) if isinstance(x, int | float) else len(x) for x in (left, right)]
-    if sizes[0] * sizes[1] > MAX_REPEATED_LENGTH:
-        _refuse("it builds too large a value")
+    if isinstance(left, int) and isinstance(right, int):
+        _limit(left.bit_length() + right.bit_length(), _MAX_BITS)
+    elif not isinstance(left, float) and not isinstance(right, float):
+        _limit(math.prod(x if isinstance(x, int) else len(x) for x in (left, right)), MAX_LENGTH)
     return left * right
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if isinstance(base, int) and isinstance(exponent, int):
+        _limit((abs(base).bit_length() - 1) * exponent, _MAX_BITS)
+    return base**exponent
+
+
+def _limit(size: int, most: int) -> None:
+    if size > most:
+        _refuse("it builds too large a value")
 
 
 @functools.lru_cache(maxsize=8)
@@ -52,7 +67,7 @@ def _compile(template: str) -> Any:
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     environment.intercepted_binops = frozenset(["*", "**"])
-    environment.binop_table.update({"*": _multiply, "**": lambda a, b: float(a) ** b})
+    environment.binop_table.update({"*": _multiply, "**": _power})
     environment.filters["tojson"] = _to_json
     environment.globals.update(raise_exception=_refuse, strftime_now=lambda x: time.strftime(x))
     # These tags mark the assistant's turns for training, and print nothing.
@@ -61,7 +76,7 @@ def _compile(template: str) -> Any:
     return environment.from_string(template)
 
 
-def render(template: str, **variables: Any) -> str:
+def render(template: str, /, **variables: Any) -> str:
     """The template's text. Variables are data: nothing in them is run as a template."""
 
     def watch(*_: Any) -> Any:
@@ -72,9 +87,14 @@ def render(template: str, **variables: Any) -> str:
     tracer = sys.gettrace()
     try:
         compiled = _compile(template)
+        most, length, parts = MAX_LENGTH + _GROWTH * len(repr(variables)), 0, []
         deadline = time.thread_time() + MAX_SECONDS
         sys.settrace(watch)
-        return compiled.render(**variables)
+        for part in compiled.generate(variables):
+            parts.append(part)
+            if (length := length + len(part)) > most:
+                _refuse(f"it writes more than {most} characters")
+        return "".join(parts)
     except ImportError:
         raise
     except Exception as error:  # a template is a program, and can fail in any way

@@ -1,142 +1,185 @@
-"""The two libraries that turn text into ids, behind one interface."""
+"""Builds the `tokenizers.Tokenizer` that a vocabulary and its settings describe."""
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-from .vocabularies import WITHOUT_PREFIX_SPACE
+from tokenizers import AddedToken, Tokenizer, decoders, normalizers, pre_tokenizers, processors
+
+from ..text_files import decode_text
+from . import vocabularies
+from .settings import DEFAULTS, added_tokens, listed_tokens, named_tokens, spelling_of
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_BERT_CLEANING = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
+_TEKKEN = vocabularies.split_by_case(
+    r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]", r"\p{N}"
+)
 
 
-class Engine(Protocol):
-    vocab_size: int
-    special_ids: dict[str, int]
-
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
-
-    def encode_plain(self, text: str, opens: bool) -> list[int]:
-        """Ids in which even a special token's spelling is text. It `opens` the input, or not."""
-
-    def decode(self, ids: list[int]) -> str: ...
-
-
-def split_at(spellings: Collection[str], text: str) -> list[str]:
-    """Ordinary text and `spellings` by turns."""
-    names = sorted(filter(None, spellings), key=len, reverse=True)
-    return re.split(f"({'|'.join(map(re.escape, names))})", text) if names else [text]
-
-
-def encode_parts(engine: Engine, parts: Sequence[str]) -> list[int]:
-    """The ids of ordinary text and special tokens by turns."""
-    ids: list[int] = []
-    for place, part in enumerate(parts):
-        ids += [engine.special_ids[part]] if place % 2 else engine.encode_plain(part, not place)
-    return ids
+def build(
+    files: Mapping[str, bytes], name: str, kind: str | None, given: Mapping[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """The tokenizer of the vocabulary `name`, and the settings with all that they leave unsaid."""
+    engine, kind, implied = _read(files, name, kind, given)
+    for setting, stated in (("padding", engine.padding), ("truncation", engine.truncation)):
+        implied |= {f"{setting}_side": stated["direction"]} if stated else {}
+    engine.no_padding()
+    engine.no_truncation()
+    usual = {
+        key: value
+        for key, value in (DEFAULTS[kind] | implied).items()
+        if not key.endswith("_token") or value is True or engine.token_to_id(value) is not None
+    }
+    settings = usual | dict(given)
+    _set_spacing(engine, kind, settings)
+    _add_tokens(engine, settings)
+    names = {role: spelling_of(token) for role, token in named_tokens(settings).items()}
+    _set_frame(engine, kind, settings, names, name == "tokenizer.json")
+    engine.encode_special_tokens = bool(settings.get("split_special_tokens"))
+    return engine, settings
 
 
-def _added_tokens(settings: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
-    listed = settings.get("added_tokens_decoder") or {}
-    return {int(number): listed[number] for number in sorted(listed, key=int)}
+def _read(
+    files: Mapping[str, bytes], name: str, kind: str | None, settings: Mapping[str, Any]
+) -> tuple[Any, str, dict[str, Any]]:
+    """The bare tokenizer, its kind, and the settings that its file implies."""
+    contents = files[name]
+
+    def suits(*kinds: str) -> str:
+        if kind not in (None, *kinds):
+            raise ValueError(f"{settings.get('tokenizer_class', kind)} needs a tokenizer.json")
+        return kind or kinds[0]
+
+    if name == "tokenizer.json":
+        engine = Tokenizer.from_str(contents.decode(json.detect_encoding(contents)))
+        if kind == "Llama" and isinstance(engine.decoder, decoders.ByteLevel):
+            kind = "plain"  # many byte-level vocabularies name Llama's class
+        return (
+            engine,
+            kind or "plain",
+            {"pad_token": engine.padding["pad_token"]} if engine.padding else {},
+        )
+    if name == "vocab.txt":
+        words = decode_text(contents, "it").removesuffix("\n").split("\n")
+        cased = kind is None and any(word[:1].isupper() for word in words)
+        engine = vocabularies.from_word_pieces(
+            words, spelling_of(settings.get("unk_token", "[UNK]"))
+        )
+        return engine, suits("Bert"), {"do_lower_case": not cased}
+    if name == "vocab.json":
+        kind, lines = (
+            suits("GPT2", "Qwen2", "Roberta"),
+            decode_text(files["merges.txt"], "merges.txt"),
+        )
+        merges = [
+            tuple(line.split(" ")) for line in re.sub("^#version.*", "", lines).split("\n") if line
+        ]
+        qwen = kind == "Qwen2"
+        engine = vocabularies.byte_level(
+            json.loads(contents), merges, [vocabularies.QWEN_2_SPLIT] * qwen
+        )
+        if qwen:
+            engine.normalizer = normalizers.NFC()
+        return engine, kind, {}
+    if re.match(rb"[\w+/]+=* \d+\r?\n", contents):
+        suits("plain", "Llama")
+        return vocabularies.from_tiktoken(contents), "plain", {}
+    spellings = {number: spelling_of(token) for number, token in added_tokens(settings).items()}
+    engine, roles = vocabularies.from_sentencepiece(contents, spellings, own_symbols=not settings)
+    implied: dict[str, Any] = {**roles, "customary_template": "llama2"}
+    if kind is None:  # Meta's own files
+        implied["add_bos_token"] = True
+    spaced = settings.keys() & {"legacy", "add_prefix_space"}
+    return (
+        engine,
+        "Llama" if spaced and kind != "Gemma" else suits("plain", "Llama", "Gemma"),
+        implied,
+    )
 
 
-class SentencePieceEngine:
-    """Runs a tokenizer.model. `names` maps roles, such as `eos_token`, to their spellings."""
-
-    def __init__(self, model: bytes, settings: Mapping[str, Any], names: Mapping[str, str]) -> None:
-        from sentencepiece import SentencePieceProcessor
-
-        pieces, bare = SentencePieceProcessor(), SentencePieceProcessor()
-        pieces.LoadFromSerializedProto(model)
-        bare.LoadFromSerializedProto(model + WITHOUT_PREFIX_SPACE)
-        # Meta starts every run of text with a space. Others start only the first so, or none.
-        self._first = bare if settings.get("add_prefix_space") is False else pieces
-        self._later = bare if settings.get("legacy") is False else self._first
-
-        self._spellings = {i: pieces.IdToPiece(i) for i in range(pieces.GetPieceSize())}
-        special = {i for i in self._spellings if pieces.IsControl(i) or pieces.IsUnknown(i)}
-        added = _added_tokens(settings)
-        self._spellings |= {i: token["content"] for i, token in added.items()}
-        special |= {i for i, token in added.items() if token.get("special")}
-        named = set(names.values())
-        special |= {i for i, spelling in self._spellings.items() if spelling in named}
-        self.vocab_size = max(self._spellings) + 1
-        self.special_ids = {self._spellings[i]: i for i in sorted(special)}
-        self._added_ids = {self._spellings[i]: i for i in added if i not in special}
-
-        own = {"bos_token": pieces.bos_id(), "eos_token": pieces.eos_id()}
-        self.names = {role: pieces.IdToPiece(i) for role, i in own.items() if i >= 0} | dict(names)
-        self._start = self._ids_of("bos_token") if settings.get("add_bos_token", True) else []
-        self._end = self._ids_of("eos_token") if settings.get("add_eos_token") else []
-
-    def _ids_of(self, role: str) -> list[int]:
-        return [i for name, i in self.special_ids.items() if name == self.names.get(role)]
-
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        ids = encode_parts(self, split_at(self.special_ids, text))
-        return self._start + ids + self._end if add_special_tokens else ids
-
-    def encode_plain(self, text: str, opens: bool) -> list[int]:
-        ids: list[int] = []
-        for place, part in enumerate(split_at(self._added_ids, text)):
-            pieces = self._first if opens and not place else self._later
-            ids += [self._added_ids[part]] if place % 2 else pieces.EncodeAsIds(part)
-        return ids
-
-    def decode(self, ids: list[int]) -> str:
-        spellings = [self._spellings[i] for i in ids if i in self._spellings]
-        return self._first.DecodePieces(spellings) if spellings else ""
+def _steps(component: Any) -> Iterator[Any]:
+    """A part of a tokenizer, or the members of a sequence of them."""
+    if type(component).__name__ == "Sequence":
+        yield from component
+    elif component is not None:
+        yield component
 
 
-class JsonEngine:
-    """Runs a tokenizer.json. From release 1.0, `tokenizers` compiles one before using it."""
+def _set_spacing(engine: Any, kind: str, settings: Mapping[str, Any]) -> None:
+    """The settings that say how text is cleaned and cut into words."""
+    space = settings.get("add_prefix_space")
+    if kind == "Llama":
+        scheme = "never" if space is False else "always" if settings.get("legacy") else "first"
+        kept = [
+            s
+            for s in _steps(engine.normalizer)
+            if not isinstance(s, normalizers.Prepend | normalizers.Replace)
+        ]
+        engine.normalizer = normalizers.Sequence(kept)
+        engine.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        engine.decoder = vocabularies.pieces_decoder(space is not False)
+    elif kind == "Bert" and isinstance(engine.normalizer, normalizers.BertNormalizer):
+        for name in settings.keys() & _BERT_CLEANING.keys():
+            if settings[name] is not None or name == "strip_accents":
+                setattr(engine.normalizer, _BERT_CLEANING[name], settings[name])
+    elif kind in ("GPT2", "Qwen2", "Roberta", "XLMRoberta") and space is not None:
+        for step in (*_steps(engine.pre_tokenizer), engine.decoder):
+            if isinstance(step, pre_tokenizers.ByteLevel):
+                step.add_prefix_space = bool(space)
+            elif isinstance(step, pre_tokenizers.Metaspace | decoders.Metaspace):
+                step.prepend_scheme = "always" if space else "never"
+    if settings.get("fix_mistral_regex") and engine.get_vocab_size() > 100_000:
+        last = list(_steps(engine.pre_tokenizer))[-1]
+        engine.pre_tokenizer = pre_tokenizers.Sequence([vocabularies.splitter(_TEKKEN), last])
 
-    def __init__(self, text: str, settings: Mapping[str, Any], names: Mapping[str, str]) -> None:
-        from tokenizers import AddedToken, Tokenizer
 
-        description = Tokenizer.from_str(text)
-        self._compiles = hasattr(description, "compile")
-        self._prepare(description)
-        # tokenizer_config.json may add tokens, and make special ones of ordinary ones.
-        wanted = {token["content"]: token for token in _added_tokens(settings).values()}
-        find = self._engine.token_to_id
-        named = [name for name in names.values() if name in wanted or find(name) is not None]
-        wanted |= {name: {**wanted.get(name, {}), "special": True} for name in named}
-        present = {t.content for t in self._added.values() if t.special or t.content not in named}
-        if missing := [name for name in wanted if name not in present]:
-            for name in missing:
-                flags = {flag: wanted[name][flag] for flag in _FLAGS if flag in wanted[name]}
-                description.add_tokens([AddedToken(name, **flags)])
-            self._prepare(description)
-        self.vocab_size = self._engine.get_vocab_size()
-        self.special_ids = {token.content: i for i, token in self._added.items() if token.special}
+def _add_tokens(engine: Any, settings: Mapping[str, Any]) -> None:
+    """The settings may add tokens, change how they are matched, and make them special."""
+    present = {
+        token.content: {flag: getattr(token, flag) for flag in _FLAGS}
+        for token in engine.get_added_tokens_decoder().values()
+    }
+    wanted = {spelling_of(token): token for token in added_tokens(settings).values()}
+    wanted = {name: present.get(name, {}) | token for name, token in wanted.items()}
+    for token in (*named_tokens(settings).values(), *listed_tokens(settings)):
+        name, own = spelling_of(token), token if isinstance(token, dict) else {}
+        wanted[name] = own | present.get(name, {}) | wanted.get(name, {}) | {"special": True}
+    # A normalized token would be looked for behind the space that starts every run.
+    prefixed = any(isinstance(step, normalizers.Prepend) for step in _steps(engine.normalizer))
+    tokens = []
+    for name, token in wanted.items():
+        usual = {"normalized": not token.get("special") and not prefixed}
+        flags = usual | {flag: token[flag] for flag in _FLAGS if flag in token}
+        if flags != present.get(name):
+            tokens.append(AddedToken(name, **flags))
+    engine.add_tokens(tokens)
 
-    def _prepare(self, description: Any) -> None:
-        if self._compiles:
-            description.truncation = description.padding = None
-            self._engine = description.compile()
-            self._added = self._engine.added_tokens
+
+def _set_frame(
+    engine: Any, kind: str, settings: Mapping[str, Any], names: Mapping[str, str], whole: bool
+) -> None:
+    """The tokens around a text. A `whole` tokenizer.json has its own, whatever the switches say."""
+    first, last = names.get("cls_token"), names.get("sep_token")
+    if kind in ("Bert", "Roberta") and first and last:
+        if kind == "Bert":
+            vocabularies.frame(engine, [first, None, last], [None, last])
         else:
-            description.no_truncation()
-            description.no_padding()
-            self._engine, self._added = description, description.get_added_tokens_decoder()
-
-    def encode(self, text: str, add_special_tokens: bool, **options: bool) -> list[int]:
-        try:
-            return self._engine.encode(text, add_special_tokens=add_special_tokens, **options).ids
-        except Exception as error:  # the library raises plain Exceptions
-            raise ValueError(f"encode: the tokenizer cannot take this text: {error}") from None
-
-    def encode_plain(self, text: str, opens: bool) -> list[int]:
-        if self._compiles:
-            return self.encode(text, False, encode_special_tokens=True)
-        self._engine.encode_special_tokens = True
-        try:
-            return self.encode(text, False)
-        finally:
-            self._engine.encode_special_tokens = False
-
-    def decode(self, ids: list[int]) -> str:
-        return self._engine.decode(ids)
+            sep, cls = ((name, engine.token_to_id(name)) for name in (last, first))
+            trim, space = settings.get("trim_offsets", True), settings.get("add_prefix_space")
+            engine.post_processor = processors.RobertaProcessing(sep, cls, bool(trim), bool(space))
+    elif kind in ("Bert", "Roberta") and not whole:
+        raise ValueError(f"it lacks {DEFAULTS[kind]['sep_token' if first else 'cls_token']}")
+    elif not whole and (engine.post_processor is None or "add_bos_token" in settings):
+        start, end = (
+            names.get(role) if settings.get(f"add_{role}") else None
+            for role in ("bos_token", "eos_token")
+        )
+        vocabularies.start_and_end(engine, start, end)

@@ -3,62 +3,126 @@
 from __future__ import annotations
 
 import json
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tokenizers import AddedToken, normalizers
+
 from minigrad.formats.gguf_file import read_gguf
 
+from ..loading.gguf import end_tokens
+from ..loading.registry import require_known
 from .vocabularies import (
     CONTROL,
+    GPT_2_SPLIT,
     LLAMA_3_SPLIT,
     NORMAL,
+    QWEN_2_SPLIT,
     UNKNOWN,
     USER_DEFINED,
-    byte_level_bpe,
-    sentencepiece_model,
+    byte_level,
+    from_pieces,
+    numbered,
+    split_by_case,
+    start_and_end,
 )
 
-_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?[^\s\p{L}\p{N}]+"
-_LLAMA_3_NAMES = ("llama-bpe", "llama3", "llama-v3")
+_LLAMA_3 = ("llama-bpe", "llama3", "llama-v3", "falcon3")
+_TEKKEN, _QWEN = ("tekken", "pixtral"), ("qwen2", "deepseek-r1-qwen")
+_MARKS, _TRIPLES = r"\p{P}$+<=>^~|", "[0-9][0-9][0-9]"
+# llama.cpp knows the case of ASCII letters only.
+_CASES = (r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]")
+# By llama.cpp's name for a rule, the patterns that cut text into words, one after another.
 _SPLITS = {
-    **dict.fromkeys(_LLAMA_3_NAMES, LLAMA_3_SPLIT),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), LLAMA_3_SPLIT.replace("{1,3}", "")),
-    **dict.fromkeys(("gpt-2", "default"), _WORDS + r"| ?\p{N}+|\s+(?!\S)|\s+"),
-    # Digits are split off first, so a run of spaces before one stays whole.
-    **dict.fromkeys(("smollm", "starcoder"), _WORDS + r"|\p{N}|\s+(?![^\s\p{N}])|\s+"),
+    "default": [f"[{_MARKS}]+", GPT_2_SPLIT, r"\p{N}+", _TRIPLES],
+    "falcon": [f"[{_MARKS}`]+", GPT_2_SPLIT, _TRIPLES],
+    "deepseek-coder": [
+        r"[\r\n]",
+        r"\s?\p{L}+",
+        r"\s?\p{P}+",
+        "[\u0800-\u9fa5\uac00-\ud7ff]+",
+        r"\p{N}",
+    ],
+    "gpt-4o": [split_by_case(*_CASES, r"\p{N}{1,3}", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?")],
+    **dict.fromkeys(_TEKKEN, [split_by_case(*_CASES, r"\p{N}")]),
+    **dict.fromkeys((*_LLAMA_3, "dbrx", "smaug-bpe"), [LLAMA_3_SPLIT]),
+    **dict.fromkeys((*_QWEN, "stablelm2"), [QWEN_2_SPLIT]),
+    "qwen35": [QWEN_2_SPLIT.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s", r"[^\s\p{M}")],
+    **dict.fromkeys(("gpt-2", "phi-2", "mpt", "olmo"), [GPT_2_SPLIT]),
+    **dict.fromkeys(("smollm", "starcoder", "refact", "command-r"), [r"\p{N}", GPT_2_SPLIT]),
 }
+_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 
 
-def _files(given: Mapping[str, Any], template: str | None) -> dict[str, bytes]:
-    tokens = given["tokens"]
+def _rule(given: Mapping[str, Any]) -> str:
+    if rule := given.get("pre"):
+        require_known("split rule", rule, _SPLITS)
+        return rule
+    if "<|start_header_id|>" in given["tokens"]:  # the first Llama 3 files came before the key
+        return "llama-bpe"
+    warnings.warn(
+        "the GGUF file has no tokenizer.ggml.pre, so text is cut by llama.cpp's default rule, "
+        "which may not be the model's",
+        stacklevel=5,
+    )
+    return "default"
+
+
+def _files(metadata: dict[str, Any], given: Mapping[str, Any]) -> dict[str, bytes]:
+    require_known("kind", given["model"], ("llama", "gpt2"))
+    tokens, stops = given["tokens"], end_tokens(metadata)
     kinds = list(given.get("token_type", [NORMAL] * len(tokens)))
-    ends = {role: given.get(f"{role}_id") for role in ("bos_token", "eos_token")}
-    settings = {role: tokens[place] for role, place in ends.items() if place is not None}
+    places = {f"{role}_token": given.get(f"{key}_token_id") for role, key in _ROLES.items()}
+    # Converters write -1, signed or not, for a role that no token has.
+    settings: dict[str, Any] = {
+        role: tokens[place] for role, place in places.items() if place not in (None, -1, 2**32 - 1)
+    }
     if given["model"] == "llama":
-        add_bos, spaced = given.get("add_bos_token", True), given.get("add_space_prefix", True)
-        if UNKNOWN not in kinds:  # sentencepiece insists on one
-            kinds[given.get("unknown_token_id", 0)] = UNKNOWN
-        model = sentencepiece_model(tokens, given["scores"], kinds, bool(spaced))
-        files = {"tokenizer.model": model}
-    elif given["model"] == "gpt2":
-        if (rule := given.get("pre", "default")) not in _SPLITS:
-            raise ValueError(f"the split rule {rule!r} is not supported, only {', '.join(_SPLITS)}")
-        add_bos = given.get("add_bos_token", rule in _LLAMA_3_NAMES)
-        pairs = zip(tokens, kinds, strict=True)
-        text = byte_level_bpe(
-            {token: place for place, token in enumerate(tokens)},
-            [merge.split(" ", 1) for merge in given["merges"]],
-            _SPLITS[rule],
-            {token: kind == CONTROL for token, kind in pairs if kind in (CONTROL, USER_DEFINED)},
-            [settings["bos_token"]] if add_bos and "bos_token" in settings else [],
-            whole_words=rule in _LLAMA_3_NAMES,
+        if UNKNOWN not in kinds[: (unknown := given.get("unknown_token_id", 0)) + 1]:
+            kinds[unknown] = UNKNOWN
+        engine = from_pieces(
+            tokens, given["scores"], kinds, bool(given.get("add_space_prefix", True))
         )
-        files = {"tokenizer.json": text.encode()}
+        starts, settings["customary_template"] = True, "llama2"
     else:
-        raise ValueError(f"the kind {given['model']!r} is not supported, only llama and gpt2")
-    settings |= {"add_bos_token": add_bos, "chat_template": template}
-    return {**files, "tokenizer_config.json": json.dumps(settings, indent=2).encode()}
+        starts = (rule := _rule(given)) in (*_LLAMA_3, *_TEKKEN)
+        merges = [
+            (each[: (cut := each.index(" ", 1))], each[cut + 1 :]) for each in given["merges"]
+        ]
+        engine = byte_level(numbered(tokens), merges, _SPLITS[rule], whole_words=starts)
+        if rule in _QWEN:
+            engine.normalizer = normalizers.NFC()
+    # Phi-3's own files say that its added tokens swallow the blanks after them, and GGUF cannot.
+    strips = (metadata.get("general.architecture"), given["model"]) == ("phi3", "llama")
+    engine.add_tokens(
+        [
+            AddedToken(
+                token,
+                special=kind != USER_DEFINED or place in stops,
+                normalized=False,
+                rstrip=strips and token not in ("<unk>", "<s>", "<|endoftext|>"),
+            )
+            for place, (token, kind) in enumerate(zip(tokens, kinds, strict=True))
+            if kind in (UNKNOWN, CONTROL, USER_DEFINED) or place in stops
+        ]
+    )
+    start = settings.get("bos_token") if given.get("add_bos_token", starts) else None
+    start_and_end(engine, start, settings.get("eos_token") if given.get("add_eos_token") else None)
+    templates = {
+        key.removeprefix("tokenizer.chat_template").lstrip(".") or "default": template
+        for key, template in metadata.items()
+        if f"{key}.".startswith("tokenizer.chat_template.")
+    }
+    settings |= {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "stop_tokens": [tokens[place] for place in stops],
+        "chat_template": [{"name": name, "template": each} for name, each in templates.items()]
+        or None,
+    }
+    config = json.dumps(settings, indent=2).encode()
+    return {"tokenizer.json": engine.to_str().encode(), "tokenizer_config.json": config}
 
 
 def gguf_tokenizer_files(file: Path) -> dict[str, bytes]:
@@ -68,8 +132,10 @@ def gguf_tokenizer_files(file: Path) -> dict[str, bytes]:
     if "tokens" not in given:
         return {}
     try:
-        return _files(given, metadata.get("tokenizer.chat_template"))
+        return _files(metadata, given)
     except KeyError as error:
         raise ValueError(f"{file} has no {prefix}{error.args[0]}") from None
+    except Warning:
+        raise
     except Exception as error:  # any value may be of any type
-        raise ValueError(f"cannot read the tokenizer in {file}: {str(error)[:300]}") from None
+        raise ValueError(f"cannot read the tokenizer in {file}: {str(error)[:400]}") from None

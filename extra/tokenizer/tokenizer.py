@@ -3,160 +3,303 @@
 from __future__ import annotations
 
 import itertools
+import json
 import operator
-import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from minigrad.helpers import atomic_write
+import numpy as np
+
+from minigrad.helpers import atomic_write, round_up
 
 from ..loading.hub import Source, resolve
+from ..loading.registry import require_known
 from ..loading.weights import find_gguf
-from ..text_files import decode_json, decode_text
-from . import chat_template
-from .engines import Engine, JsonEngine, SentencePieceEngine, encode_parts, split_at
-from .gguf import gguf_tokenizer_files
-from .vocabularies import from_tiktoken, from_word_pieces
+from ..text_files import decode_json, read_json
+from . import batches
+from .chat import TEMPLATE, Chats, checked_text, read_templates
+from .long_text import encode_in_windows
+from .settings import (
+    ADDED,
+    CONFIG,
+    NAMES,
+    check_settings,
+    kind_of,
+    named_tokens,
+    read_settings,
+    spelling_of,
+)
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.txt")  # the first one present is used
-_SETTINGS = ("special_tokens_map.json", "tokenizer_config.json")
-_ADDED, _TEMPLATE = "added_tokens.json", "chat_template.jinja"
-TOKENIZER_FILES = (*_VOCABULARIES, *_SETTINGS, _ADDED, _TEMPLATE)
-_ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
-_ENDS_OF_TURN = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>")
+# The first one present is used.
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.txt", "vocab.json")
+_BESIDE = (NAMES, CONFIG, ADDED, TEMPLATE)
+TOKENIZER_FILES = (*_VOCABULARIES, "merges.txt", *_BESIDE)
+_ENDS_OF_TURN = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_turn>", "<|end|>")
+_NO_LIMIT = 10**20  # transformers writes more than this where there is none
 
 
-class Tokenizer:
-    """Made by `from_pretrained`. `files` has contents by name, and `origin` is for messages."""
+def _role(role: str, settable: bool = False) -> list[Any]:
+    """Properties for the spelling and the id of the token with this role, or None."""
 
-    def __init__(self, files: Mapping[str, bytes], origin: Path) -> None:
-        self._files = files
-        settings = _settings(files, origin)
-        self.names = _names(settings)  # of special tokens, by role: {"eos_token": "</s>", ...}
+    def spelling(self: Tokenizer) -> str | None:
+        return self.names.get(role)
+
+    def number(self: Tokenizer) -> int | None:
+        return self._engine.token_to_id(self.names.get(role, ""))
+
+    def choose(self: Tokenizer, token: str | int) -> None:
+        name = token if isinstance(token, str | None) else self._engine.id_to_token(token)
+        if self._engine.token_to_id(name or "") is None:
+            raise ValueError(f"{role} must be a token of the vocabulary, not {token!r}")
+        self.names[role] = name
+
+    return [property(each, choose if settable else None) for each in (spelling, number)]
+
+
+class Tokenizer(Chats):
+    """Made by `from_pretrained`. `files` has contents by name, and `origin` is for messages.
+
+    `model` is the config.json beside them, whose type stands in for a missing tokenizer class.
+    """
+
+    def __init__(
+        self, files: Mapping[str, bytes], origin: Path, model: Mapping[str, Any] | None = None
+    ) -> None:
+        from .engines import build
+
+        self._files, given = files, read_settings(files, origin)
         name = next(each for each in _VOCABULARIES if each in files)
         try:
-            self._engine = _engine(name, files[name], settings, self.names)
-        except ImportError:
+            check_settings(given)
+            self._kind = kind_of(given, model or {}, name)
+            self._engine, self._settings = build(files, name, self._kind, given)
+            self._adopt(self._settings)
+        except (ImportError, Warning):
             raise
         except Exception as error:  # the libraries raise plain Exceptions
-            reason = str(error)[:200]
+            reason = str(error)[:500]
             raise ValueError(f"cannot read the tokenizer {origin / name}: {reason}") from None
-        self.vocab_size, self.special_ids = self._engine.vocab_size, self._engine.special_ids
-        self.chat_template = _template(files, settings, origin)
-        self.customary_template = None  # for a chat with a model that brings no template
-        if isinstance(self._engine, SentencePieceEngine):
-            self.names, self.customary_template = self._engine.names, chat_template.LLAMA_2
-        elif "<|start_header_id|>" in self.special_ids:
-            usual = {"bos_token": "<|begin_of_text|>", "eos_token": "<|end_of_text|>"}
-            self.names, self.customary_template = usual | self.names, chat_template.LLAMA_3
+        self._templates = read_templates(files, given, origin)
+        self.chat_template = self._templates.get("default")
+        self._choose_customary(self._settings.get("customary_template"))
+        self._as_read = self._editable()
+
+    def _adopt(self, settings: Mapping[str, Any]) -> None:
+        # Of special tokens, by role: {"eos_token": "</s>", ...}
+        self.names = {role: spelling_of(token) for role, token in named_tokens(settings).items()}
+        added = self._engine.get_added_tokens_decoder()
+        self.special_ids = {token.content: i for i, token in sorted(added.items()) if token.special}
+        self.vocab_size = max(self._engine.get_vocab().values()) + 1
+        limit = settings.get("model_max_length", settings.get("max_len"))
+        self.model_max_length = int(limit) if limit and limit < _NO_LIMIT else None
+        self.padding_side = settings.get("padding_side", "right")
+        self.truncation_side = settings.get("truncation_side", "right")
+        self.model_input_names = list(settings.get("model_input_names", ["attention_mask"]))
+
+    def _editable(self) -> dict[str, Any]:
+        names = ("padding_side", "truncation_side", "model_max_length")
+        return {name: getattr(self, name) for name in names} | self.names
 
     @staticmethod
-    def from_pretrained(source: Source) -> Tokenizer:
+    def from_pretrained(source: Source, *, revision: str | None = None) -> Tokenizer:
         """The tokenizer of a Hugging Face name, a folder, or a file in that folder."""
-        path = resolve(source, weights=False)
+        from .gguf import gguf_tokenizer_files
+
+        path = resolve(source, weights=False, revision=revision)
         if (gguf := find_gguf(path)) and (embedded := gguf_tokenizer_files(gguf)):
             return Tokenizer(embedded, gguf)
         folder = path if path.is_dir() else path.parent
-        candidates = [path] if path.name.endswith((*_VOCABULARIES, ".model")) else []
-        candidates += [folder / name for name in _VOCABULARIES]
+        named = [name for name in _VOCABULARIES if path.name.endswith(name)]
+        named = named or ["tokenizer.model"] * (path.suffix == ".model")
+        candidates = [(name, path) for name in named] + [(n, folder / n) for n in _VOCABULARIES]
         if (folder / "params.json").is_file():  # Meta keeps one tokenizer beside 7B/, 13B/, ...
-            candidates.append(folder.resolve().parent / "tokenizer.model")
-        file = next((each for each in candidates if each.is_file()), None)
-        if file is None:
-            raise FileNotFoundError(f"{source} has no tokenizer.json, tokenizer.model or vocab.txt")
-        paths = {name: file for name in _VOCABULARIES if name.endswith(file.suffix)}
-        paths |= {name: folder / name for name in (*_SETTINGS, _ADDED, _TEMPLATE)}
-        return Tokenizer({name: p.read_bytes() for name, p in paths.items() if p.is_file()}, folder)
+            candidates.append(("tokenizer.model", folder.resolve().parent / "tokenizer.model"))
+        paths = dict([each for each in candidates if each[1].is_file()][:1])
+        if not paths:
+            raise FileNotFoundError(
+                f"{source} has no tokenizer.json, tokenizer.model or vocab.txt, nor vocab.json"
+            )
+        others = folder.glob("additional_chat_templates/*.jinja")
+        paths |= {each.relative_to(folder).as_posix(): each for each in others}
+        paths |= {name: folder / name for name in _BESIDE if (folder / name).is_file()}
+        if "vocab.json" in paths:
+            paths["merges.txt"] = folder / "merges.txt"
+        model = read_json(file) if (file := folder / "config.json").is_file() else None
+        return Tokenizer({name: each.read_bytes() for name, each in paths.items()}, folder, model)
 
     def save_pretrained(self, folder: Source) -> None:
-        """Writes the files that this tokenizer was read from, and its template if that changed."""
+        """Writes the files that this tokenizer was read from, with what has been changed since."""
         target, files = Path(folder).expanduser(), dict(self._files)
-        if self.chat_template != _template(files, _settings(files, target), target):
-            files[_TEMPLATE] = (self.chat_template or "").encode()
+        if self.chat_template != self._templates.get("default"):
+            files[TEMPLATE] = (self.chat_template or "").encode()
+        edits = {
+            name: value
+            for name, value in self._editable().items()
+            if value != self._as_read.get(name)
+        }
+        if self._kind not in (None, "plain") and not self._settings.get("tokenizer_class"):
+            edits["tokenizer_class"] = f"{self._kind}Tokenizer"  # config.json may not come along
+        for name in (CONFIG, NAMES):
+            stored = decode_json(files.get(name, b"{}"), name)
+            if own := {key: edits[key] for key in edits if name == CONFIG or key in stored}:
+                files[name] = json.dumps(stored | own, indent=2).encode()
         # Another tokenizer's files would outrank these, or mix with them. They are not ours to
         # delete, so the folder is refused.
         outranked = itertools.dropwhile(lambda name: name not in files, _VOCABULARIES)
-        harmless = {*files, *outranked}
+        harmless = {*files, *outranked, "merges.txt"}
         for name in TOKENIZER_FILES:
             if name not in harmless and (target / name).exists():
                 raise FileExistsError(f"save_pretrained: {target / name} is another tokenizer's")
-        target.mkdir(parents=True, exist_ok=True)
         for name, contents in files.items():
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
             with atomic_write(target / name) as file:
                 file.write(contents)
 
-    @property
-    def bos_token(self) -> str | None:
-        return self.names.get("bos_token")
+    bos_token, bos_token_id = _role("bos_token")
+    eos_token, eos_token_id = _role("eos_token")
+    unk_token, unk_token_id = _role("unk_token")
+    sep_token, sep_token_id = _role("sep_token")
+    cls_token, cls_token_id = _role("cls_token")
+    mask_token, mask_token_id = _role("mask_token")
+    pad_token, pad_token_id = _role("pad_token", settable=True)
 
-    @property
-    def eos_token(self) -> str | None:
-        return self.names.get("eos_token")
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy of an engine forgets whether special tokens are text to it."""
+        vars(self).update(state)
+        vars(self).pop("_without_special_tokens", None)
+        self._engine.encode_special_tokens = bool(self._settings.get("split_special_tokens"))
 
     @property
     def stop_ids(self) -> list[int]:
         """The tokens that end a text or a turn."""
-        names = {self.eos_token, *_ENDS_OF_TURN}
+        names = {self.eos_token, *_ENDS_OF_TURN, *self._settings.get("stop_tokens", ())}
         return sorted(token for name, token in self.special_ids.items() if name in names)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """The ids of `text`, in which a special token's spelling stands for that token."""
-        return self._engine.encode(_checked(text), add_special_tokens)
+        return self._encode(self._engine, checked_text(text), add_special_tokens)
 
-    def decode(self, ids: Iterable[int]) -> str:
-        """The text of `ids`, without special tokens or the ids that pad a model's vocabulary."""
-        return self._engine.decode(list(self._ordinary(ids)))
+    def _encode(self, engine: Any, text: str, add_special_tokens: bool) -> list[int]:
+        def encode(part: str, framed: bool) -> Any:
+            return _encodings(engine.encode, part, add_special_tokens=framed)
 
-    def stream(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
+        return encode_in_windows(
+            encode, text, add_special_tokens, self.vocab_size + len(self.special_ids)
+        )
+
+    def __call__(
+        self,
+        text: Any,
+        text_pair: Any = None,
+        *,
+        add_special_tokens: bool = True,
+        padding: bool | str = False,
+        truncation: bool | str | None = None,
+        max_length: int | None = None,
+        pad_to_multiple_of: int | None = None,
+        padding_side: str | None = None,
+        is_split_into_words: bool = False,
+        return_tensors: str | None = None,
+        return_token_type_ids: bool | None = None,
+        return_attention_mask: bool | None = None,
+        return_offsets_mapping: bool = False,
+        return_special_tokens_mask: bool = False,
+    ) -> batches.Batch:
+        """Encodes a text or a list of them, alone or in pairs. The keywords are transformers'."""
+        if truncation is None:
+            truncation = max_length is not None and not padding
+        padding = "longest" if padding is True else padding or "do_not_pad"
+        strategy = "longest_first" if truncation is True else truncation or "do_not_truncate"
+        require_known("padding", padding, batches.PADDINGS)
+        require_known("truncation", strategy, batches.TRUNCATIONS)
+        require_known("padding_side", side := padding_side or self.padding_side, ("left", "right"))
+        require_known("truncation_side", self.truncation_side, ("left", "right"))
+        require_known("return_tensors", return_tensors or "np", ("np",))
+        for name, value in (("max_length", max_length), ("pad_to_multiple_of", pad_to_multiple_of)):
+            if value is not None and not (
+                isinstance(value, int | np.integer) and 0 < value < 2**31
+            ):
+                raise ValueError(f"{name} must be a positive whole number, not {value!r}")
+        limit = max_length or self.model_max_length
+        single, inputs = _inputs(text, text_pair, is_split_into_words)
+        options = {"add_special_tokens": add_special_tokens, "is_pretokenized": is_split_into_words}
+        rows = list(map(batches.row_of, _encodings(self._engine.encode_batch, inputs, **options)))
+        if limit and strategy != "do_not_truncate":
+            rows = [batches.truncated(row, limit, strategy, self.truncation_side) for row in rows]
+        if padding != "do_not_pad":
+            if self.pad_token_id is None:
+                raise ValueError(
+                    "padding needs a pad token: set tokenizer.pad_token, as to its eos_token"
+                )
+            if padding == "max_length" and not limit:
+                raise ValueError(
+                    "padding='max_length' needs a max_length: this tokenizer states none"
+                )
+            longest = max((len(row["input_ids"]) for row in rows), default=0)
+            length = round_up(
+                limit if limit and padding == "max_length" else longest, pad_to_multiple_of or 1
+            )
+            rows = [batches.padded(row, length, self.pad_token_id, side) for row in rows]
+        wanted = {
+            "input_ids": True,
+            "token_type_ids": return_token_type_ids,
+            "attention_mask": return_attention_mask,
+            "special_tokens_mask": return_special_tokens_mask,
+            "offset_mapping": return_offsets_mapping,
+        }
+        if return_tensors and len({len(row["input_ids"]) for row in rows}) > 1:
+            raise ValueError("rows of unequal lengths make no array: give padding= and truncation=")
+        batch = batches.Batch()
+        batch.rows = rows
+        for name, given in wanted.items():
+            if given or (given is None and name in self.model_input_names):
+                column = [row[name] for row in rows]
+                batch[name] = (
+                    np.array(column, np.int64)
+                    if return_tensors
+                    else column[0]
+                    if single
+                    else column
+                )
+        return batch
+
+    def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
+        """The text of `ids`. Those that only pad a model's vocabulary have none."""
+        text = self._text(list(self._known(ids, skip_special_tokens)))
+        tidy = "clean_up_tokenization_spaces"
+        # As in transformers, BPE needs to be told twice, since it keeps the spaces as they were.
+        insists = self._settings.get(f"{tidy}_for_bpe_even_though_it_will_corrupt_output")
+        if self._settings.get(tidy) and (insists or type(self._engine.model).__name__ != "BPE"):
+            text = re.sub(r" (?=[.?!,])", "", text).replace(" ' ", "'")
+            return re.sub(r" (?=n't|'m|'s|'ve|'re)", "", text)
+        return text
+
+    def batch_decode(self, rows: Any, skip_special_tokens: bool = True) -> list[str]:
+        rows = rows.tolist() if hasattr(rows, "tolist") else rows
+        return [self.decode(row, skip_special_tokens) for row in rows]
+
+    def stream(
+        self, ids: Iterable[int], after: Sequence[int] = (), skip_special_tokens: bool = True
+    ) -> Iterator[str]:
         """The text of `ids` as they arrive, in whole characters. It continues the ids `after`."""
         # A token's text depends on what precedes it, so each is decoded behind some shown ones.
-        shown, waiting = list(self._ordinary(after)), []
-        for token in self._ordinary(ids):
+        shown, waiting = list(self._known(after, skip_special_tokens)), []
+        for token in self._known(ids, skip_special_tokens):
             waiting.append(token)
             text = self._continuation(shown, waiting)
             if text and not text.endswith("\ufffd"):
                 yield text
-                shown, waiting = waiting if self._engine.decode(waiting) else shown + waiting, []
+                shown, waiting = waiting if self._text(waiting) else shown + waiting, []
         if text := self._continuation(shown, waiting):
             yield text
 
-    def encode_chat(
-        self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = True
-    ) -> list[int]:
-        """The ids of a conversation. A special token spelled out in a message stays text."""
-        template = self.chat_template or self.customary_template
-        if template is None:
-            raise ValueError("the model has no chat template")
-        if not messages or not all(isinstance(m, Mapping) and "role" in m for m in messages):
-            form = '[{"role": "user", "content": "..."}, ...]'
-            raise ValueError(f"encode_chat: expected {form}, not {messages!r:.80}")
-        for message in messages:  # only the model's own turns may call tools in place of speaking
-            if message.get("content") is None and not message.get("tool_calls"):
-                raise ValueError(f"encode_chat: the message {message!r:.80} has no content")
-        mark = f"\ue000{os.urandom(8).hex()}\ue000"  # breaks up such spellings while rendering
+    def _text(self, ids: list[int]) -> str:
+        return self._engine.decode(ids, skip_special_tokens=False) if ids else ""
 
-        def disguise(text: str) -> str:
-            parts = split_at(self.special_ids, _checked(text))
-            parts[1::2] = [part[0] + mark + part[1:] for part in parts[1::2]]
-            return "".join(parts)
-
-        text = chat_template.render(
-            template,
-            messages=_map_strings(disguise, list(messages)),
-            add_generation_prompt=add_generation_prompt,
-            tools=None,
-            documents=None,
-            **self.names,
-        )
-        if mark not in text:
-            return self.encode(text, add_special_tokens=False)
-        parts = [part.replace(mark, "") for part in split_at(self.special_ids, text)]
-        return encode_parts(self._engine, parts)
-
-    def _ordinary(self, ids: Any) -> Iterator[int]:
-        special = set(self.special_ids.values())
+    def _known(self, ids: Any, skip_special_tokens: bool) -> Iterator[int]:
+        special = set(self.special_ids.values() if skip_special_tokens else ())
         for each in ids.tolist() if hasattr(ids, "tolist") else ids:
             try:
                 token = operator.index(each)
@@ -168,61 +311,39 @@ class Tokenizer:
                 yield token
 
     def _continuation(self, shown: list[int], new: list[int]) -> str:
-        before, both = self._engine.decode(shown), self._engine.decode(shown + new)
-        return both[len(before) :] if both.startswith(before) else self._engine.decode(new)
+        before, both = self._text(shown), self._text(shown + new)
+        return both[len(before) :] if both.startswith(before) else self._text(new)
 
 
-def _settings(files: Mapping[str, bytes], origin: Path) -> dict[str, Any]:
-    """The contents of tokenizer_config.json, with what older files keep elsewhere."""
-    settings: dict[str, Any] = {}
-    if _ADDED in files:
-        added = decode_json(files[_ADDED], str(origin / _ADDED)).items()
-        settings["added_tokens_decoder"] = {str(i): {"content": token} for token, i in added}
-    for name in _SETTINGS:
-        if name in files:
-            settings |= decode_json(files[name], str(origin / name))
-    return settings
+def _encodings(encode: Any, given: Any, **options: bool) -> Any:
+    try:
+        return encode(given, **options)
+    except Exception as error:  # the library raises plain Exceptions
+        raise ValueError(f"encode: the tokenizer cannot take this text: {error}") from None
 
 
-def _names(settings: Mapping[str, Any]) -> dict[str, str]:
-    tokens = {role: settings.get(role) for role in _ROLES}
-    names = {role: t.get("content") if isinstance(t, dict) else t for role, t in tokens.items()}
-    return {role: name for role, name in names.items() if name and isinstance(name, str)}
+def _inputs(text: Any, pair: Any, words: bool) -> tuple[bool, list[Any]]:
+    """Whether there is just one input, and each of them: a text or a tuple of two."""
 
+    def is_one(value: Any) -> bool:
+        listed = isinstance(value, list | tuple)
+        return not listed or (words and all(isinstance(each, str) for each in value))
 
-def _engine(name: str, contents: bytes, settings: dict[str, Any], names: dict[str, str]) -> Engine:
-    if name == "tokenizer.json":
-        text = decode_text(contents, "it")
-    elif name == "vocab.txt":
-        text = from_word_pieces(decode_text(contents, "it"), settings, names)
-    elif re.match(rb"[\w+/]+=* \d+\r?\n", contents):
-        text = from_tiktoken(contents)
-    else:
-        return SentencePieceEngine(contents, settings, names)
-    return JsonEngine(text, settings, names)
+    def checked(value: Any) -> Any:
+        return (
+            list(map(checked_text, value))
+            if words and not isinstance(value, str)
+            else checked_text(value)
+        )
 
-
-def _template(files: Mapping[str, bytes], settings: dict[str, Any], origin: Path) -> str | None:
-    if _TEMPLATE in files:
-        return decode_text(files[_TEMPLATE], str(origin / _TEMPLATE)) or None
-    template = settings.get("chat_template")
-    for each in template if isinstance(template, list) else ():
-        if isinstance(each, dict) and each.get("name") == "default":
-            template = each.get("template")
-    return template if isinstance(template, str) else None
-
-
-def _map_strings(function: Callable[[str], str], value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _map_strings(function, item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_map_strings(function, item) for item in value]
-    return function(value) if isinstance(value, str) else value
-
-
-def _checked(text: str) -> str:
-    if not isinstance(text, str):
-        raise TypeError(f"encode: expected text, not a {type(text).__name__}")
-    if stray := re.search("[\ud800-\udfff]", text):
-        raise ValueError(f"encode: the text is not valid Unicode at character {stray.start()}")
-    return text
+    text, pair = (each.tolist() if isinstance(each, np.ndarray) else each for each in (text, pair))
+    single = is_one(text)
+    items = [text] if single else list(text)
+    if pair is not None:
+        if is_one(pair) != single or len(seconds := [pair] if single else pair) != len(items):
+            raise ValueError(f"text_pair must match text, which has {len(items)}: {pair!r:.60}")
+        items = list(zip(items, seconds, strict=True))
+    for item in items:
+        if not is_one(item) and len(item) != 2:
+            raise ValueError(f"expected a text or a pair of them, not {item!r:.60}")
+    return single, [checked(item) if is_one(item) else tuple(map(checked, item)) for item in items]

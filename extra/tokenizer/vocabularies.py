@@ -1,20 +1,30 @@
-"""Writes other vocabularies as a tokenizer.json or a sentencepiece model.
-
-The files' formats are stable where the libraries' classes for building tokenizers are not.
-"""
+"""Each kind of vocabulary as a `tokenizers.Tokenizer`, which then runs them all."""
 
 from __future__ import annotations
 
 import base64
-import json
-import struct
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
+
+GPT_2_SPLIT = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 LLAMA_3_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+QWEN_2_SPLIT = LLAMA_3_SPLIT.replace("{1,3}", "")
+SPACE = "▁"  # as sentencepiece spells it
 # 256 special tokens follow the tiktoken file's own; those not named here are reserved.
 _LLAMA_3_SPECIAL = {
     0: "begin_of_text",
@@ -26,54 +36,81 @@ _LLAMA_3_SPECIAL = {
     9: "eot_id",
     10: "python_tag",
 }
-_BERT_SPECIAL = {f"{role}_token": f"[{role.upper()}]" for role in "pad unk cls sep mask".split()}
 # The kinds of piece, as sentencepiece and GGUF both number them.
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 
 
-def _tokenizer_json(
-    model: dict[str, Any],
-    added: Mapping[str, bool],
-    start: Sequence[str],
-    end: Sequence[str],
-    **stages: Any,
-) -> str:
-    """`added` says of each token that is matched whole whether it is special."""
-    new = [token for token in added if token not in model["vocab"]]
-    ids = model["vocab"] | {token: len(model["vocab"]) + place for place, token in enumerate(new)}
-    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    before, after = ([{"SpecialToken": {"id": t, "type_id": 0}} for t in x] for x in (start, end))
-    first, second = ({"Sequence": {"id": name, "type_id": i}} for i, name in enumerate("AB"))
-    frame = {
-        "type": "TemplateProcessing",
-        "single": [*before, first, *after],
-        "pair": [*before, first, *after, second, *after],
-        "special_tokens": {t: {"id": t, "ids": [ids[t]], "tokens": [t]} for t in (*start, *end)},
-    }
-    tokens = [{"id": ids[t], "content": t, "special": added[t], **plain} for t in added]
-    parts = {"added_tokens": tokens, **stages, "post_processor": frame, "model": model}
-    return json.dumps({"version": "1.0", **parts}, ensure_ascii=False)
+def split_by_case(upper: str, lower: str, digits: str, suffix: str = "") -> str:
+    """The rule of Tekken and GPT-4o: a word ends where lower case turns to upper."""
+    words = (rf"[^\r\n\p{{L}}\p{{N}}]?{upper}{a}{lower}{b}{suffix}" for a, b in ("*+", "+*"))
+    return "|".join([*words, digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"])
 
 
-def byte_level_bpe(
-    vocabulary: dict[str, int],
-    merges: Sequence[Sequence[str]],
-    split: str,
-    added: Mapping[str, bool],
-    start: Sequence[str],
-    whole_words: bool,
-) -> str:
+def splitter(pattern: str) -> Any:
+    return pre_tokenizers.Split(Regex(pattern), "isolated")
+
+
+def frame(tokenizer: Any, single: Sequence[str | None], second: Sequence[str | None]) -> None:
+    """Sets the tokens around a text, and around the second of a pair. None stands for the text."""
+    # Their spellings could be read as the template's own syntax, so they go by number.
+    spellings = list(dict.fromkeys(filter(None, [*single, *second])))
+    ids = [tokenizer.token_to_id(each) for each in spellings]
+    if None in ids:
+        raise ValueError(f"it lacks {spellings[ids.index(None)]}")
+
+    def pieces(parts: Sequence[str | None], text: str, kind: int) -> list[str]:
+        return [f"{f'token{spellings.index(each)}' if each else text}:{kind}" for each in parts]
+
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=pieces(single, "$A", 0),
+        pair=pieces(single, "$A", 0) + pieces(second, "$B", 1),
+        special_tokens=[
+            {"id": f"token{place}", "ids": [ids[place]], "tokens": [each]}
+            for place, each in enumerate(spellings)
+        ],
+    )
+
+
+def start_and_end(tokenizer: Any, start: str | None, end: str | None) -> None:
+    around = [start] * bool(start) + [None] + [end] * bool(end)
+    frame(tokenizer, around, around)
+
+
+def numbered(tokens: Sequence[str]) -> dict[str, int]:
+    """A spelling that comes again keeps its first id. The later id gets one that no text has."""
+    vocabulary: dict[str, int] = {}
+    for number, token in enumerate(tokens):
+        vocabulary[f"\0{number}\0" if token in vocabulary else token] = number
+    return vocabulary
+
+
+def merges_by_rank(ranks: Mapping[str, float], parts: Any) -> list[tuple[str, str]]:
+    """For a vocabulary that joins whichever neighbours in `parts` make the token of lowest rank.
+
+    Among equals the leftmost pair goes first, which is the one whose left part has grown longest.
+    """
+    merges = [
+        (rank, -cut, cut - len(token), token[:cut], token[cut:])
+        for token, rank in ranks.items()
+        for cut in range(1, len(token))
+        if token[:cut] in parts and token[cut:] in parts
+    ]
+    return [each[-2:] for each in sorted(merges)]
+
+
+def byte_level(
+    vocabulary: dict[str, int], merges: list[Any], splits: Sequence[str], whole_words: bool = False
+) -> Any:
     """GPT-2's kind of tokenizer. With `whole_words`, a word in the vocabulary is never split."""
-    model = {"type": "BPE", "vocab": vocabulary, "merges": merges, "ignore_merges": whole_words}
-    words = {"type": "Split", "pattern": {"Regex": split}, "behavior": "Isolated", "invert": False}
-    switches = dict.fromkeys(("add_prefix_space", "trim_offsets", "use_regex"), False)
-    as_bytes = {"type": "ByteLevel", **switches}
-    both = {"type": "Sequence", "pretokenizers": [words, as_bytes]}
-    return _tokenizer_json(model, added, start, (), pre_tokenizer=both, decoder=as_bytes)
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=whole_words))
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not splits)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*map(splitter, splits), as_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
 
 
-def from_tiktoken(contents: bytes) -> str:
-    """Llama 3's tokenizer.model as a tokenizer.json."""
+def from_tiktoken(contents: bytes) -> Any:
+    """Llama 3's tokenizer.model."""
     # Byte-level vocabularies spell the unprintable bytes with the characters from 256 on.
     hidden = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
     spelling = {byte: 256 + place for place, byte in enumerate(hidden)}
@@ -84,76 +121,100 @@ def from_tiktoken(contents: bytes) -> str:
     single = "".join(map(chr, range(256))).translate(spelling)
     if sorted(ranks.values()) != list(range(len(ranks))) or not ranks.keys() >= set(single):
         raise ValueError("some ranks or bytes are missing")
-    # tiktoken joins whichever neighbours make the token of lowest rank.
-    merges = [
-        (token[:cut], token[cut:])
-        for token in sorted(ranks, key=ranks.__getitem__)
-        for cut in range(1, len(token))
-        if token[:cut] in ranks and token[cut:] in ranks
-    ]
+    tokenizer = byte_level(ranks, merges_by_rank(ranks, ranks), [LLAMA_3_SPLIT], whole_words=True)
     reserved = (f"reserved_special_token_{number}" for number in range(256))
     special = [f"<|{_LLAMA_3_SPECIAL.get(i) or next(reserved)}|>" for i in range(256)]
-    added = dict.fromkeys(special, True)
-    return byte_level_bpe(ranks, merges, LLAMA_3_SPLIT, added, special[:1], whole_words=True)
+    tokenizer.add_special_tokens(special)
+    start_and_end(tokenizer, special[0], None)
+    return tokenizer
 
 
-def from_word_pieces(text: str, settings: Mapping[str, Any], names: Mapping[str, str]) -> str:
-    """BERT's vocab.txt as a tokenizer.json."""
-    words = text.removesuffix("\n").split("\n")
-    vocabulary, names = {word: i for i, word in enumerate(words)}, _BERT_SPECIAL | dict(names)
-    for role in ("unk_token", "cls_token", "sep_token"):
-        if names[role] not in vocabulary:
-            raise ValueError(f"it lacks {names[role]}")
-    cleaning = {
-        "type": "BertNormalizer",
-        "clean_text": True,
-        "handle_chinese_chars": settings.get("tokenize_chinese_chars", True),
-        "strip_accents": settings.get("strip_accents"),
-        "lowercase": settings.get("do_lower_case", not any(w[:1].isupper() for w in words)),
-    }
-    model = {
-        "type": "WordPiece",
-        "vocab": vocabulary,
-        "unk_token": names["unk_token"],
-        "continuing_subword_prefix": "##",
-        "max_input_chars_per_word": 100,
-    }
-    return _tokenizer_json(
-        model,
-        {name: True for name in names.values() if name in vocabulary},
-        [names["cls_token"]],
-        [names["sep_token"]],
-        normalizer=cleaning,
-        pre_tokenizer={"type": "BertPreTokenizer"},
-        decoder={"type": "WordPiece", "prefix": "##", "cleanup": True},
-    )
+def from_word_pieces(words: Sequence[str], unknown: str) -> Any:
+    """BERT's vocab.txt."""
+    if unknown not in words:
+        raise ValueError(f"it lacks {unknown}")
+    vocabulary = {word: number for number, word in enumerate(words)}
+    tokenizer = Tokenizer(models.WordPiece(vocabulary, unk_token=unknown))
+    tokenizer.normalizer = normalizers.BertNormalizer()
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer.decoder = decoders.WordPiece()
+    return tokenizer
 
 
-def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)
+def pieces_decoder(prefix_space: bool) -> Any:
+    steps = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    return decoders.Sequence(steps + [decoders.Strip(" ", left=1)] * prefix_space)
 
 
-def _field(number: int, value: int | float | str | bytes) -> bytes:
-    """One field of a protocol buffer, which is how sentencepiece takes a model."""
-    if isinstance(value, int):
-        return _varint(number << 3) + _varint(value)
-    if isinstance(value, float):
-        return _varint(number << 3 | 5) + struct.pack("<f", value)
-    data = value.encode() if isinstance(value, str) else value
-    return _varint(number << 3 | 2) + _varint(len(data)) + data
+def from_pieces(
+    tokens: Sequence[str],
+    scores: Sequence[float],
+    kinds: Sequence[int],
+    prefix_space: bool,
+    unigram: bool = False,
+    cleaning: Sequence[Any] = (),
+) -> Any:
+    """sentencepiece's kind of tokenizer. With `prefix_space`, every run of text starts with one."""
+    pieces = list(zip(vocabulary := numbered(tokens), scores, kinds, strict=True))
+    unknown = kinds.index(UNKNOWN) if UNKNOWN in kinds else None
+    if unigram:
+        model: Any = models.Unigram([each[:2] for each in pieces], unknown, BYTE in kinds)
+    else:
+        ranks = {token: -score for token, score, kind in pieces if kind in (NORMAL, USER_DEFINED)}
+        named: Any = {} if unknown is None else {"unk_token": tokens[unknown]}
+        merges = merges_by_rank(ranks, ranks)
+        model = models.BPE(vocabulary, merges, fuse_unk=True, byte_fallback=BYTE in kinds, **named)
+    tokenizer = Tokenizer(model)
+    spaces = [normalizers.Prepend(SPACE)] * prefix_space + [normalizers.Replace(" ", SPACE)]
+    tokenizer.normalizer = normalizers.Sequence([*cleaning, *spaces])
+    tokenizer.decoder = pieces_decoder(prefix_space)
+    tokenizer.add_special_tokens([token for token, _, kind in pieces if kind in (UNKNOWN, CONTROL)])
+    return tokenizer
 
 
-WITHOUT_PREFIX_SPACE = _field(3, _field(3, False))  # overrides a model that it is appended to
+def from_sentencepiece(
+    contents: bytes, spellings: Mapping[int, str], own_symbols: bool
+) -> tuple[Any, dict[str, str]]:
+    """A tokenizer.model, and the roles of its special tokens. `spellings` renames or adds ids.
 
+    With `own_symbols`, user-defined pieces are found within a run of text, as sentencepiece finds
+    them. Otherwise they end the run, like any added token.
+    """
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
-def sentencepiece_model(
-    tokens: Sequence[str], scores: Sequence[float], kinds: Sequence[int], prefix_space: bool
-) -> bytes:
-    """Llama 2's kind of tokenizer.model."""
-    pieces = [
-        _field(1, _field(1, token) + _field(2, float(score)) + _field(3, kind))
-        for token, score, kind in zip(tokens, scores, kinds, strict=True)
-    ]
-    merging = _field(3, 2) + _field(35, BYTE in kinds)  # by pairs, and falling back on bytes
-    spaces = _field(3, prefix_space) + _field(4, False)
-    return b"".join([*pieces, _field(2, merging), _field(3, _field(1, "identity") + spaces)])
+    proto = ModelProto.FromString(contents)
+    training, spec = proto.trainer_spec, proto.normalizer_spec
+    tokens, kinds = [each.piece for each in proto.pieces], [each.type for each in proto.pieces]
+    if UNKNOWN not in kinds:
+        raise ValueError("it has no piece for unknown text")
+    if training.model_type not in (training.UNIGRAM, training.BPE):
+        raise ValueError(
+            f"its model_type {training.ModelType.Name(training.model_type)} is not supported"
+        )
+    if training.treat_whitespace_as_suffix:
+        raise ValueError("treat_whitespace_as_suffix is not supported")
+    roles = {"bos_token": training.bos_piece, "eos_token": training.eos_piece}
+    roles = {role: piece for role, piece in roles.items() if piece in tokens}
+    scores, known = [each.score for each in proto.pieces], set(tokens)
+    for number, spelling in spellings.items():
+        if spelling not in known and 0 <= number < 2 * len(known) + len(spellings):
+            tokens += [f"\0{unused}\0" for unused in range(len(tokens), number + 1)]
+            tokens[number] = spelling
+    scores += [0] * (len(tokens) - len(scores))
+    kinds += [UNUSED] * (len(tokens) - len(kinds))
+    cleaning: list[Any] = []
+    if spec.precompiled_charsmap:
+        cleaning.append(normalizers.Precompiled(spec.precompiled_charsmap))
+    if spec.remove_extra_whitespaces:
+        cleaning.append(normalizers.Replace(Regex(r"\A +| +\z|(?<= ) +"), ""))
+    unigram = training.model_type == training.UNIGRAM
+    tokenizer = from_pieces(tokens, scores, kinds, spec.add_dummy_prefix, unigram, cleaning)
+    symbols = [token for token, kind in zip(tokens, kinds, strict=True) if kind == USER_DEFINED]
+    if symbols and own_symbols:
+        longest_first = sorted(symbols, key=len, reverse=True)
+        tokenizer.pre_tokenizer = splitter("|".join(map(re.escape, longest_first)))
+        if not unigram:
+            tokenizer.model.ignore_merges = True
+    else:
+        tokenizer.add_tokens([AddedToken(each, normalized=False) for each in symbols])
+    return tokenizer, roles

@@ -40,7 +40,7 @@ def test_text_in_any_encoding(tmp_path, encoding):
 
 @pytest.mark.parametrize(
     "data, complaint",
-    [(b"caf\xe9", "UTF-8"), (codecs.BOM_UTF8 + b"{", "valid JSON"), (b"[]", "JSON object")],
+    [(b"caf\xe9", "utf-8"), (codecs.BOM_UTF8 + b"{", "valid JSON"), (b"[]", "JSON object")],
 )
 def test_unreadable_text_names_the_file(tmp_path, data, complaint):
     (tmp_path / "notes").write_bytes(data)

@@ -7,6 +7,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import sentencepiece
 import torch
 import transformers
 from support.data import model_folder, shared_file
@@ -276,7 +277,8 @@ def assert_same_tokenizer(path, expected, tmp_path):
 
 def test_an_embedded_sentencepiece_tokenizer(tmp_path):
     expected = Tokenizer.from_pretrained(train_sentencepiece(tmp_path))
-    pieces, ids = expected._engine._first, range(expected.vocab_size)
+    pieces = sentencepiece.SentencePieceProcessor(str(tmp_path / "tokenizer.model"))
+    ids = range(expected.vocab_size)
     kinds = [
         2 if pieces.IsUnknown(i) else 3 if pieces.IsControl(i) else 6 if pieces.IsByte(i) else 1
         for i in ids

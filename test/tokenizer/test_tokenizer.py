@@ -203,6 +203,10 @@ def test_where_templates_are_found(tmp_path, pieces):
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{{ ''.__class__.__mro__ }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ messages.pop() }}", "unsafe"),
+        ("{{ messages.clear() }}", "unsafe"),
+        ("{% for a in range(30000) %}{{ 'a' * 1000 }}{% endfor %}", "writes more than"),
+        ("{{ 9 ** (9 ** 9) }}", "too large"),
         ("{% include 'config.json' %}", "no loader"),
         ("{% if %}", "Expected an expression"),
         ("{{ 'a' * 10000000000 }}", "too large"),
@@ -216,6 +220,10 @@ def test_a_bad_template(monkeypatch, template, cause):
     monkeypatch.setattr(chat_template, "MAX_SECONDS", 0.2)
     with pytest.raises(ValueError, match=f"chat template failed.*{cause}"):
         chat_template.render(template, messages=[])
+
+
+def test_a_template_computes_with_whole_numbers():
+    assert chat_template.render("{{ 3600*24*365 }} {{ 2**3 }} {{ 1.5*2 }}") == "31536000 8 3.0"
 
 
 def test_bad_files_and_text(tmp_path, pieces, ranked):
@@ -321,11 +329,11 @@ def test_saving_keeps_a_new_template_and_does_not_mix_tokenizers(tmp_path, piece
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("release", ["tokenizers==0.21.*", "tokenizers>=1"])
-def test_other_releases_of_the_library_agree(tmp_path, edited, smol, ranked, words, release):
+def test_the_oldest_release_of_the_library_agrees(tmp_path, edited, smol, ranked, words, pieces):
     """transformers decides which release the other tests get, and users need not have it."""
     target = tmp_path / "library"
-    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", target, release]
+    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", target]
+    install.append("tokenizers==0.21.*")
     subprocess.run(install, check=True, capture_output=True)
     script = f"""if True:
         import sys, tokenizers
@@ -338,13 +346,20 @@ def test_other_releases_of_the_library_agree(tmp_path, edited, smol, ranked, wor
                 print(ids := tokenizer.encode(text), ascii(list(tokenizer.stream(ids))))
                 print(tokenizer.encode_chat([dict(role="user", content=text)]))
     """
-    folders = smol, ranked, words, edited("converted", eos_token="▁fox", **added(special=True))
+    folders = (
+        smol,
+        ranked,
+        words,
+        pieces,
+        edited("pieces"),
+        edited("converted", eos_token="▁fox", **added(special=True)),
+    )
     usual, other = (
         subprocess.check_output(
             [sys.executable, "-c", script, *folders],
             cwd=Path(__file__).parents[2],
             env={**os.environ, "PYTHONPATH": path},
         ).splitlines()
-        for path in ("", str(target))
+        for path in (".", f"{target}{os.pathsep}.")
     )
     assert usual[0] != other[0] and usual[1:] == other[1:]
