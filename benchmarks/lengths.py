@@ -237,6 +237,9 @@ def chat(dtype: str) -> None:
 def lstm(dtype: str) -> None:
     for steps in (25, 200):
         cell, state = nn.LSTMCell(64, 128), None
+        cell.bias_ih = (
+            Tensor.arange(512) // 128 == 1
+        ) * 3.0  # slow forgetting keeps gradients alive
         x, weights = Tensor.randn(16, steps, 64), nn.state.get_parameters(cell)
         Tensor.realize(x, *weights)
         for step in range(steps):

@@ -118,7 +118,7 @@ def _step(batch: list[Task], slots: dict[Any, int]) -> Step:
 
 
 @contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """Planning makes objects that all stay alive, which the collector would keep scanning."""
     enabled = gc.isenabled()
     gc.disable()
@@ -138,7 +138,7 @@ def _disk_key(outline: Outline, settings: tuple[Any, ...]) -> str | None:
     return repr((outline, [each[1:] for each in settings]))
 
 
-@_collector_paused()
+@collector_paused()
 def _build(outline: Outline, settings: tuple[Any, ...]) -> Plan:
     key = _disk_key(outline, settings)
     if key and (found := stored_plans.fetch(key)):

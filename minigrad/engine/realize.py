@@ -66,14 +66,15 @@ class Schedule(list[Step]):
 
     def __init__(self, wanted: list[Cell]) -> None:
         # The compiler is imported when first needed.
-        from minigrad.engine.plan import known_plan, plan_for
+        from minigrad.engine.plan import collector_paused, known_plan, plan_for
         from minigrad.engine.varying import with_variables
 
         with spent_on("scheduling"):
             self.cells, order = _gather(wanted)
             outputs: Any = [(cell.node, cell.home) for cell in self.cells]
             if has_extents(order):
-                order, outputs = at_capacity(order, outputs)
+                with collector_paused():
+                    order, outputs = at_capacity(order, outputs)
             graph = outline(order, outputs)
             if active.recording:
                 active.recording.before_schedule(graph[0], [node.arg for node in graph[2]])

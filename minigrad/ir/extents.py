@@ -79,6 +79,7 @@ class _Lowering:
     def __init__(self) -> None:
         self.done: dict[Node, Node] = {}
         self.buffers: dict[Node, Node] = {}
+        self.extents: dict[Any, Node] = {}
         self.sizes: dict[Any, tuple[Any, int]] = {}  # since guards may narrow them on the way
 
     def _size(self, size: Any) -> tuple[Any, int]:
@@ -89,17 +90,19 @@ class _Lowering:
         return self.sizes[size.key]
 
     def settled(self, shape: Shape) -> Shape:
-        return tuple([self._size(size)[0] for size in shape])
+        return tuple([n if type(n) is int else self._size(n)[0] for n in shape])
 
     def room(self, shape: Shape) -> Shape:
-        return tuple([self._size(size)[1] for size in shape])
+        return tuple([n if type(n) is int else self._size(n)[1] for n in shape])
 
     def number(self, size: Any, device: str) -> Node:
         size, most = self._size(size)
         dtype = dtypes.int32 if most <= dtypes.int32.max else dtypes.int64
-        if isinstance(size, Symbol):
-            return variable(size, 0, most, dtype, device)
-        return constant(size, dtype, device)
+        if not isinstance(size, Symbol):
+            return constant(size, dtype, device)
+        if (key := (size.key, device)) not in self.extents:
+            self.extents[key] = variable(size, 0, most, dtype, device)
+        return self.extents[key]
 
     def inside(self, shape: Shape, axes: Sequence[int], device: str) -> Node:
         """Whether an element is within the extents of `axes`."""

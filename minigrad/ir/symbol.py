@@ -7,6 +7,7 @@ So code that knows nothing of Symbols is still right: it only ties the capture t
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import numbers
@@ -143,12 +144,12 @@ class Symbol:
     def __init__(self, terms: tuple[tuple[Product, int], ...], offset: int) -> None:
         self.terms, self.offset = terms, offset
 
-    @property
+    @functools.cached_property
     def key(self) -> tuple[Any, ...]:
         """Equal for Symbols that are equal whatever the values."""
         return *[(_order(product), factor) for product, factor in self.terms], self.offset
 
-    @property
+    @functools.cached_property
     def variables(self) -> list[Variable]:
         atoms = (atom for product, _ in self.terms for atom in product)
         return [variable for atom in atoms for variable in atom.variables]
@@ -176,7 +177,7 @@ class Symbol:
         return format(self.val, specification) if specification else repr(self)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return (int, (self.val,)) if self.is_length else super().__reduce_ex__(protocol)
+        return (int, (self.val,)) if self.is_length else (Symbol, (self.terms, self.offset))
 
     def _span(self, bounds_of: Callable[[Any], Bounds]) -> Bounds:
         low = high = self.offset
@@ -291,7 +292,9 @@ class Symbol:
         return -self - 1
 
     def __sub__(self, other: Any) -> Any:
-        return self + other * -1 if _is_whole(other) else _as_number(operator.sub)(self, other)
+        if not _is_whole(other):
+            return _as_number(operator.sub)(self, other)
+        return _total(_parts(self) + [(product, -k) for product, k in _parts(other)])
 
     def __rsub__(self, other: Any) -> Any:
         return -self + other
@@ -364,8 +367,9 @@ class Variable(Symbol):
         stated = f"Variable({self.name!r}, {self.low}, {self.high}){bound}"
         return repr(self.val) if self.is_length else stated
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, serial=next(_serials), assumed=None)  # a copy is another Variable
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy is another Variable."""
+        return Variable, (self.name, self.low, self.high), {"_value": self._value}
 
     def bind(self, value: int) -> Variable:
         bound = type(self)(self.name, self.low, self.high)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import heapq
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -139,13 +140,16 @@ class Grouping:
             child.parents.add(large)
         large.parents = (large.parents | small.parents) - {large, small}
         large.children = (large.children | small.children) - {large, small}
-        stack = [large]
-        while stack:
-            group = stack.pop()
+        # Taken in the order of their old ranks, each group is visited once, after its parents.
+        waiting, raised = [(0, 0, large)], {large}
+        while waiting:
+            group = heapq.heappop(waiting)[2]
             for child in group.children:
                 if child.rank <= group.rank:
+                    if child not in raised:
+                        raised.add(child)
+                        heapq.heappush(waiting, (child.rank, len(raised), child))
                     child.rank = group.rank + 1
-                    stack.append(child)
 
     def kernel(self, group: Group, prologue: Group | None = None) -> Kernel:
         first, stages = (

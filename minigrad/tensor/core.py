@@ -203,7 +203,7 @@ class TensorCore(Handle, metaclass=HasModes):
             fresh_start = any(
                 each is not None and each._requires_grad and each._is_leaf for each in owners
             )
-            value = views.write_through(base, current, value)
+            value = views.write_through(base, current, value.expand(current.shape))
             if (indexed or self._view) and base.tracked and not (value.tracked or fresh_start):
                 # An index that covers everything keeps the history, as any other index would.
                 value = self._constant(True, dtypes.bool).where(value, base)
