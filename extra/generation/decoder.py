@@ -83,6 +83,7 @@ class Decoder:
         on_gpu = any(device.startswith("CUDA") for *_, device in _describe(caches))
         longest = min(max(_TOKENS_AT_ONCE // next_power_of_two(batch), 16), capacity)
         self._steps = [min(each, longest) for each in (_GPU_STEPS if on_gpu else _CPU_STEPS)]
+        self._exact = (1, self._steps[-1]) if on_gpu else (1,)  # most steps have these lengths
         _clear(caches)
         self.captured_step = TinyJit(functools.partial(_step, caches))
         self.clear = TinyJit(functools.partial(_clear, caches))
@@ -106,8 +107,8 @@ class Decoder:
         """Fills the column of `tokens` [batch, capacity + 1] that follows `chunk`."""
         start, count = chunk
         position = Variable("start", 0, self.capacity - 1).bind(start)
-        length: Variable | int = 1
-        if count > 1:
+        length: Variable | int = count
+        if count not in self._exact:
             length = Variable("length", 2, min(n for n in self._steps if n >= count)).bind(count)
         step = self.captured_step if graph else functools.partial(_plain_step, self.caches)
         with ModeBlock(no_grad=True):

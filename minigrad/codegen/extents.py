@@ -5,6 +5,7 @@ Results are right without any of this, because masks are part of what a kernel c
 
 from __future__ import annotations
 
+from minigrad.codegen.printer import Printer
 from minigrad.ir.index import TRUE, Expr, stride_of, terms_of
 from minigrad.ir.node import toposort
 from minigrad.ir.ops import Op
@@ -18,14 +19,23 @@ def is_loaded(expr: Expr) -> bool:
 
 
 def live_count(kernel: Kernel, unit: int = 1) -> Expr | None:
-    """How many runs of `unit` elements are needed: of its loop, or of each matrix of its dot.
-
-    Past them nothing need be stored, except that a sum down columns must still store its zeros.
-    """
+    """How many runs of `unit` elements are needed in each period, as in each matrix of a dot."""
     if kernel.live is None:
         return None
     extent = kernel.lowering().value(kernel.live.extent, ())
     return (extent * kernel.live.stride + (unit - 1)) // unit
+
+
+def unneeded(out: Printer, kernel: Kernel, first: str, span: int) -> str | None:
+    """C's test that nothing is needed from element `first` to the next multiple of `span`.
+
+    Such elements need not be stored, but a sum down columns must still store its zeros.
+    """
+    live, needed = kernel.live, live_count(kernel)
+    if not (live and needed) or live.period < kernel.size and live.period % span:
+        return None
+    place = first if live.period == kernel.size else f"({first}) % {live.period}"
+    return f"{place} >= {out(needed)}"
 
 
 def limit_on(test: Expr, axis: Expr) -> Expr | None:

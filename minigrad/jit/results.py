@@ -153,6 +153,15 @@ def run_recorded(call: Call, capturing: bool) -> tuple[Recording, Results, Surve
         for cell in (*recording.born, *recording.written):
             if cell.node.sources:
                 cell.renew()  # no gradient flows through a replay, so none does through this
+    except Exception as error:
+        for handle in recording.handles:
+            if (tensor := handle()) is not None:
+                tensor._fix_shape()
+        if call.exact and isinstance(error, TypeError):
+            error.add_note(
+                "TinyJit: a size that changes is a Symbol here; use int(size), or dynamic=False"
+            )
+        raise
     finally:
         active.recording = None  # before any call, where Ctrl-C could strike
         for tensor in call.tensors:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from minigrad.ir.node import Node
 from minigrad.ir.ops import ELEMENTWISE, MARKERS, Op
-from minigrad.schedule.kernel import Kernel, Live, loop_size
+from minigrad.schedule.kernel import Kernel, Live
 
 
 class _Limit(NamedTuple):
@@ -81,14 +81,15 @@ def _limits(order: Sequence[Node], outputs: Sequence[Node]) -> dict[Node, set[_L
     return limits
 
 
-def _in_loop(stage: Node, limits: set[_Limit]) -> set[_Limit]:
-    """The limits on the elements that a stage's loop visits."""
-    if stage.op is Op.CHUNK:  # its results are all needed, but zeros add nothing to them
-        return _stated(stage.sources[0], zeros=True) if stage.arg[0] is Op.ADD else set()
+def _live(kernel: Kernel, stage: Node, limits: set[_Limit]) -> set[Live]:
+    """What a stage needs of its kernel's loop, given the limits on its results."""
     if stage.op is Op.SCATTER:
         return set()
-    row = loop_size(stage) // stage.size
-    return {limit._replace(stride=limit.stride * row) for limit in limits}
+    scale = kernel.size // stage.size
+    if stage.op is Op.CHUNK:  # its results are all needed, but zeros add nothing to them
+        limits, scale = _stated(stage.sources[0], zeros=True), 1
+        limits = limits if stage.arg[0] is Op.ADD else set()
+    return {Live(extent, step * scale, step * scale * count) for extent, step, count in limits}
 
 
 def limit_kernels(
@@ -101,19 +102,11 @@ def limit_kernels(
     for kernel in kernels:
         if kernel.skeleton not in ("rows", "matmul"):
             continue
-        dots = kernel.stages_of(Op.MATMUL)
-        period = math.prod(dots[0].shape[1:]) if dots else kernel.size
-        shared: set[Live] | None = None
-        for stage in kernel.stages:
-            scale = kernel.size // loop_size(stage)
-            own = {
-                Live(extent, stride * scale)
-                for extent, stride, capacity in _in_loop(stage, limits[stage])
-                if stride * scale * capacity == period
-            }
-            shared = own if shared is None else shared & own
+        shared = set.intersection(*(_live(kernel, stage, limits[stage]) for stage in kernel.stages))
+        for dot in kernel.stages_of(Op.MATMUL):
+            shared = {live for live in shared if live.period == math.prod(dot.shape[1:])}
         if shared:
-            kernel.live = min(shared, key=lambda live: live.extent.serial)
+            kernel.live = max(shared, key=lambda live: (live.period, live.extent.serial))
             if kernel.live.extent not in kernel.inputs:
                 kernel.inputs.append(kernel.live.extent)
                 kernel.body.insert(0, kernel.live.extent)

@@ -50,10 +50,14 @@ def structure_of(body: Sequence[Node], inputs: Collection[Node]) -> tuple[Any, .
 
 
 class Live(NamedTuple):
-    """A loop, or each matrix of a dot, needs only its first `extent * stride` elements."""
+    """Of each `period` elements of a loop, only the first `extent * stride` are needed.
+
+    A dot's period is one matrix.
+    """
 
     extent: Node  # a VARIABLE among the kernel's inputs
     stride: int
+    period: int
 
 
 @dataclass(eq=False)
@@ -112,7 +116,7 @@ class Kernel:
             self.aliases.values(),
         )
         roles = tuple(tuple([places[node] for node in group]) for group in groups)
-        live = self.live and (places[self.live.extent], self.live.stride)
+        live = self.live and (places[self.live.extent], *self.live[1:])
         sizes = (self.size, self.columns, self.pair_distance, live)
         return structure_of(self.body, set(self.inputs)), roles, sizes
 

@@ -116,6 +116,8 @@ def test_dynamic_false_hands_out_only_integers():
         return x * len(json.dumps(x.shape))
 
     assert python_calls(function, [(n,) for n in (3, 15, 3, 15, 3, 15)], dynamic=False) == 4
+    with pytest.raises(TypeError, match="use int.size., or dynamic=False"):
+        python_calls(function, [(3,), (4,)])
 
 
 def test_numbers_worked_out_from_a_length_are_returned_afresh():

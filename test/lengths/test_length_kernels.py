@@ -22,6 +22,11 @@ def sums(x, n):
     return centred.sin() + (centred * x).sum((0, 1)) / 64
 
 
+def scores(x, n):
+    """The length is not the outermost axis."""
+    return ((x @ x.transpose(1, 2)) / 8).softmax().square() @ x
+
+
 def choosing(device, **wanted):
     """Few processors, so that a block takes several tiles, and options with these fields."""
 
@@ -46,12 +51,16 @@ def test_column_sums_on_a_gpu(gpu):
     assert compare(sums, [130, 130, 0, 1, 45], 3, 24, gpu) == 2
 
 
+def test_an_inner_length_on_a_gpu(gpu):
+    assert compare(scores, [64, 64, 0, 1, 45], 2, 16, gpu) == 2
+
+
 def test_attention_on_a_gpu(gpu):
     function = FROM_ZERO["causal attention with dropout"]
     assert compare(function, [70, 70, 0, 1, 65], 1, 32, gpu, "float16", 4e-3) == 2
 
 
-@pytest.mark.parametrize("function", [layer, sums])
+@pytest.mark.parametrize("function", [layer, sums, scores])
 def test_on_the_cpu(function):
     assert compare(function, [150, 150, 0, 1, 45, 131], 3, 40, "CPU") == 2
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from minigrad.codegen import edges
 from minigrad.codegen.c_printer import c_type
 from minigrad.codegen.cpu.printer import CPUPrinter
-from minigrad.codegen.extents import live_count
+from minigrad.codegen.extents import unneeded
 from minigrad.codegen.program import Program, Target
 from minigrad.codegen.work import Work, expressions
 from minigrad.helpers import ceil_div
@@ -72,16 +72,19 @@ def _each_row(out: CPUPrinter, rows: int, columns: int, run: int, span: int) -> 
             edges.stop("bottom", "top", run, rows),
             edges.stop("right", "left", span, columns),
         )
-        if needed := live_count(out.kernel, out.kernel.size // (rows * columns)):
-            with out.block(f"if (top * {columns} + left >= {out(needed)})"):
-                for name, stage in zip(out.parameters, out.kernel.outputs, strict=False):
+        kernel, unit = out.kernel, out.kernel.size // (rows * columns)
+        covered = (span if rows == 1 else run * columns) * unit
+        if skipped := unneeded(out, kernel, f"(top * {columns} + left) * {unit}", covered):
+            with out.block(f"if ({skipped})"):
+                for name, stage in zip(out.parameters, kernel.outputs, strict=False):
                     if stage.op is Op.CHUNK:
                         with out.loop("column", "left", "right"):
                             out.line(f"{name}[top / {run} * {columns} + column] = 0;")
                 out.line("continue;")
-            last = out((needed + (columns - 1)) // columns)
-            out.line(f"if (bottom > {last}) bottom = {last};")
         with out.loop("row", "top", "bottom"):
+            skipped = unneeded(out, kernel, f"row * {columns * unit}", columns * unit)
+            if skipped and run > 1:  # the first row of a run starts its sums
+                out.line(f"if (row > top && {skipped}) continue;")
             yield
 
 

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from minigrad.codegen import edges
 from minigrad.codegen.c_printer import c_type
 from minigrad.codegen.cuda.printer import CUDAPrinter
-from minigrad.codegen.extents import live_count
+from minigrad.codegen.extents import unneeded
 from minigrad.codegen.program import Program, Target
 from minigrad.codegen.work import Result, Work
 from minigrad.dtype import dtypes
@@ -251,12 +251,14 @@ class _Rows:
         if self.tiles > 1:
             out.line(f"{integer} left = ({integer})(blockIdx.x % {self.tiles}) * {self.span};")
         turns: int | str = ceil_div(self.run, self.down)
-        if needed := live_count(out.kernel):
-            first = f"first_row * {self.columns}" + f" + left * {out.width}" * (self.tiles > 1)
+        first = f"first_row * {self.columns}" + f" + left * {out.width}" * (self.tiles > 1)
+        in_one_row = self.rows == 1 and self.tiles > 1
+        span = self.span * out.width if in_one_row else self.run * self.columns
+        if skipped := unneeded(out, out.kernel, first, span):
             if self.work.chunks:
-                turns = f"({first} < {out(needed)} ? {turns} : 0)"
+                turns = f"({skipped} ? 0 : {turns})"
             else:
-                out.line(f"if ({first} >= {out(needed)}) return;")
+                out.line(f"if ({skipped}) return;")
         if not self.loops:
             self.define_places()
         for stage, _, name in self.work.chunks:
