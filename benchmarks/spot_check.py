@@ -20,6 +20,7 @@ from minigrad.helpers import ALLOW_TF32
 from minigrad.ir import attention, interpreter
 from minigrad.ir.node import Node, identity_of, inverse
 from minigrad.ir.ops import ELEMENTWISE, MARKERS, Op
+from minigrad.schedule.kernel import Kernel
 
 _ROWS, _COLUMNS = 8, 32
 _MOVES = (Op.PERMUTE, Op.EXPAND, Op.SLICE, Op.PAD, Op.WINDOW, Op.GATHER)
@@ -60,6 +61,10 @@ class _Sampler:
             return interpreter.elementwise(op, node.dtype, *(self.at(s, index) for s in sources))
         if op in MARKERS or op is Op.RESHAPE:
             return self.at(sources[0], index)
+        if op is Op.EXTENT:
+            used = np.unravel_index(index, node.shape)[node.arg.axis] < self.known[sources[1]]
+            values = self.at(sources[0], index)
+            return np.where(used, values, np.zeros((), values.dtype)) if node.arg.zeros else values
         if op is Op.ATTENTION:
             return self.at(attention.plain(node), index)
         if op in (Op.REDUCE, Op.CHUNK, Op.DOT, Op.MATMUL):
@@ -140,10 +145,15 @@ def _sample(node: Node, random: np.random.Generator) -> np.ndarray:
 
 
 def _compare(
-    name: str, node: Node, known: dict[Node, np.ndarray], stored: np.ndarray, precision: float
+    name: str, kernel: Kernel, node: Node, known: dict[Node, np.ndarray], stored: np.ndarray
 ) -> None:
     random = np.random.default_rng(0)
-    index = _sample(node, random)
+    index, precision = _sample(node, random), max(map(_precision, kernel.body))
+    if (live := kernel.live) and node.op is not Op.CHUNK:  # it need not store the others
+        place = index * (kernel.size // node.size) % live.period
+        index = index[place < int(known[live.extent]) * live.stride]
+        if not index.size:
+            return
 
     def worked_out(noise: np.random.Generator | None = None) -> np.ndarray:
         return _Sampler(known, noise).at(node, index).astype(np.float64)
@@ -176,10 +186,9 @@ def checked() -> Iterator[None]:
         written = pointers[step.written - len(kernel.outputs) : step.written]
         known = operands(kernel, written, pointers[len(pointers) - len(kernel.inputs) :])
         run()
-        precision = max(map(_precision, kernel.body))
         for node, address in zip(kernel.outputs, written, strict=True):
             with np.errstate(all="ignore"):
-                _compare(step.name, node, known, read_node(node, address), precision)
+                _compare(step.name, kernel, node, known, read_node(node, address))
 
     execute.observers.append(observe)
     try:

@@ -70,7 +70,8 @@ class _Axis:
         across = max(elements // max(size, 1), 1)
         if type(size) is Stated and size.high * across <= _LARGEST_STATED:
             return max(size.low, 0), size.high
-        if size < 2 or not self.changes or self.is_steady and size == self.usual:
+        is_full_batch = self.is_first and self.is_steady and size == self.usual
+        if size < 2 or not self.changes or is_full_batch:
             return None
         if self.is_steady and self.largest == self.usual:
             return 2, self.usual

@@ -59,6 +59,11 @@ def test_batch_and_length_together():
     assert python_calls(pooled, shapes + [(1, 9, 6)]) == 4
 
 
+def test_a_last_batch_of_the_usual_length_serves_other_lengths_too():
+    shapes = [(8, n, 6) for n in (16, 16, 16, 9)] + [(3, 16, 6), (8, 11, 6), (3, 12, 6)]
+    assert python_calls(pooled, shapes) == 4
+
+
 def test_sizes_0_and_1_keep_their_own_kernels():
     shapes = [(n, 4) for n in (5, 1, 1, 1, 0, 0, 0, 7, 3, 1)]
     assert python_calls(lambda x: x.squeeze().sum(0), shapes) == 6
