@@ -106,8 +106,10 @@ class GroupNorm:
     def __call__(self, x: Tensor) -> Tensor:
         name = type(self).__name__
         shape = _per_channel(name, x, self.num_channels)
-        groups = (x.shape[0], self.num_groups, math.prod(x.shape[1:]) // self.num_groups)
-        normal = normalize(_floats(x).reshape(groups), (2,), self.eps, center=True)
+        # Channels stay apart from pixels, so that a GPU can keep them last in memory.
+        groups = (x.shape[0], self.num_groups, x.shape[1] // self.num_groups, *x.shape[2:])
+        axes = tuple(range(2, len(groups)))
+        normal = normalize(_floats(x).reshape(groups), axes, self.eps, center=True)
         return _affine(name, x, normal, self.weight, self.bias, shape)
 
 

@@ -10,15 +10,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from minigrad.ir.node import Node, inverse, toposort
+from minigrad.ir.node import Node, Shape, inverse, toposort
 from minigrad.ir.ops import ELEMENTWISE, VIEWS, Op
 from minigrad.ir.simplify import in_order, rewrite, without_reshapes
 from minigrad.schedule.columns import ColumnSums
 from minigrad.schedule.target import Target
 
+Axes = list[int]
 
-def _order(rank: int, channels: int) -> list[int]:
-    return [*range(channels), *range(channels + 1, rank), channels]
+
+def _order(node: Node, channels: Axes) -> Axes:
+    return [axis for axis in range(len(node.shape)) if axis not in channels] + channels
 
 
 def _permuted(x: Node, order: Sequence[int]) -> Node:
@@ -30,10 +32,13 @@ def _permuted(x: Node, order: Sequence[int]) -> Node:
     return x.permute(order)
 
 
-def _surviving_axis(old: Sequence[int], axis: int, new: Sequence[int]) -> int | None:
-    """Where a reshape puts an axis, if it neither splits nor merges it."""
-    wanted = math.prod(old[:axis]), old[axis]
-    return next((i for i, n in enumerate(new) if (math.prod(new[:i]), n) == wanted), None)
+def _regrouped(old: Shape, channels: Axes, new: Shape) -> Axes:
+    """Where a reshape puts the channels, unless it mixes them with something else."""
+    before, size = math.prod(old[: channels[0]]), math.prod(old[axis] for axis in channels)
+    found = [i for i, n in enumerate(new) if n > 1 and before <= math.prod(new[:i]) < before * size]
+    apart = math.prod(old[: channels[-1] + 1]) != before * size
+    whole = found and math.prod(new[: found[0]]) == before
+    return found if whole and not apart and math.prod(new[i] for i in found) == size else []
 
 
 def _counted_axis(index: Node) -> int | None:
@@ -43,73 +48,89 @@ def _counted_axis(index: Node) -> int | None:
     return small.shape.index(small.size) if counts and small.size > 1 else None
 
 
+def _for_a_dot(x: Node) -> Node:
+    """A copy, unless it is already in memory in this order, or will be."""
+    while without_reshapes(x).op is Op.CHANNELS_LAST:
+        x = without_reshapes(x).sources[0].reshape(x.shape)
+    return x.mark(Op.CONTIGUOUS) if without_reshapes(x).op in VIEWS else x
+
+
 class _Follower:
     def __init__(self, order: Sequence[Node], target_of: Callable[[str], Target]) -> None:
         self.rebuilt: dict[Node, Node] = {}
-        self.channels: dict[Node, int] = {}  # the axis of an original that is stored innermost
+        # The axes of an original that are stored innermost: several, once split into groups.
+        self.channels: dict[Node, Axes] = {}
         self.sums = ColumnSums(order, target_of)
 
-    def axis_of(self, node: Node) -> int | None:
-        """Which axis of `node` its sources' channels become."""
-        if node.op is Op.CHANNELS_LAST:
-            return len(node.shape) - 1
-        if node.op in ELEMENTWISE:
-            return next((self.channels[s] for s in node.sources if s in self.channels), None)
-        if not node.sources or (axis := self.channels.get(node.sources[0])) is None:
-            return None
-        if node.op is Op.PERMUTE:
-            return node.arg.index(axis)
-        if node.op is Op.RESHAPE:
-            return _surviving_axis(node.sources[0].shape, axis, node.shape)
-        if node.op is Op.GATHER:
-            return _counted_axis(node.sources[1 + axis])
-        return axis if node.op in VIEWS or node.op in (Op.CONTIGUOUS, Op.REDUCE) else None
-
-    def in_stored_order(self, node: Node, sources: list[Node], axis: int) -> Node:
-        op, arg, order = node.op, node.arg, _order(len(node.shape), axis)
-        shape = tuple(node.shape[each] for each in order)
+    def channels_of(self, node: Node) -> Axes:
+        """Which axes of `node` its sources' channels become, if it can follow them."""
+        op, sources = node.op, node.sources
         if op in ELEMENTWISE:
-            return Node(op, node.dtype, shape, tuple(_permuted(s, order) for s in sources))
-        own = _order(len(sources[0].shape), self.channels[node.sources[0]])
+            return next((self.channels[each] for each in sources if each in self.channels), [])
+        if op is Op.SCATTER and sources[0].op is Op.CONSTANT:  # as in a gather's gradient
+            own, counted = self.channels.get(sources[1], []), [*map(_counted_axis, sources[2:])]
+            return sorted(map(counted.index, own)) if set(own).issubset(counted) else []
+        if not sources or not (own := self.channels.get(sources[0], [])):
+            return []
+        if op is Op.PERMUTE:
+            return sorted(map(node.arg.index, own))
+        if op is Op.RESHAPE:
+            return _regrouped(sources[0].shape, own, node.shape)
+        if op is Op.GATHER:
+            found = [axis for each in own if (axis := _counted_axis(sources[1 + each])) is not None]
+            return sorted(found) if len(set(found)) == len(own) else []
+        return own if op in VIEWS or op in (Op.CONTIGUOUS, Op.REDUCE) else []
+
+    def in_stored_order(self, node: Node, sources: list[Node], channels: Axes) -> Node:
+        op, arg, order = node.op, node.arg, _order(node, channels)
+        shape = tuple(node.shape[axis] for axis in order)
+        if op in ELEMENTWISE:
+            return Node(op, node.dtype, shape, tuple(_permuted(each, order) for each in sources))
+        followed = node.sources[op is Op.SCATTER]
+        own = _order(followed, self.channels[followed])
+        if op is Op.SCATTER:
+            spread = [sources[1], *(sources[2 + axis] for axis in order)]
+            spread = [_permuted(each, own) for each in spread]
+            return Node(op, node.dtype, shape, (sources[0].permute(order), *spread), arg)
         x = _permuted(sources[0], own)
         if op is Op.GATHER:
-            return x.gather([_permuted(sources[1 + each], order) for each in own])
+            return x.gather([_permuted(sources[1 + axis], order) for axis in own])
         if op is Op.PERMUTE:
-            return _permuted(x, [own.index(arg[each]) for each in order])
+            return _permuted(x, [own.index(arg[axis]) for axis in order])
         if op is Op.REDUCE:
-            return self.sums.reduce(node, x, [own.index(each) for each in arg[1]])
+            return self.sums.reduce(node, x, sorted(map(own.index, arg[1])), len(channels))
         if op is Op.WINDOW:
-            return x.window(own.index(arg[0]), node.shape[-1], *arg[1:]).swap()
+            x = x.window(own.index(arg[0]), node.shape[-1], *arg[1:])
+            return x.permute([[*own, len(own)].index(axis) for axis in order])
         if op in (Op.SLICE, Op.PAD):
-            arg = tuple(arg[each] for each in order)
+            arg = tuple(arg[axis] for axis in order)
         elif op is Op.EXTENT:
             arg = arg._replace(axis=own.index(arg.axis))
         return Node(op, node.dtype, shape, (x, *sources[1:]), arg)
 
+    def unfollowed(self, node: Node, sources: list[Node]) -> Node:
+        if node.op is Op.REDUCE and node.sources[0] in self.sums.windows:
+            if self.sums.target_of(node.device).kind == "cuda":
+                return self.sums.reduce(node, sources[0], node.arg[1], 1)
+        if node.op is Op.RESHAPE and without_reshapes(sources[0]).op is Op.PERMUTE:
+            # A kernel that transposes and does nothing else uses whole cache lines both ways.
+            if node.sources[0] in self.channels and node.sources[0] not in self.sums.windows:
+                return node.replace(sources[0].mark(Op.CONTIGUOUS))
+        return node.replace(*sources)
+
     def rebuild(self, node: Node) -> Node:
-        sources, axis = [self.rebuilt[source] for source in node.sources], self.axis_of(node)
-        if axis is None:
-            on_gpu = self.sums.target_of(node.device).kind == "cuda"
-            if node.op is Op.REDUCE and node.sources[0] in self.sums.windows and on_gpu:
-                return self.sums.reduce(node, sources[0], node.arg[1])
-            return node.replace(*sources)
+        sources = [self.rebuilt[source] for source in node.sources]
         if node.op is Op.CHANNELS_LAST:
-            self.channels[node], (x,) = axis, sources
-            if not node.arg:
-                return node.replace(x)
-            while without_reshapes(x).op is Op.CHANNELS_LAST:
-                x = without_reshapes(x).sources[0].reshape(x.shape)
-            return x.mark(Op.CONTIGUOUS) if without_reshapes(x).op in VIEWS else x
+            self.channels[node] = [len(node.shape) - 1]
+            return _for_a_dot(sources[0]) if node.arg else node.replace(*sources)
+        if not (channels := self.channels_of(node)):
+            return self.unfollowed(node, sources)
+        order = _order(node, channels)
         # Once the order makes no difference it is forgotten, so that it does not spread for ever.
-        if node.shape[axis] > 1 < math.prod(node.shape[axis + 1 :]):
-            self.channels[node] = axis
-        stored = self.in_stored_order(node, sources, axis)
-        return _permuted_back(stored, axis)
-
-
-def _permuted_back(stored: Node, axis: int) -> Node:
-    order = inverse(_order(len(stored.shape), axis))
-    return _permuted(stored, order) if stored.op is Op.PERMUTE else stored.permute(order)
+        if (long := [axis for axis in order if node.shape[axis] > 1]) != sorted(long):
+            self.channels[node] = channels
+        stored, back = self.in_stored_order(node, sources, channels), inverse(order)
+        return _permuted(stored, back) if stored.op is Op.PERMUTE else stored.permute(back)
 
 
 def follow_channels(roots: Sequence[Node], target_of: Callable[[str], Target]) -> Sequence[Node]:

@@ -76,40 +76,50 @@ class ColumnSums:
         found = ((_deviating(node.sources[0], node.arg[1]), node.arg[1]) for node in sums)
         self.with_variance = {(pair[0], axes) for pair, axes in found if pair}
 
-    def reduce(self, node: Node, x: Node, axes: Sequence[int]) -> Node:
-        """`node`, whose source and axes are `x` and `axes` once the channels are last."""
-        op, last = node.arg[0], len(x.shape) - 1
+    def reduce(self, node: Node, x: Node, axes: Sequence[int], channels: int) -> Node:
+        """`node`, whose source and axes are these once its `channels` axes, a count, are last."""
+        op, first = node.arg[0], len(x.shape) - channels
         length = math.prod(x.shape[axis] for axis in axes)
         if length <= _MOST_UNROLLED and node.sources[0] in self.windows:
             pieces = [x]
             for axis in axes:
                 pieces = [piece for each in pieces for piece in slices(each, axis)]
             return fold(op, pieces)
-        if last in axes or x.shape[last] < 8 or length <= _TALL or op is not Op.ADD:
+        pixels = math.prod(x.shape[axis] for axis in axes if axis < first)
+        if math.prod(x.shape[first:]) < 8 or pixels <= _TALL or op is not Op.ADD:
             return x.reduce(op, axes)
         if pair := _deviating(x, axes):
             # float64 has the digits that expanding the square cancels.
             wide, centre = (each.cast(dtypes.float64) for each in pair)
-            squares, total = self.tall_sum(wide * wide, axes), self.tall_sum(wide, axes)
+            squares, total = (
+                self.tall_sum(wide * wide, axes, first),
+                self.tall_sum(wide, axes, first),
+            )
             spread = squares - centre * (total * 2 - centre * length)
             endless = squares + centre * 0  # NaN only if the centre is not finite either
             return squares.equals(math.inf).where(endless, spread.apply(Op.MAX, 0)).cast(x.dtype)
         if (node.sources[0], node.arg[1]) in self.with_variance:
-            return self.tall_sum(x.cast(dtypes.float64), axes).cast(x.dtype)
+            return self.tall_sum(x.cast(dtypes.float64), axes, first).cast(x.dtype)
         x, steady = _factored(x, axes)
-        return fold(Op.MUL, [self.tall_sum(x, axes), *steady])
+        return fold(Op.MUL, [self.tall_sum(x, axes, first), *steady])
 
-    def tall_sum(self, x: Node, axes: Sequence[int]) -> Node:
+    def tall_sum(self, x: Node, axes: Sequence[int], first: int) -> Node:
         """In two kernels. The second sums along rows, so that what follows can join it."""
         shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-        *kept, last = (axis for axis in range(len(shape)) if axis not in axes)
-        outer, width = math.prod(shape[:-1]), shape[-1]
+        kept = [axis for axis in range(first) if axis not in axes]
+        pixels, channels = [axis for axis in axes if axis < first], x.shape[first:]
+        outer, width = math.prod(shape[:first]), math.prod(channels)
         length, processors = x.size // (outer * width), self.target_of(x.device).processors
         runs = min(processors * _PARTIAL_SUMS // width, processors * _BLOCKS) // outer
         run = max(ceil_div(length, max(runs, 1)), 16)
-        x = x.permute([*kept, *axes, last]).reshape((outer, length, width))
+        if outer > 1:  # sums of padded runs could not share a kernel
+            run = next((n for n in range(run, 2 * run) if not length % n), run)
+        x = x.permute([*kept, *pixels, *range(first, len(shape))]).reshape((outer, length, width))
         x = padded_for(x, 1, run, Op.ADD) if outer > 1 else x
         rows, runs = x.reshape((x.size // width, width)), ceil_div(length, run)
         partial = Node(Op.CHUNK, x.dtype, (outer * runs, width), (rows,), (Op.ADD, run))
-        across = partial.reshape((outer, runs, width)).swap().reshape((outer * width, runs))
-        return across.sum(1).reshape(shape)
+        summed = [2 + axis - first for axis in axes if axis >= first]
+        others = [axis for axis in range(2, 2 + len(channels)) if axis not in summed]
+        across = partial.reshape((outer, runs, *channels)).permute([0, *others, 1, *summed])
+        count = math.prod(shape)
+        return across.reshape((count, partial.size // count)).sum(1).reshape(shape)

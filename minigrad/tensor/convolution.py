@@ -16,11 +16,12 @@ from minigrad.ir import composite
 from minigrad.ir.gradient import overlap_sum
 from minigrad.ir.node import Node, Run, Shape, accumulator, inverse
 from minigrad.ir.ops import Op
-from minigrad.runtime.devices import Device
+from minigrad.ir.symbol import Symbol
 from minigrad.tensor.joining import flipped, padded
 from minigrad.tensor.products import factors
-from minigrad.tensor.windows import Sweep, spaced, windows_of
+from minigrad.tensor.windows import Sweep, on_gpu, spaced, windows_of
 
+_MANY_PIXELS = 1024
 _MOST_WASTE = 8  # of memory or of work, as a factor, in a CPU's transposed convolution
 
 
@@ -57,7 +58,7 @@ def convolve_transposed(x: Node, weight: Node, sweeps: list[Sweep]) -> Node:
 
 
 def _wants_channels_last(x: Node, weight: Node) -> bool:
-    return Device[x.device].target.kind == "cuda" and weight.size > 0 and x.size > 0
+    return on_gpu(x) and weight.size > 0 and x.size > 0
 
 
 def _by_rows(x: Node, weight: Node, sweeps: list[Sweep], dtype: DType) -> Node:
@@ -111,11 +112,12 @@ def _patches(x: Node, groups: int, sweeps: Sequence[Sweep]) -> Node:
     return _moved(windows_of(x, list(sweeps), kept=2), len(x.shape) - 1, -1)
 
 
-def _dot(left: Node, right: Node, axes: range, dtype: DType, depthwise: bool) -> Node:
-    if not depthwise:
-        return left.dot(right, axes, dtype)
+def _depthwise_dot(left: Node, right: Node, groups: int, axes: range, dtype: DType) -> Node:
+    """Plain sums, in which neighbouring threads take neighbouring places along `groups`."""
     wide = accumulator(left.dtype)
-    return (left.cast(wide) * right.cast(wide)).sum(*axes).cast(dtype)
+    left, right = (_moved(each, groups, -1).cast(wide) for each in (left, right))
+    total = (left * right).sum(*(axis - (axis > groups) for axis in axes))
+    return _moved(total.cast(dtype), -1, groups)
 
 
 def _by_channels(x: Node, weight: Node, sweeps: Sequence[Sweep], dtype: DType) -> Node:
@@ -123,15 +125,28 @@ def _by_channels(x: Node, weight: Node, sweeps: Sequence[Sweep], dtype: DType) -
     patches = _patches(x, groups, sweeps)
     places, depth = patches.shape[: rank + 1], patches.shape[rank + 2 :]
     filters = weight.pad_axis(rank + 2, 0, depth[-1] - inputs)
-    if depthwise := groups > 1 == outputs == inputs:  # threads take neighbouring groups
+    if depthwise := groups > 1 == outputs == inputs:
         filters = _moved(_moved(filters, 0, -1).mark(Op.CONTIGUOUS), -1, 0)
     elif math.prod(kernel) > 1:
         filters = _channels_last(filters, operand=True)
     filters = filters.reshape((*[1] * len(places), groups, outputs, *depth))
-    patches = patches.reshape((*places, groups, 1, *depth))
-    product = _dot(patches, filters, range(-rank - 1, 0), dtype, depthwise)
+    patches, axes = patches.reshape((*places, groups, 1, *depth)), range(rank + 3, 2 * rank + 4)
+    if depthwise:
+        product = _depthwise_dot(patches, filters, rank + 1, axes, dtype)
+    else:
+        product = patches.dot(filters, axes, dtype)
     result = _channels_last(product.reshape((*places, groups * outputs)), operand=False)
     return composite.composite("convolution", result, [x, weight], *sweeps)
+
+
+def _divisible(x: Node) -> Node:
+    """[*pixels, groups, rows, columns] with zeros after the pixels, if that lets a dot split them
+    among its blocks."""
+    pixels = math.prod(x.shape[:-3])
+    if isinstance(pixels, Symbol) or pixels < _MANY_PIXELS:
+        return x
+    unit = min(1 << (pixels // 32).bit_length() - 1, 256)
+    return x.reshape((pixels, *x.shape[-3:])).pad_axis(0, 0, -pixels % unit) if pixels % unit else x
 
 
 @composite.gradient_of("convolution")
@@ -144,10 +159,12 @@ def _convolution(gradient: Node, output: Node, x: Node, weight: Node, *sweeps: S
     # As one axis, a window stays in its order however the result is permuted.
     patches = patches.reshape((*places, groups, 1, math.prod(depth)))
     slopes = _channels_last(gradient, operand=True).reshape((*places, groups, outputs, 1))
-    if depthwise := groups > 1 == outputs == inputs:  # sums down columns, one for each group
-        slopes, patches = (_moved(each, -3, -1) for each in (slopes, patches))
-    total = _dot(slopes, patches, range(len(places)), weight.dtype, depthwise)
-    total = (_moved(total, -1, -3) if depthwise else total).reshape((groups, outputs, *depth))
+    if groups > 1 == outputs == inputs:
+        total = _depthwise_dot(slopes, patches, len(places), range(len(places)), weight.dtype)
+    else:
+        slopes, patches = _divisible(slopes), _divisible(patches)
+        total = slopes.dot(patches, range(len(slopes.shape) - 3), weight.dtype)
+    total = total.reshape((groups, outputs, *depth))
     return [towards_x, total.slice_axis(len(depth) + 1, Run(0, inputs))]
 
 

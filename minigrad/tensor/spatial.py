@@ -25,7 +25,7 @@ from minigrad.tensor.joining import padded
 from minigrad.tensor.movement import all_positions
 from minigrad.tensor.operands import Topic
 from minigrad.tensor.reductions import is_largest
-from minigrad.tensor.windows import Sweep, check_fit, to_sweeps, windows_of
+from minigrad.tensor.windows import Sweep, check_fit, on_gpu, to_sweeps, windows_of
 
 
 def _resampled(x: Node, axis: int, size: int, mode: str, align_corners: bool, whole: bool) -> Node:
@@ -60,7 +60,10 @@ def _max_pool_gradient(
         (x.shape[axis] + s.before + s.after, axis, s.stride, s.dilation)
         for axis, s in enumerate(sweeps, lead)
     ]
-    total = overlap_sum(first.where(gradient, 0), *axes)
+    total = first.where(gradient, 0)
+    # A CPU is faster with an axis at a time. A GPU is spared storing what lies between them.
+    for together in [axes] if on_gpu(x) else [[each] for each in reversed(axes)]:
+        total = overlap_sum(total, *together)
     return [padded(total, [(0, 0)] * lead + [(-s.before, -s.after) for s in sweeps]), None]
 
 
@@ -185,10 +188,10 @@ class Spatial(Topic):
         best = is_largest(windows_of(settled(x), sweeps, x.dtype.min), axes)
         best = best & windows_of(constant(True, dtypes.bool, x.device, lengths), sweeps)
         countdown = (math.prod(kernel) - iota(math.prod(kernel), x.device)).reshape(kernel)
-        # This is what the backward pass keeps, so it is as small as it can be.
         winner = best.where(countdown, 0).reduce(Op.MAX, axes)
-        winner = winner.cast(dtypes.uint8 if countdown.size < 256 else dtypes.int32)
-        first = countdown.cast(winner.dtype).equals(winner.mark(Op.CONTIGUOUS))
+        if on_gpu(x) and countdown.size < 256:  # the backward pass keeps this
+            countdown, winner = countdown.cast(dtypes.uint8), winner.cast(dtypes.uint8)
+        first = countdown.equals(winner.mark(Op.CONTIGUOUS) if on_gpu(x) else winner)
         largest = windows_of(x, sweeps, x.dtype.min).reduce(Op.MAX, axes)
         largest = composite.composite("max_pool", largest, [x, first], *sweeps)
         pooled = self._computed(largest.reshape(largest.shape[:-rank]))

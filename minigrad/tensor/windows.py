@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from minigrad.helpers import ceil_div
 from minigrad.ir.node import Node, Run, Shape, resized
+from minigrad.runtime.devices import Device
 from minigrad.tensor.checks import OperandError, Sizes, describe, integers, per_axis
 from minigrad.tensor.joining import padded, pairs_from_last
 from minigrad.tensor.movement import inserted
@@ -47,6 +48,10 @@ def to_sweeps(
         [(width, width) for width in widths] if len(widths) == count else pairs_from_last(widths),
     )
     return [Sweep(size, step, gap, *pads) for size, step, gap, pads in zip(*columns, strict=True)]
+
+
+def on_gpu(x: Node) -> bool:
+    return Device[x.device].target.kind == "cuda"
 
 
 def check_fit(name: str, x: Node, sweeps: list[Sweep]) -> None:

@@ -10,13 +10,14 @@ from support.against_torch import check
 
 from minigrad import Context, Tensor, TinyJit, Variable, nn
 from minigrad.ir.ops import Op
-from minigrad.tensor import convolution
+from minigrad.tensor import convolution, spatial
 
 
 @pytest.fixture
 def interpreted(monkeypatch):
     """A GPU's forms in NumPy, which has no kernels to compile."""
-    monkeypatch.setattr(convolution, "_wants_channels_last", lambda x, weight: True)
+    for module in (convolution, spatial):
+        monkeypatch.setattr(module, "on_gpu", lambda x: True)
     with Context(DEV="NUMPY"):
         yield
 
@@ -64,6 +65,11 @@ def test_a_transposed_convolution_and_its_gradients(interpreted, seed):
     )
 
 
+def test_a_weights_gradient_over_many_pixels_of_an_odd_count(interpreted):
+    functions = (lambda x, weight, f=f: f(x, weight) / 64 for f in (Tensor.conv2d, F.conv2d))
+    check([(3, 2, 23, 25), (4, 2, 3, 3)], *functions, tolerance=3e-4)
+
+
 def test_a_second_derivative(interpreted):
     def theirs(x, weight):
         total = F.conv2d(x, weight, stride=2, padding=1).sin().sum()
@@ -95,6 +101,12 @@ FOLLOWING = {
     "cat": (
         lambda x: x[:, 5:].cat(x[:, :5] * 2, dim=1),
         lambda x: torch.cat([x[:, 5:], x[:, :5] * 2], 1),
+    ),
+    "shuffle": (lambda x: x.reshape(2, 2, 4, 19, 17).transpose(1, 2).reshape(x.shape).sin(),) * 2,
+    "mixed": (lambda x: x.reshape(2, 4, -1).softmax(2).reshape(x.shape) * 99 + x,) * 2,
+    "linear": (
+        lambda x: x.interpolate((25, 11)),
+        lambda x: F.interpolate(x, (25, 11), mode="bilinear"),
     ),
     "softmax": (lambda x: x.softmax(1),) * 2,
     "excite": (lambda x: x * (x * x).mean((2, 3), keepdim=True).sigmoid(),) * 2,
