@@ -9,6 +9,8 @@ import numpy as np
 from minigrad import Tensor, dtypes
 from minigrad.engine.cell import active
 
+IGNORED = -100  # the label of a position that a loss leaves out
+
 
 def host_ids(name: str, ids: Any, limit: int, also: int | None = None) -> np.ndarray:
     """A Tensor, array or nested list as an int32 array. Each id is in [0, limit), or is `also`."""

@@ -128,6 +128,10 @@ def _config(file: GgufModel) -> Any:
         rope_scaling=_rope_scaling(file),
         sliding_window=file.get("attention.sliding_window", 0) or None,
         tie_word_embeddings="output.weight" not in file.entries,
+        attention_bias=all(
+            f"blk.0.attn_{n}.bias" in file.entries for n in ("q", "k", "v", "output")
+        ),
+        mlp_bias=all(f"blk.0.ffn_{n}.bias" in file.entries for n in ("gate", "up", "down")),
         bos_token_id=file.metadata.get("tokenizer.ggml.bos_token_id"),
         eos_token_id=end_tokens(file.metadata) or None,
     )

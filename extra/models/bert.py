@@ -19,7 +19,7 @@ from minigrad.quant import quantize_
 from ..loading.checkpoint import Checkpoint, fetch_model, load_weights, open_checkpoint
 from ..loading.hub import POOLING_FILES, Source
 from ..loading.registry import register
-from ..token_ids import device_ids
+from ..token_ids import IGNORED, device_ids
 from ..tokenizer import TOKENIZER_FILES
 from .bert_layers import (  # noqa: F401 (programs import them from here)
     BertAttention,
@@ -46,8 +46,6 @@ __all__ = [
     "BertForSequenceClassification",
     "BertForTokenClassification",
 ]
-
-IGNORED = -100  # the label of a position that the loss leaves out
 
 
 @register

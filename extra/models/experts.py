@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from typing import Any, ClassVar
 
 import numpy as np
@@ -20,13 +21,15 @@ from minigrad.ir.symbol import capacity
 
 from ..loading.arrays import as_matrix, concatenate
 from .activations import ACTIVATIONS
-from .checks import require_positive
+from .checks import require_positive, require_switch
 from .layers import widened
 from .llama import LlamaConfig
 
 # With up to this many choices for each expert, every choice reads its own matrix where it lies.
 _MOST_UNGROUPED = 4
 _SHORTEST_BLOCK = 16
+# While a loss wants them, each router's probabilities and choices.
+_routings: ContextVar[list[tuple[Tensor, Tensor]] | None] = ContextVar("routings", default=None)
 _ONE = re.compile(r"(.*\.experts)\.(\d+)\.(\w+\.\w+)")
 _STACK = re.compile(r"(.*\.experts)\.(\w+)\.(\w+)")
 
@@ -101,7 +104,10 @@ class Router:
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The experts' shares and their ids, each [tokens, k]."""
-        shares, ids = widened(x.linear(self.weight.T)).softmax(-1).topk(self.top_k)
+        chances = widened(x.linear(self.weight.T)).softmax(-1)
+        shares, ids = chances.topk(self.top_k)
+        if (routings := _routings.get()) is not None:
+            routings.append((chances, ids))
         return shares / shares.sum(-1, keepdim=True) if self.normalize else shares, ids.contiguous()
 
 
@@ -139,10 +145,38 @@ class MixtureConfig(LlamaConfig):
         super().__post_init__()
         require_positive("the number of experts", self.experts)
         require_positive("num_experts_per_tok", self.num_experts_per_tok)
+        require_switch("output_router_logits", self.output_router_logits)
+        if self.router_aux_loss_coef != 0:
+            require_positive("router_aux_loss_coef", self.router_aux_loss_coef, whole=False)
         if self.num_experts_per_tok > self.experts:
             raise ValueError(
                 f"num_experts_per_tok is {self.num_experts_per_tok}, of {self.experts} experts"
             )
+
+    def training_loss(
+        self, cross_entropy: Callable[[], Tensor], real: Tensor | None, ranks: int
+    ) -> Tensor:
+        """With `output_router_logits`, uneven use of the experts costs too (Fedus et al., 2021)."""
+        routings: list[tuple[Tensor, Tensor]] = []
+        earlier = _routings.set(routings if self.output_router_logits else None)
+        try:
+            loss = cross_entropy()
+        finally:
+            _routings.reset(earlier)
+        if not routings:
+            return loss
+        experts = Tensor.arange(self.experts, dtype=dtypes.int32, device=loss.device)
+        chances, ids = (
+            Tensor.stack(*(t.to(loss.device) for t in each)) for each in zip(*routings, strict=True)
+        )
+        counted = (chances[0, :, :1].ones_like() if real is None else real.reshape(-1, 1)).float()
+        chosen = (ids.unsqueeze(-1) == experts).any(2)
+        use, chance = (
+            (each * counted).sum(1).mean(0) / counted.sum() for each in (chosen, chances)
+        )
+        balance = (use * chance).sum() * self.experts * self.router_aux_loss_coef
+        # Every rank has the whole of this term, and their gradients for a router are added up.
+        return loss + balance.detach() + (balance - balance.detach()) / ranks
 
     def import_weights(self, weights: dict[str, LazyArray]) -> dict[str, LazyArray]:
         found: dict[str, LazyArray] = {}

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from collections.abc import Callable
 from typing import Any, Self
 
 from minigrad import Tensor, dtypes, nn
@@ -22,7 +23,7 @@ from ..loading.checkpoint import fetch_model, load_weights, open_checkpoint
 from ..loading.hub import Source
 from ..loading.registry import register
 from ..text_files import decode_json
-from ..token_ids import device_ids
+from ..token_ids import IGNORED, device_ids
 from .attention import Attention, KVCache, Positions
 from .decoder_config import DecoderConfig
 from .layers import MLP, embedding, frozen_at, linear, normalize, widened
@@ -61,6 +62,12 @@ class LlamaConfig(DecoderConfig):
 
     def adjust_logits(self, logits: Tensor) -> Tensor:
         return logits
+
+    def training_loss(
+        self, cross_entropy: Callable[[], Tensor], real: Tensor | None, ranks: int
+    ) -> Tensor:
+        """Runs the model, and adds any loss of its own over the `real` tokens."""
+        return cross_entropy()
 
     @classmethod
     def read(cls, settings: dict[str, Any]) -> Any:
@@ -103,16 +110,29 @@ class LlamaModel:
         self.norm = config.make_norm(config.hidden_size)
 
     def __call__(
-        self, input_ids: Any, attention_mask: Any = None, *, position_ids: Any = None
+        self,
+        input_ids: Any = None,
+        attention_mask: Any = None,
+        *,
+        position_ids: Any = None,
+        inputs_embeds: Tensor | None = None,
     ) -> Tensor:
         """The last hidden states. Each input is [batch, length]; the mask is 0 at padding.
 
-        A row may hold several sequences, each with `position_ids` that start at 0.
+        A row may hold several sequences, each with `position_ids` that start at 0. In place of the
+        ids, `inputs_embeds` [batch, length, hidden size] may give what `embed` would.
         """
         config, device = self.config, self.embed_tokens.weight.device
-        ids = device_ids("input_ids", input_ids, config.vocab_size, device)
-        if ids.ndim != 2 or not ids.numel():
-            raise ValueError(f"input_ids must be [batch, length] and not empty, but is {ids!r}")
+        if (input_ids is None) == (inputs_embeds is None):
+            raise ValueError("give one of input_ids and inputs_embeds")
+        if inputs_embeds is None:
+            ids = device_ids("input_ids", input_ids, config.vocab_size, device)
+            if ids.ndim != 2 or not ids.numel():
+                raise ValueError(f"input_ids must be [batch, length] and not empty, but is {ids!r}")
+            hidden = self.embed(ids)
+        else:
+            hidden = self._given(inputs_embeds).to(device)
+            ids = hidden[..., 0]  # only its shape counts
         length, context = ids.shape[1], config.context
         if position_ids is not None:
             position_ids = checked_positions(position_ids, ids, context)
@@ -125,20 +145,26 @@ class LlamaModel:
                 raise ValueError(f"attention_mask is {real.shape}, but input_ids is {ids.shape}")
             padding = real.cast(dtypes.int32).argmax(1)
         positions = Positions(config, length, device, padding=padding, real=real, ids=position_ids)
-        return normalize(self.norm, self.residual(ids, positions))
+        return normalize(self.norm, self.residual(hidden, positions))
+
+    def _given(self, embedded: Any) -> Tensor:
+        embedded = embedded if isinstance(embedded, Tensor) else Tensor(embedded)
+        if embedded.shape[2:] != (self.config.hidden_size,) or not embedded.numel():
+            size = self.config.hidden_size
+            raise ValueError(f"inputs_embeds must be [batch, length, {size}], not {embedded!r}")
+        return embedded.cast(self.norm.weight.dtype)
 
     def embed(self, ids: Tensor) -> Tensor:
-        """The start of the residual stream."""
+        """What the first layer reads for these ids."""
         rows = self.shard.look_up(self.embed_tokens, ids)
         rows = frozen_at(self.config.pad_token_id, ids, rows).cast(self.norm.weight.dtype)
-        rows = self.config.adjust_embeddings(rows)
-        return widened(rows) if self.config.residual_in_fp32 else rows
+        return self.config.adjust_embeddings(rows)
 
     def residual(
-        self, ids: Tensor, positions: Positions, caches: list[KVCache] | None = None
+        self, hidden: Tensor, positions: Positions, caches: list[KVCache] | None = None
     ) -> Tensor:
-        """The residual stream after the last layer."""
-        hidden = self.embed(ids)
+        """The residual stream after the last layer, from the embeddings."""
+        hidden = widened(hidden) if self.config.residual_in_fp32 else hidden
         for number, layer in enumerate(self.layers):
             device = getattr(layer, "device", hidden.device)  # a layer may have been wrapped
             hidden = layer(
@@ -234,10 +260,56 @@ class LlamaForCausalLM(Pretrained, Generative):
         return self.model.shard.group
 
     def __call__(
-        self, input_ids: Any, attention_mask: Any = None, *, position_ids: Any = None
+        self,
+        input_ids: Any = None,
+        attention_mask: Any = None,
+        *,
+        position_ids: Any = None,
+        inputs_embeds: Tensor | None = None,
     ) -> Tensor:
         """Logits [batch, length, vocabulary]."""
-        return self._logits(self.model(input_ids, attention_mask, position_ids=position_ids))
+        others: dict[str, Any] = {"position_ids": position_ids, "inputs_embeds": inputs_embeds}
+        return self._logits(self.model(input_ids, attention_mask, **others))
+
+    def loss(
+        self,
+        input_ids: Any = None,
+        labels: Any = None,
+        *,
+        attention_mask: Any = None,
+        position_ids: Any = None,
+        inputs_embeds: Tensor | None = None,
+    ) -> Tensor:
+        """The mean cross-entropy of each label, given the tokens before it, in float32.
+
+        `labels` are by default the ids. Left out are those of -100, the padding, and the first of
+        each sequence.
+        """
+        if labels is None and input_ids is None:
+            raise ValueError("loss: inputs_embeds need labels")
+        words, device, real = self.config.vocab_size, self.device, None
+        given = device_ids(
+            "labels", input_ids if labels is None else labels, words, device, IGNORED
+        )
+        if attention_mask is not None:
+            real = device_ids("attention_mask", attention_mask, 2, device) != 0
+
+        def cross_entropy() -> Tensor:
+            logits = self(
+                input_ids, attention_mask, position_ids=position_ids, inputs_embeds=inputs_embeds
+            )
+            if given.shape != logits.shape[:2]:
+                raise ValueError(f"labels is {given.shape}, but the input is {logits.shape[:2]}")
+            following = given[:, 1:].cast(dtypes.int32)
+            if real is not None:
+                following = (real[:, :-1] & real[:, 1:]).where(following, IGNORED)
+            if position_ids is not None:
+                places = checked_positions(position_ids, given, self.config.context)
+                following = (places[:, 1:] > 0).where(following, IGNORED)
+            following = following.pad((None, (0, 1)), value=IGNORED)
+            return widened(logits).sparse_categorical_crossentropy(following, IGNORED)
+
+        return self.config.training_loss(cross_entropy, real, self.group.size if self.group else 1)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         hidden = hidden.to(self.lm_head.weight.device)
@@ -263,7 +335,7 @@ class LlamaForCausalLM(Pretrained, Generative):
         reach: int | Symbol | None = None,
     ) -> Tensor:
         positions = Positions(self.config, ids.shape[1], self.device, start, padding, reach=reach)
-        hidden = self.model.residual(ids, positions, caches)[:, last : last + 1]
+        hidden = self.model.residual(self.model.embed(ids), positions, caches)[:, last : last + 1]
         return self._logits(normalize(self.model.norm, hidden))[:, 0]
 
 

@@ -149,7 +149,7 @@ def _sharded(kind: Any) -> type[Any]:
                 # Every rank has all of a head's norm or a router, but only a term of its gradient.
                 setattr(view, name, whole := copy.copy(part))
                 whole.weight = shard.enter(part.weight)
-        return shard._total(kind.__call__(view, shard.enter(x), *arguments, **keywords))
+        return shard.total(kind.__call__(view, shard.enter(x), *arguments, **keywords))
 
     return type(kind.__name__, (kind,), {"__call__": call})
 

@@ -78,11 +78,9 @@ class Qwen3MoeConfig(Qwen3Config, MixtureConfig):
 
     @classmethod
     def gguf_settings(cls, file: GgufModel, usual: Mapping[str, Any]) -> dict[str, Any]:
-        layers = range(usual["num_hidden_layers"])
         return {
             "num_experts": file.get("expert_count"),
             "num_experts_per_tok": file.get("expert_used_count"),
             "moe_intermediate_size": file.get("expert_feed_forward_length"),
             "norm_topk_prob": file.get("expert_weights_norm", True),
-            "mlp_only_layers": [n for n in layers if f"blk.{n}.ffn_up.weight" in file.entries],
         }

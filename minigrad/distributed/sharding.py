@@ -15,17 +15,9 @@ from minigrad.tensor import Tensor
 
 
 class Whole:
-    """The places where ranks would meet, in a model that one process holds."""
+    """The two ends of a model whose vocabulary one process holds."""
 
     group: Group | None = None
-
-    def enter(self, x: Tensor) -> Tensor:
-        """`x`, which every rank has, on its way into layers that are cut by outputs."""
-        return x
-
-    def leave(self, layer: Linear, x: Tensor) -> Tensor:
-        """Applies a block's last layer to this rank's share of its inputs."""
-        return layer(x)
 
     def look_up(self, table: Embedding, ids: Tensor) -> Tensor:
         return table(ids)
@@ -47,9 +39,11 @@ class Shard(Whole):
         return range(count)[self.group.rank * each :][:each]
 
     def enter(self, x: Tensor) -> Tensor:
+        """`x`, which every rank has, on its way into layers that are cut by outputs."""
         return Tensor._computed(differentiable(x.node, x.node, self.group._sum))
 
-    def _total(self, x: Tensor) -> Tensor:
+    def total(self, x: Tensor) -> Tensor:
+        """The sum of the ranks' terms, which finishes a block."""
         total = self.group._collective("all_reduce", x.node)
         return Tensor._computed(differentiable(total, x.node, lambda gradient: gradient))
 
@@ -61,16 +55,9 @@ class Shard(Whole):
         )
         return Tensor._computed(whole.slice_axis(axis, range(count)))
 
-    def leave(self, layer: Linear, x: Tensor) -> Tensor:
-        if layer.weight.shape[1] == x.shape[-1]:
-            return self._total(layer(x))
-        # Act-order mixes all ranks' inputs in each group, so such a layer is cut by outputs.
-        outputs = layer.weight.shape[0] * self.group.size
-        return self._joined(layer(self.group.all_gather(x, -1)), outputs)
-
     def look_up(self, table: Embedding, ids: Tensor) -> Tensor:
         """An id that another rank holds is out of range here, which gives zeros."""
-        return self._total(table(ids.cast(dtypes.int32) - self.share(table.vocab_sz).start))
+        return self.total(table(ids.cast(dtypes.int32) - self.share(table.vocab_sz).start))
 
     def project(self, layer: Linear, x: Tensor, outputs: int) -> Tensor:
         return self._joined(layer(self.enter(x)), outputs)

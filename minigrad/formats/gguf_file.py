@@ -54,6 +54,13 @@ class Block(NamedTuple):
     fields: tuple[Field, ...]  # the lowest bits first
     tables: dict[str, Table]
 
+    @property
+    def halves(self) -> slice:
+        """The bytes that are float16 numbers."""
+        if not self.fields[0].start:  # Q6_K begins with its codes
+            return slice(-2, None)
+        return slice(4 if "offsets" in self.tables else 2)
+
 
 def _half(at: int) -> Table:
     return lambda blocks: blocks[:, at : at + 2].bitcast(dtypes.float16)
@@ -91,6 +98,14 @@ def _block_types() -> dict[int, Block]:
 BLOCKS = _block_types()
 
 
+def _checked(block: Block, data: LazyArray) -> LazyArray:
+    """Refuses blocks whose scales are not numbers, which would spread to every result."""
+    halves = data.read().reshape(data.shape[0], -1, block.nbytes)[..., block.halves]
+    if not np.isfinite(np.ascontiguousarray(halves).view(np.float16)).all():
+        raise CheckpointError(f"a {block.name} block's scale is NaN or infinite")
+    return data
+
+
 def from_blocks(block: Block, raw: LazyArray) -> PackedArray:
     """The matrix whose rows of blocks are the rows of bytes `raw`. The device takes them apart."""
     shape = (raw.shape[0], raw.shape[1] // block.nbytes * block.weights)
@@ -100,7 +115,7 @@ def from_blocks(block: Block, raw: LazyArray) -> PackedArray:
     def window(rows: range, columns: range, device: str) -> dict[str, Tensor]:
         kept, first = covering(columns, block.weights), columns.start % block.weights
         data = raw.run(0, rows).run(1, range(kept.start * block.nbytes, kept.stop * block.nbytes))
-        blocks = data.tensor(device=device).reshape(-1, block.nbytes)
+        blocks = _checked(block, data).tensor(device=device).reshape(-1, block.nbytes)
         codes, *high = (
             field.read(blocks, block.weights).reshape(len(rows), -1) for field in block.fields
         )
@@ -230,7 +245,10 @@ def gguf_load(tensor: str | os.PathLike[str] | Tensor) -> tuple[dict[str, Any], 
     """A GGUF file's metadata and tensors, given its path or its bytes."""
     metadata, entries = read_gguf(tensor)
     device = tensor.device if isinstance(tensor, Tensor) else None
-    return metadata, {
-        name: entry.array().tensor(device=device).reshape(entry.shape)
-        for name, entry in entries.items()
-    }
+    tensors = {}
+    for name, entry in entries.items():
+        try:
+            tensors[name] = entry.array().tensor(device=device).reshape(entry.shape)
+        except CheckpointError as error:
+            raise CheckpointError(f"cannot read {name[:200]} in {tensor}: {error}") from None
+    return metadata, tensors

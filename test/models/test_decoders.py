@@ -273,3 +273,32 @@ def test_a_users_own_architecture(tmp_path, monkeypatch):
     check_gradients(ours, theirs, tmp_path / "gradients")
     with pytest.raises(TypeError, match="its own model_type"):
         register(type("Nameless", (LlamaConfig,), {}))
+
+
+@interpreted
+@pytest.mark.parametrize("kind", ["gemma2", "mixtral"])
+def test_the_loss_with_padding_labels_embeddings_and_balanced_experts(tmp_path, kind):
+    ours, theirs = pair(tmp_path, kind, output_router_logits=True, router_aux_loss_coef=0.5)
+    ids, mask = torch.tensor(IDS), np.arange(24) < np.array([[24], [15]])
+    labels = np.where(mask & (IDS % 5 > 0), IDS, -100)
+    given = {"attention_mask": torch.tensor(mask), "labels": torch.tensor(labels)}
+    name = "model.layers.0.post_attention_layernorm.weight"
+    (expected := theirs.requires_grad_()(ids, **given).loss).backward()
+    weight = nn.state.get_state_dict(ours)[name].requires_grad_()
+    (found := ours.loss(IDS, labels, attention_mask=mask)).backward()
+    assert found.item() == pytest.approx(expected.item(), 1e-5)
+    assert_close(weight.grad, theirs.get_parameter(name).grad.numpy())
+    embedded = Tensor(theirs.get_input_embeddings()(ids).detach().numpy())
+    found = ours.loss(inputs_embeds=embedded, labels=IDS)
+    assert found.item() == pytest.approx(theirs(ids, labels=ids).loss.item(), 1e-5)
+
+
+@interpreted
+def test_no_packed_sequence_is_predicted_from_the_one_before(tmp_path):
+    ours, _ = pair(tmp_path, "qwen3")
+    packed = ours.loss(IDS.reshape(1, -1), position_ids=[[*range(24)] * 2])
+    assert packed.item() == pytest.approx(ours.loss(IDS).item(), 1e-5)
+    with pytest.raises(ValueError, match="labels is"):
+        ours.loss(IDS, IDS[:, 1:])
+    with pytest.raises(ValueError, match="one of input_ids and inputs_embeds"):
+        ours()

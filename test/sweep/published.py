@@ -11,8 +11,14 @@ class Sizes(NamedTuple):
     key_heads: int
     head: int
     vocabulary: int
+    settings: tuple = ()  # others of transformers', as pairs
 
 
+_WINDOW = (("sliding_window", 512), ("layer_types", ["sliding_attention", "full_attention"]))
+# Few experts, for memory's sake, and every token takes them all: where rounding decides between
+# two experts, no tolerance would hold. Both ways of multiplying still run.
+_QWEN_EXPERTS = (("num_experts", 8), ("num_experts_per_tok", 8), ("norm_topk_prob", True))
+_MIXTRAL_EXPERTS = (("num_local_experts", 2), ("num_experts_per_tok", 2))
 DECODERS = {
     "SmolLM2-135M": Sizes("llama", 576, 1536, 9, 3, 64, 49152),
     "SmolLM2-360M": Sizes("llama", 960, 2560, 15, 5, 64, 49152),
@@ -26,11 +32,16 @@ DECODERS = {
     "Qwen2-0.5B": Sizes("qwen2", 896, 4864, 14, 2, 64, 151936),
     "Qwen2-1.5B": Sizes("qwen2", 1536, 8960, 12, 2, 128, 151936),
     "Qwen2-7B": Sizes(None, 3584, 18944, 28, 4, 128, 152064),
-    "Qwen3-0.6B": Sizes(None, 1024, 3072, 16, 8, 128, 151936),
-    "Gemma-2-2B": Sizes(None, 2304, 9216, 8, 4, 256, 256000),
-    "Gemma-3-1B": Sizes(None, 1152, 6912, 4, 1, 256, 262144),
+    "Qwen3-0.6B": Sizes("qwen3", 1024, 3072, 16, 8, 128, 151936),
+    "Qwen3-30B-A3B": Sizes("qwen3_moe", 2048, 768, 32, 4, 128, 151936, _QWEN_EXPERTS),
+    "Mixtral-8x7B, half as wide inside": Sizes(
+        "mixtral", 4096, 7168, 32, 8, 128, 32000, _MIXTRAL_EXPERTS
+    ),
+    "SmolLM3-3B": Sizes("smollm3", 2048, 11008, 16, 4, 128, 128256, (("no_rope_layers", [1, 0]),)),
+    "Gemma-2-2B": Sizes("gemma2", 2304, 9216, 8, 4, 256, 256000, _WINDOW),
+    "Gemma-3-1B": Sizes("gemma3_text", 1152, 6912, 4, 1, 256, 262144, _WINDOW),
     "Phi-2": Sizes(None, 2560, 10240, 32, 32, 80, 51200),
-    "Phi-3-mini": Sizes(None, 3072, 8192, 32, 32, 96, 32064),
+    "Phi-3-mini": Sizes("phi3", 3072, 8192, 32, 32, 96, 32064),
     "Falcon-7B": Sizes(None, 4544, 18176, 71, 1, 64, 65024),
     "GPT-2": Sizes(None, 768, 3072, 12, 12, 64, 50257),
     "GPT-2-XL": Sizes(None, 1600, 6400, 25, 25, 64, 50257),
@@ -41,7 +52,9 @@ ENCODERS = {
     "BERT-base": Sizes("bert", 768, 3072, 12, 12, 64, 30522),
     "BERT-base-cased": Sizes("bert", 768, 3072, 12, 12, 64, 28996),
     "BERT-large": Sizes("bert", 1024, 4096, 16, 16, 64, 30522),
-    "XLM-R": Sizes(None, 768, 3072, 12, 12, 64, 250002),
+    "RoBERTa": Sizes("roberta", 768, 3072, 12, 12, 64, 50265),
+    "XLM-R": Sizes("xlm-roberta", 768, 3072, 12, 12, 64, 250002),
+    "DistilBERT": Sizes("distilbert", 768, 3072, 12, 12, 64, 30522),
     "Whisper-large": Sizes(None, 1280, 5120, 20, 20, 64, 51866),
     "SigLIP-400M": Sizes(None, 1152, 4304, 16, 16, 72, 32000),
 }

@@ -20,17 +20,19 @@ def _pair(trial, table):
 
     transformers.logging.disable_progress_bar()
     name = trial.pick(*(name for name, sizes in table.items() if sizes.model_type))
-    kind, width, inner, heads, key_heads, head, words = table[name]
+    kind, width, inner, heads, key_heads, head, words, others = table[name]
     if trial.small:
         width, inner, heads, key_heads, head, words = 32, 40, 2, 1, 16, 50
     words = min(words, _MOST_TABLE // width // 512 * 512 + words % 512)
     sizes = dict(hidden_size=width, intermediate_size=inner, num_attention_heads=heads)
+    sizes |= dict(others, hidden_dim=inner, moe_intermediate_size=inner)
     if table is DECODERS:
         sizes |= dict(num_key_value_heads=key_heads, head_dim=head, max_position_embeddings=8192)
     config = transformers.AutoConfig.for_model(
         kind, **sizes, vocab_size=words, num_hidden_layers=2, initializer_range=width**-0.5
     )
-    config.bos_token_id = config.eos_token_id = config.pad_token_id = None
+    config.bos_token_id = config.eos_token_id = None
+    config.pad_token_id = 1 if "roberta" in kind else None  # its positions are counted from it
     builder, loader = transformers.AutoModelForCausalLM, LlamaForCausalLM
     if table is ENCODERS:
         builder, loader = transformers.AutoModel, Bert
@@ -55,7 +57,7 @@ def whole_model(trial):
     name, theirs, ours = _pair(trial, table)
     words, gradients = theirs.config.vocab_size, trial.chance(0.3)
     tokens = min(_MOST_LOGITS // words, 4096)
-    length = max(trial.count(min(tokens, theirs.config.max_position_embeddings)), 2)
+    length = max(trial.count(min(tokens, ours.config.context)), 2)
     batch = trial.count(2 if trial.small else min(tokens // length, 32))
     trial.describe(f"{name} on {batch}x{length}, {gradients=}")
     ids, same_ids = trial.data(Input((batch, length), below=words))
@@ -63,7 +65,7 @@ def whole_model(trial):
     shapes = {key: each.shape for key, each in theirs.named_parameters()}
     # A key's bias has no effect, so its gradient is rounding alone.
     names = [key for key in shapes if "layer" in key and gradients and key in weights]
-    names = [key for key in names if not key.endswith(("key.bias", "k_proj.bias"))]
+    names = [key for key in names if not key.endswith(("key.bias", "k_proj.bias", "k_lin.bias"))]
     names = [key for key in names if weights[key].shape == shapes[key]]
     with trial.precise(trial.precision):
         found = [ours(ids)]
