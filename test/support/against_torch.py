@@ -1,9 +1,13 @@
-"""Holds Tensor operations equal to PyTorch's, in values, dtypes and gradients."""
+"""Holds Tensor operations equal to PyTorch's, in values, dtypes and gradients.
+
+With RUN_TIME_LENGTHS=1 every size above 1 is a run-time length, with NaN past it.
+"""
 
 import numpy as np
 import torch
 
-from minigrad import Tensor
+from minigrad import Tensor, getenv
+from minigrad.ir.symbol import Assumptions, Length, Symbol, capacity
 
 
 def arrays(*inputs):
@@ -21,13 +25,29 @@ def as_list(results):
     return list(results) if isinstance(results, tuple | list) else [results]
 
 
+def _with_room(array, shape):
+    """A tensor of `shape`, which may hold Symbols."""
+    if not any(isinstance(size, Symbol) for size in shape):
+        return Tensor(array)
+    widths = [(0, capacity(size) - own) for size, own in zip(shape, array.shape, strict=True)]
+    filler = np.nan if array.dtype.kind == "f" else 1
+    return Tensor(np.pad(array, widths, constant_values=filler))[tuple(map(slice, shape))]
+
+
 def check(inputs, ours, theirs=None, gradients=True, tolerance=2e-5):
     """The functions may return several results. Each gets its own gradient for each float input.
 
     Everything is realized at once, which makes for the fewest kernels.
     """
     data = arrays(*inputs)
-    mine, others = [Tensor(x) for x in data], [to_torch(x) for x in data]
+    sizes = {n for x in data for n in x.shape if n > 1 and getenv("RUN_TIME_LENGTHS")}
+    lengths = {n: Length("length", 2, n + 3).bind(n) for n in sizes}
+    with Assumptions(lengths.values()):
+        mine = [_with_room(x, [lengths.get(n, n) for n in x.shape]) for x in data]
+        _check(mine, [to_torch(x) for x in data], ours, theirs, gradients, tolerance)
+
+
+def _check(mine, others, ours, theirs, gradients, tolerance):
     floats = [i for i, x in enumerate(others) if x.is_floating_point() and gradients]
     for i in floats:
         others[i].requires_grad_()
@@ -37,7 +57,9 @@ def check(inputs, ours, theirs=None, gradients=True, tolerance=2e-5):
         if expected.requires_grad:
             seed = np.random.default_rng(1).uniform(0.5, 1.5, expected.shape).astype("f")
             slopes = result.gradient(
-                *(mine[i] for i in floats), gradient=Tensor(seed), materialize_grads=True
+                *(mine[i] for i in floats),
+                gradient=_with_room(seed, result.shape),
+                materialize_grads=True,
             )
             references = torch.autograd.grad(
                 expected,
