@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from minigrad.dtype import ConstType, dtypes, least_upper_dtype
 from minigrad.ir import composite
-from minigrad.ir.node import Node, concatenate, constant, positions, resized
+from minigrad.ir.node import Node, Run, concatenate, constant, positions, resized
 from minigrad.ir.ops import Op
 from minigrad.ir.symbol import Symbol, capacity
 from minigrad.tensor.checks import (
@@ -56,15 +56,15 @@ def _extended(x: Node, axis: int, before: int, after: int, mode: str) -> Node:
         raise OperandError(f"pad: an axis of {size} is too short to {mode} by {(before, after)}")
     if mode == "replicate":
         head, tail = (
-            x.slice_axis(axis, range(edge, edge + 1)).expand(resized(x.shape, axis, width))
+            x.slice_axis(axis, Run(edge, 1)).expand(resized(x.shape, axis, width))
             for edge, width in ((0, before), (size - 1, after))
         )
     else:
         sides = {
-            "reflect": (range(before, 0, -1), range(size - 2, size - 2 - after, -1)),
-            "circular": (range(size - before, size), range(after)),
+            "reflect": ((before, 0, -1), (size - 2, size - 2 - after, -1)),
+            "circular": ((size - before, size, 1), (0, after, 1)),
         }
-        head, tail = (x.slice_axis(axis, side or range(0)) for side in sides[mode])
+        head, tail = (x.slice_axis(axis, to_run(*side)) for side in sides[mode])
     return concatenate([head, x, tail], axis)
 
 

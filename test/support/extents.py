@@ -94,6 +94,8 @@ FROM_TWO = {
     "extremes": lambda x, n: x.max(1) + x.min(1) + x.argmax(1) + x.logsumexp(1),
     "ends": lambda x, n: x[:, -1] * x[:, 0] + x[:, -2:].sum(1),
     "shifted": lambda x, n: x[:, 1:] * x[:, :-1],
+    "reflected": lambda x, n: x.pad((0, 0, 1, 1), "reflect") * x.pad((0, 0, 2, 0), "circular"),
+    "replicated": lambda x, n: x.pad((0, 0, 1, 3), "replicate").sin(),
     "strided": lambda x, n: x[:, ::2].sin(),
     "second half": lambda x, n: x[:, n // 2 :].sin(),
     "inferred": lambda x, n: x.reshape(-1, x.shape[2]).T.reshape(2, -1, n).sin(),
