@@ -99,7 +99,8 @@ def _spare_channels(x: Node, groups: int, last: Sweep) -> int:
     """How many channels of zeros let a window be loaded 16 bytes at a time."""
     channels, pack = x.shape[-1], max(16 // x.dtype.itemsize, 1)
     along_row = (last.size, last.stride, last.before, x.shape[-2])
-    if groups > 1 or not channels % pack:
+    # With one or two, the zeros would cost more than narrow loads do.
+    if groups > 1 or channels < 3 or not channels % pack or not x.dtype.is_float:
         return 0
     whole = last.dilation == 1 and not any(n * channels % pack for n in along_row)
     return 0 if whole else -channels % pack
