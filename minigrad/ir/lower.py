@@ -90,7 +90,8 @@ class Lowering:
             if mask is FALSE:
                 return zero
             value = yield source, places, mask
-            masked = value.op is Op.LOAD and value.sources[1] is mask
+            tests = scalar.conjuncts(value.sources[1]) if value.op is Op.LOAD else None
+            masked = tests is not None and set(tests).issuperset(scalar.conjuncts(mask))
             return value if masked else scalar.where(inside, value, zero)
         if op is Op.EXTENT:
             value = yield source, at, valid

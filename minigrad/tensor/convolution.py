@@ -199,6 +199,8 @@ def _by_phases(
     weight = flipped(weight.reshape((*split, inputs)), tap_axes)
     weight = weight.permute([0, *phase_axes, 2 * rank + 2, *tap_axes, 1])
     weight = weight.reshape((groups, math.prod(split[3::2]) * inputs, *split[2::2], outputs))
+    if math.prod(split[3::2]) > 1:  # even with one tap, it is no longer a strided matrix
+        weight = _channels_last(weight, operand=True)
     product = _by_channels(x, weight, inner, dtype)
 
     batch, *counts, _ = product.shape
