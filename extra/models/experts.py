@@ -17,7 +17,7 @@ import numpy as np
 from minigrad import Tensor, dtypes, nn
 from minigrad.formats.lazy_array import CheckpointError, LazyArray
 from minigrad.helpers import next_power_of_two
-from minigrad.ir.symbol import capacity
+from minigrad.ir.shape import capacity
 
 from ..loading.arrays import as_matrix, concatenate
 from .activations import ACTIVATIONS

@@ -16,7 +16,7 @@ from minigrad.engine.history import detached
 from minigrad.ir.extents import at_capacity, has_extents
 from minigrad.ir.node import Node, needed_sources, toposort
 from minigrad.ir.ops import ELEMENTWISE, MARKERS, VIEWS, Op
-from minigrad.ir.symbol import capacity
+from minigrad.ir.shape import capacity
 from minigrad.runtime.buffer import Buffer
 from minigrad.runtime.devices import Device
 from minigrad.schedule.outline import outline

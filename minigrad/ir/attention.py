@@ -14,16 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from minigrad.dtype import dtypes
-from minigrad.ir.node import (
-    Node,
-    accumulator,
-    broadcast_shape,
-    constant,
-    is_one,
-    same_shape,
-    toposort,
-)
+from minigrad.ir.node import Node, accumulator, broadcast_shape, constant, toposort
 from minigrad.ir.ops import Attention, Op
+from minigrad.ir.shape import is_one, same_shape
 
 # A row's log-sum-exp, in two parts: added up, a mask of -1e30 on every key would swallow the sum.
 STATISTICS = ("largest", "log2_sum")

@@ -24,16 +24,15 @@ from minigrad.ir.node import (
     identity_of,
     inverse,
     iota,
-    is_one,
     needed_sources,
     positions,
-    same_shape,
     stored,
     toposort,
     variable,
 )
 from minigrad.ir.ops import ELEMENTWISE, MARKERS, SCHEDULED_MARKERS, Extent, Op
-from minigrad.ir.symbol import Symbol, as_size, capacity, identical
+from minigrad.ir.shape import as_size, capacity, identical, is_one, same_shape
+from minigrad.ir.symbol import Symbol
 
 Outputs = Sequence[tuple[Node, Node | None]]  # each with the stored node that it overwrites
 _LARGE, _MOST_WASTE = 1 << 29, 16  # elements, and the factor by which capacity may exceed them

@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection, Sequence
 from minigrad.dtype import dtypes, least_upper_dtype
 from minigrad.helpers import ceil_div
 from minigrad.ir import attention, composite
-from minigrad.ir.node import Node, Run, inverse, positions, resized, stretches, toposort
+from minigrad.ir.node import Node, inverse, positions, resized, toposort
 from minigrad.ir.ops import VIEWS, Op
-from minigrad.ir.symbol import identical
+from minigrad.ir.shape import Run, identical, stretches
 
 Gradients = Sequence[Node | None]
 

@@ -1,45 +1,34 @@
 """The one node type, and the functions that build nodes of the right shape and dtype.
 
 Builders assume that their arguments make sense: the Tensor layer checks what users pass.
-
-While TinyJit traces a call, a size may be a Symbol. Comparing one makes a guard, so where the
-answer would change no value, builders use `identical`, `is_one` and `same_shape`, which make none.
 """
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from minigrad.dtype import ConstType, DType, dtypes, sum_acc_dtype
 from minigrad.ir.ops import COMPARISONS, MARKERS, Op, Scalar
-from minigrad.ir.symbol import Stated, Symbol, as_size, capacity, identical
+from minigrad.ir.shape import (
+    Run,
+    Shape,
+    as_run,
+    as_size,
+    broadcast_shape,
+    capacity,
+    identical,
+    is_one,
+    is_whole,
+    same_shape,
+    stretches,
+)
+from minigrad.ir.symbol import Symbol
 
-Shape = tuple[int, ...]
 serials = itertools.count()
-
-
-class Run(NamedTuple):
-    """Like a range, but its start and its length may be Symbols."""
-
-    start: int
-    length: int
-    step: int = 1
-
-
-def as_run(kept: range | Run) -> Run:
-    return Run(kept.start, len(kept), kept.step) if isinstance(kept, range) else kept
-
-
-def _is_whole(run: Run, size: int) -> bool:
-    if type(run.length) is Stated is not type(size):  # the result's shape must have it
-        return False
-    in_order = run.start == 0 and (run.step == 1 or is_one(size))
-    return identical(run.length, size) and (in_order or identical(size, 0))
 
 
 class Node:
@@ -202,7 +191,7 @@ class Node:
         pairs = list(zip(runs, self.shape, strict=True))
         if any(isinstance(run.start, Symbol) for run in runs):
             return self._moving_slice(runs)
-        if all(_is_whole(run, size) for run, size in pairs):
+        if all(is_whole(run, size) for run, size in pairs):
             return self
         arg = tuple((run.start, run.step) for run in runs)
         return Node(Op.SLICE, self.dtype, tuple(as_size(run.length) for run in runs), (self,), arg)
@@ -372,30 +361,6 @@ def resized(shape: Shape, axis: int, size: int) -> Shape:
 
 def inverse(order: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(range(len(order)), key=order.__getitem__))
-
-
-def broadcast_shape(*shapes: Shape) -> Shape:
-    """The common shape. Where sizes clash the first wins, so callers check the result."""
-    rank = max(map(len, shapes))
-    columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
-    return tuple(functools.reduce(_common_size, column) for column in columns)
-
-
-def _common_size(size: int, other: int) -> int:
-    return other if stretches(size, other) else size
-
-
-def is_one(size: int) -> bool:
-    return not isinstance(size, Symbol) and size == 1
-
-
-def stretches(size: int, to: int) -> bool:
-    """Whether broadcasting must repeat an axis of `size` to meet one of `to`."""
-    return not is_one(to) and (is_one(size) or size != to and size == 1)
-
-
-def same_shape(one: Shape, other: Shape) -> bool:
-    return one is other or len(one) == len(other) and all(map(identical, one, other))
 
 
 def broadcast(*nodes: Node) -> tuple[Node, ...]:

@@ -400,38 +400,3 @@ class Variable(Symbol):
 
 class Length(Variable):
     """The size of an argument's axis, which TinyJit has seen change."""
-
-
-class Stated(int):
-    """A size that a Variable gave outside any jitted function. TinyJit takes its range from it."""
-
-    low: int
-    high: int
-
-    def __reduce__(self) -> Any:
-        return int, (int(self),)
-
-
-def as_size(value: Any) -> Any:
-    """For a shape: a Symbol only where the call that is being traced can serve several values."""
-    if not isinstance(value, Symbol):
-        return value if type(value) is Stated else operator.index(value)
-    low, high = value.bounds()
-    if low < high:
-        return value
-    if value.tracer or value.is_length:
-        return low
-    size = Stated(low)
-    size.low, size.high = value.vmin, value.vmax
-    return size
-
-
-def identical(one: Any, other: Any) -> bool:
-    """Whether two sizes are equal whatever the values. Unlike `==`, it makes no guard."""
-    if isinstance(one, Symbol):
-        return isinstance(other, Symbol) and one.key == other.key
-    return not isinstance(other, Symbol) and one == other
-
-
-def capacity(size: Any) -> int:
-    return size.bounds()[1] if isinstance(size, Symbol) else size

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from minigrad.engine.cell import Cell
 from minigrad.helpers import next_power_of_two
-from minigrad.ir.symbol import Length, Stated, Symbol
+from minigrad.ir.shape import Stated
+from minigrad.ir.symbol import Length, Symbol
 from minigrad.jit.recording import Recording
 from minigrad.jit.signature import Call
 

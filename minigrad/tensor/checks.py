@@ -8,8 +8,8 @@ from typing import Any, SupportsIndex
 
 from minigrad.dtype import DType, DTypeLike, to_dtype
 from minigrad.engine.cell import Handle
-from minigrad.ir.node import Node, Shape, broadcast_shape, is_one, same_shape
-from minigrad.ir.symbol import as_size
+from minigrad.ir.node import Node, Shape, broadcast_shape
+from minigrad.ir.shape import as_size, is_one, same_shape
 
 Axes = int | Sequence[int] | None
 Sizes = Any  # integers or Variables, passed one by one or as one sequence

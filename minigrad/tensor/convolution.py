@@ -14,8 +14,9 @@ from minigrad.dtype import DType, DTypeLike, least_upper_dtype
 from minigrad.helpers import ceil_div
 from minigrad.ir import composite
 from minigrad.ir.gradient import overlap_sum
-from minigrad.ir.node import Node, Run, Shape, accumulator, inverse
+from minigrad.ir.node import Node, Shape, accumulator, inverse
 from minigrad.ir.ops import Op
+from minigrad.ir.shape import Run
 from minigrad.ir.symbol import Symbol
 from minigrad.tensor.joining import flipped, padded
 from minigrad.tensor.products import factors

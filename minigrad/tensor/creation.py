@@ -9,7 +9,8 @@ from typing import Any, Self
 from minigrad.dtype import ConstType, DTypeLike, dtypes
 from minigrad.helpers import ceil_div, fetch
 from minigrad.ir.node import constant, from_symbol, iota, positions, stored
-from minigrad.ir.symbol import Symbol, as_size, capacity
+from minigrad.ir.shape import as_size, capacity
+from minigrad.ir.symbol import Symbol
 from minigrad.runtime.buffer import Buffer
 from minigrad.runtime.devices import Device
 from minigrad.tensor.checks import OperandError, Sizes, dtype_or, to_shape

@@ -10,9 +10,10 @@ from typing import Any, Self
 import numpy as np
 
 from minigrad.dtype import dtypes
-from minigrad.ir.node import Node, Run, Shape, constant, iota, positions
+from minigrad.ir.node import Node, Shape, constant, iota, positions
 from minigrad.ir.ops import Op
-from minigrad.ir.symbol import Symbol, capacity
+from minigrad.ir.shape import Run, capacity
+from minigrad.ir.symbol import Symbol
 from minigrad.tensor import views
 from minigrad.tensor.checks import (
     OperandError,

@@ -8,9 +8,10 @@ from typing import Any, Self
 
 from minigrad.dtype import ConstType, dtypes, least_upper_dtype
 from minigrad.ir import composite
-from minigrad.ir.node import Node, Run, concatenate, constant, positions, resized
+from minigrad.ir.node import Node, concatenate, constant, positions, resized
 from minigrad.ir.ops import Op
-from minigrad.ir.symbol import Symbol, capacity
+from minigrad.ir.shape import Run, capacity
+from minigrad.ir.symbol import Symbol
 from minigrad.tensor.checks import (
     OperandError,
     Sizes,

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from minigrad.helpers import ceil_div
-from minigrad.ir.node import Node, Run, Shape, as_run, positions
-from minigrad.ir.symbol import Symbol, as_size, identical
+from minigrad.ir.node import Node, Shape, positions
+from minigrad.ir.shape import Run, as_run, as_size, identical
+from minigrad.ir.symbol import Symbol
 from minigrad.tensor.checks import (
     OperandError,
     Sizes,

@@ -7,7 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from minigrad.dtype import DType, DTypeLike, dtypes, least_upper_dtype, least_upper_float, to_dtype
-from minigrad.ir.node import Node, constant, from_symbol, same_shape
+from minigrad.ir.node import Node, constant, from_symbol
+from minigrad.ir.shape import same_shape
 from minigrad.ir.symbol import Symbol
 from minigrad.tensor.checks import common_shape, to_axis
 from minigrad.tensor.core import TensorCore

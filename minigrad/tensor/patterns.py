@@ -8,7 +8,8 @@ from collections import Counter
 from typing import Any, Self
 
 from minigrad.dtype import DTypeLike, least_upper_dtype
-from minigrad.ir.node import Node, is_one, positions, stretches
+from minigrad.ir.node import Node, positions
+from minigrad.ir.shape import is_one, stretches
 from minigrad.tensor.checks import OperandError, describe, dtype_or, integers, to_shape, unpack
 from minigrad.tensor.operands import Topic
 from minigrad.tensor.products import factors

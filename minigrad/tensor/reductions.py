@@ -11,7 +11,7 @@ from minigrad.ir import composite
 from minigrad.ir.gradient import settled
 from minigrad.ir.node import Node, positions
 from minigrad.ir.ops import Op
-from minigrad.ir.symbol import capacity
+from minigrad.ir.shape import capacity
 from minigrad.tensor import formulas
 from minigrad.tensor.arithmetic import is_nan, truth
 from minigrad.tensor.checks import Axes, OperandError, dtype_or, to_axes, to_axis

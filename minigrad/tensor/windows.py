@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from minigrad.helpers import ceil_div
-from minigrad.ir.node import Node, Run, Shape, resized
+from minigrad.ir.node import Node, Shape, resized
+from minigrad.ir.shape import Run
 from minigrad.runtime.devices import Device
 from minigrad.tensor.checks import OperandError, Sizes, describe, integers, per_axis
 from minigrad.tensor.joining import padded, pairs_from_last

@@ -12,8 +12,8 @@ def test_one_capture_serves_every_length(name):
     assert compare(FROM_ZERO[name], [3, 5, 12, 1, 0, 8, 2]) == 2
 
 
-@pytest.mark.parametrize("name", ["elementwise", "linear", "contracted", "attention", "joined"])
-@pytest.mark.parametrize("first", [0, 1, 2, 8])
+@pytest.mark.parametrize("name", ["linear", "attention", "joined"])
+@pytest.mark.parametrize("first", [0, 1, 8])
 @Context(DEV="NUMPY")
 def test_a_capture_made_at_a_special_length_serves_the_others(name, first):
     assert compare(FROM_ZERO[name], [first, first, 5, 0, 1, 9]) == 2

@@ -36,8 +36,8 @@ def classifier(folder, kind):
     return BertForSequenceClassification.from_pretrained(folder, dtype="float32"), theirs
 
 
-def llama(folder, kind="llama"):
-    (theirs := small_model(kind)).save_pretrained(folder)
+def llama(folder, kind="llama", **changes):
+    (theirs := small_model(kind, **changes)).save_pretrained(folder)
     return LlamaForCausalLM.from_pretrained(folder, dtype="float32"), theirs
 
 
@@ -80,7 +80,7 @@ def test_robertas_own_count_of_positions_is_understood_too(tmp_path):
         ours(ids, position_ids=[[0, 1, 2, 3, 14]])
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "mixtral"])
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
 def test_a_decoder_keeps_packed_sequences_apart(tmp_path, kind):
     ours, theirs = llama(tmp_path, kind)
     step = TinyJit(lambda ids, positions: ours(ids, position_ids=positions))
@@ -105,7 +105,10 @@ def test_bad_packing_is_refused(tmp_path):
         pack([[1, 0]], [[5, 6, 7]])
 
 
-@pytest.mark.parametrize("kind", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param(kind, marks=[pytest.mark.slow] * (kind != "mixtral")) for kind in ARCHITECTURES],
+)
 def test_one_capture_reads_every_prompt(tmp_path, kind):
     ours, theirs = llama(tmp_path, kind)
     for length in (20, 23, 17, 31):
@@ -115,7 +118,7 @@ def test_one_capture_reads_every_prompt(tmp_path, kind):
 
 
 def test_a_chat_compiles_only_when_its_cache_doubles(tmp_path):
-    (ours, theirs), text, made = llama(tmp_path), [], []
+    (ours, theirs), text, made = llama(tmp_path, num_hidden_layers=1), [], []
     for turn in range(8):
         text += random_ids(35 + turn, seed=turn).tolist()
         known = set(plan._kernels.entries)

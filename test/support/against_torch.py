@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from minigrad import Tensor, getenv
-from minigrad.ir.symbol import Assumptions, Length, Symbol, capacity
+from minigrad.ir.shape import capacity
+from minigrad.ir.symbol import Assumptions, Length, Symbol
 
 
 def arrays(*inputs):
