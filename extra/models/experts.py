@@ -95,6 +95,15 @@ class Experts:
         return self._apply(x.pad(((0, 1), None))[sources], owners).flatten(0, 1)[places]
 
 
+def largest(scores: Tensor, count: int) -> Tensor:
+    """`scores.topk(count)[1]` of short rows, in two kernels. Of equal scores the earlier wins."""
+    places = Tensor.arange(scores.shape[1], dtype=dtypes.int32, device=scores.device)
+    scores = scores.contiguous()
+    own, other = scores[:, :, None], scores[:, None, :]
+    ranks = (places < places[:, None]).where(other >= own, other > own).sum(2).contiguous()
+    return (ranks[:, None, :] == places[:count, None]).where(places, 0).max(2).contiguous()
+
+
 class Router:
     """Picks each token's experts. It is no `nn.Linear`, so quantizers and adapters pass it by."""
 
@@ -105,10 +114,11 @@ class Router:
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The experts' shares and their ids, each [tokens, k]."""
         chances = widened(x.linear(self.weight.T)).softmax(-1)
-        shares, ids = chances.topk(self.top_k)
+        ids = largest(chances.detach(), self.top_k)
+        shares = chances.gather(1, ids)
         if (routings := _routings.get()) is not None:
             routings.append((chances, ids))
-        return shares / shares.sum(-1, keepdim=True) if self.normalize else shares, ids.contiguous()
+        return shares / shares.sum(-1, keepdim=True) if self.normalize else shares, ids
 
 
 class Mixture:

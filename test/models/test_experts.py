@@ -7,9 +7,9 @@ from support.decoders import small_model
 from support.llama import assert_close, random_ids, reference_logits
 from support.quant import normal, uncompiled  # noqa: F401
 
-from extra.models.experts import Experts, group_by_expert
+from extra.models.experts import Experts, group_by_expert, largest
 from extra.models.llama import LlamaConfig, LlamaForCausalLM
-from minigrad import Tensor, TinyJit, nn
+from minigrad import Context, Tensor, TinyJit, nn
 
 
 def choices(tokens, experts, k, skew=0.0):
@@ -67,3 +67,28 @@ def test_a_replay_routes_anew_and_stacked_files_load(tmp_path, kind):
     for seed in range(4):
         ids = random_ids(2, 13, seed=seed)
         assert_close(ours(Tensor(ids)), reference_logits(theirs, ids))
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (5, 7, 7), (33, 130, 8)])
+def test_the_largest_scores_with_ties(shape):
+    scores = np.random.default_rng(0).integers(0, 9, shape[:2]).astype(np.float32)
+    expected = np.argsort(-scores, 1, kind="stable")[:, : shape[2]]
+    assert largest(Tensor(scores), shape[2]).tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "gemma2", "phi3"])
+def test_one_capture_serves_many_lengths_in_training(tmp_path, kind):
+    with Context(DEV="NUMPY"):
+        small_model(kind, num_hidden_layers=1, output_router_logits=True).save_pretrained(tmp_path)
+        model = LlamaForCausalLM.from_pretrained(tmp_path)
+        weights = nn.state.get_parameters(model.model.layers[0].mlp)
+
+        def plain(ids):
+            return (loss := model.loss(ids)), *loss.gradient(*weights)
+
+        step = TinyJit(plain)
+        for length in (20, 33, 9, 64, 21, 100, 17):
+            ids = Tensor(random_ids(2, length, seed=length))
+            for found, expected in zip(step(ids), plain(ids), strict=True):
+                assert_close(found, expected.numpy())
+    assert len(step.captures) <= 2
