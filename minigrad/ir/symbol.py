@@ -170,8 +170,8 @@ class Symbol:
     def __repr__(self) -> str:
         if self.is_length:
             return repr(self.val)
-        terms = ("*".join(map(repr, (factor, *product))) for product, factor in self.terms)
-        return " + ".join([*terms, str(self.offset)])
+        terms = ("*".join(map(repr, [k] * (k != 1) + [*product])) for product, k in self.terms)
+        return " + ".join([*terms, *[str(self.offset)] * bool(self.offset)])
 
     def __format__(self, specification: str) -> str:
         return format(self.val, specification) if specification else repr(self)

@@ -13,6 +13,7 @@ from minigrad.engine.execute import Step
 from minigrad.engine.randomness import random_stream
 from minigrad.engine.realize import Schedule, realize
 from minigrad.ir.extents import fix_sizes
+from minigrad.ir.label import Label, here
 from minigrad.ir.node import Node, Shape, serials
 from minigrad.ir.ops import Op, Scalar
 from minigrad.ir.symbol import Assumptions, Symbol, Variable
@@ -31,6 +32,15 @@ class Unrepeatable(Exception):
     """The call was right, but a replay of it would not be. The function goes on running plainly."""
 
 
+class _Assumptions(Assumptions):
+    needed_at: Label | None = None  # the first line that needed a Length as a number
+
+    def require(self, symbol: Symbol, low: int, high: int) -> None:
+        super().require(symbol, low, high)
+        if low == high and not self.needed_at and symbol.is_length:
+            self.needed_at = here() if all(map(self.fixes, symbol.variables)) else None
+
+
 def gradient_of(tensor: Handle) -> Any:
     """What identifies a `.grad`: its cell, since each replay may give it a new Tensor."""
     gradient = tensor._grad
@@ -45,7 +55,7 @@ class Recording:
         self.outputs: list[Cell] = []
         self.hopeful = False  # whether it is captured only if that turns out to be possible
         self.reads_host = False
-        self.assumed = Assumptions(variables)
+        self.assumed = _Assumptions(variables)
         self.token, self.first_serial = object(), next(serials)
         self.first_draw = random_stream.next
         self.born: weakref.WeakSet[Cell] = weakref.WeakSet()

@@ -116,6 +116,13 @@ def test_a_length_that_is_always_needed_gives_exact_captures():
     assert python_calls(lambda x: sum(row for row in x), shapes) <= 5
 
 
+def test_the_line_that_needs_the_number_is_named():
+    step = TinyJit(lambda x: x * len(x))
+    with pytest.warns(RuntimeWarning, match=r"test_changing_axes.py:\d+ needs a size as a number"):
+        for n in range(2, 20):
+            step(Tensor.ones(n))
+
+
 def test_dynamic_false_hands_out_only_integers():
     def function(x):
         return x * len(json.dumps(x.shape))
