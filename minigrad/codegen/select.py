@@ -18,10 +18,13 @@ from minigrad.codegen.cpu import vector as cpu_vector
 from minigrad.codegen.cuda import rows as cuda_rows
 from minigrad.codegen.cuda import thin_dot
 from minigrad.codegen.cuda import vector as cuda_vector
+from minigrad.codegen.hopper import backward, forward
+from minigrad.codegen.hopper import dot as hopper_dot
 from minigrad.codegen.program import Program, Target
 from minigrad.codegen.triton import attention as triton_attention
 from minigrad.codegen.triton import dot as triton_dot
 from minigrad.helpers import ceil_div, next_power_of_two, round_up
+from minigrad.ir.attention import kernel_of
 from minigrad.ir.node import accumulator
 from minigrad.ir.ops import Op
 from minigrad.schedule import tiles
@@ -75,9 +78,15 @@ def _gpu_dot(kernel: Kernel, options: list[Any], target: Target, copies: int) ->
     dot = dot_of(kernel.stages_of(Op.MATMUL)[0], copies)
     if tiles.is_thin(dot, target):
         return thin_dot.Strip(round_up(dot.shape[1], 8))
-    tile = tiles.fastest_tile(dot, target)
-    persistent = triton_dot.Tiling(tile, persistent=True)
-    return persistent if persistent in options else triton_dot.Tiling(tile, persistent=False)
+    kinds = (tiles.HopperTile, tiles.TritonTile)
+    own = next(
+        filter(None, ([each for each in options if isinstance(each, kind)] for kind in kinds))
+    )
+    # If the rows are counted at run time, a tile must suit any number of them.
+    batch, rows, columns, depth = dot.shape
+    counts = [ceil_div(rows * n, 4) for n in (1, 2, 3, 4)] if kernel.live else [rows]
+    dots = [dot._replace(shape=(batch, count, columns, depth)) for count in counts]
+    return tiles.fastest_tile(own, dots, target)
 
 
 def _gpu_attention(kernel: Kernel, options: list[Any], target: Target, copies: int) -> Any:
@@ -86,6 +95,14 @@ def _gpu_attention(kernel: Kernel, options: list[Any], target: Target, copies: i
     if few and looped >= 128 and triton_attention.DECODING in options:
         return triton_attention.DECODING  # few blocks, so large ones
     held, looped = (max(next_power_of_two(each), 16) for each in (held, looped))
+    for own in (
+        forward.Forward(128 if looped > 64 else 64),
+        forward.Forward(64),
+        backward.Backward(),
+    ):
+        if own in options and held > 32:
+            return own
+    options = [each for each in options if isinstance(each, triton_attention.Blocking)]
     fitting = [each for each in options if each.held <= held and each.step <= min(looped, 64)]
     return max(fitting, key=lambda each: (each.held, each.step))
 
@@ -140,8 +157,8 @@ _FAMILIES = {
     ("cpu", "sort"): _Family([sort]),
     ("cuda", "rows"): _Family([cuda_rows], _gpu_rows),
     ("cuda", "vector"): _Family([cuda_vector], _gpu_vector),
-    ("cuda", "matmul"): _Family([triton_dot, thin_dot], _gpu_dot),
-    ("cuda", "attention"): _Family([triton_attention], _gpu_attention),
+    ("cuda", "matmul"): _Family([hopper_dot, triton_dot, thin_dot], _gpu_dot),
+    ("cuda", "attention"): _Family([forward, backward, triton_attention], _gpu_attention),
     ("cuda", "scan"): _Family([scan], _gpu_scan),
     ("cuda", "sort"): _Family([sort], _gpu_sort),
 }
@@ -157,7 +174,7 @@ def kernel_name(kernel: Kernel) -> str:
         kind, sizes = "dot", [*dot.shape[dot.shape[0] == 1 :], dot.sources[0].shape[2]]
     elif kind == "attention":
         first = kernel.stages[0]
-        part = {"query": "_queries", "key": "_keys", "value": "_keys"}.get(first.arg.part, "")
+        part = {"query": "_queries", "key": "_keys", "output": ""}[kernel_of(first)]
         kind, sizes = kind + part, [*first.sources[3].shape, first.sources[0].shape[-1]]
     elif kind == "vector":
         sizes = [kernel.size // (kernel.columns or 1), kernel.columns or 1]

@@ -3,7 +3,8 @@
 Its sources are query [..., S, D], key [..., T, D] and value [..., T, E], then three lazy
 [..., S, T] nodes that kernels compute in place: `allowed`, a `bias` to add to the scaled scores,
 and the weights that dropout `keep`s. A gradient also has the output's gradient, each row's two
-statistics, and each row's sum of output times gradient.
+statistics, and each row's sum of output times gradient. The scheduler may give the queries'
+gradient one more: zeros, for the kernel of the keys' gradient to add it to.
 """
 
 from __future__ import annotations
@@ -21,6 +22,14 @@ from minigrad.ir.shape import is_one, same_shape
 # A row's log-sum-exp, in two parts: added up, a mask of -1e30 on every key would swallow the sum.
 STATISTICS = ("largest", "log2_sum")
 EMPTY_SUM = 2.0**-100  # stands for the sum of a row with no key allowed; any other's is at least 1
+BASE = 10  # the place of those zeros
+
+
+def kernel_of(node: Node) -> str:
+    """Parts for which this is the same, "output", "query" or "key", are computed together."""
+    if node.arg.part == "value" or node.sources[BASE:]:
+        return "key"
+    return "output" if node.arg.part in STATISTICS else node.arg.part
 
 
 def attention(
@@ -74,7 +83,7 @@ def _scores(sources: tuple[Node, ...], arg: Attention) -> Node:
 
 def _plain_backward(sources: tuple[Node, ...], arg: Attention) -> tuple[Node, Node]:
     """The weights after dropout, and the gradient of the scores."""
-    _, _, value, allowed, bias, keep, gradient, largest, log2_sum, row_sum = sources
+    _, _, value, allowed, bias, keep, gradient, largest, log2_sum, row_sum = sources[:BASE]
     weights = ((_scores(sources, arg) - largest) * math.log2(math.e) - log2_sum).apply(Op.EXP2)
     spread = keep.where(gradient.matmul(value.swap(), bias.dtype) * arg.keep_scale, 0)
     return keep.where(weights * arg.keep_scale, 0), allowed.where(weights * (spread - row_sum), 0)
@@ -105,7 +114,7 @@ def _plain(node: Node) -> Node:
     if arg.part == "value":
         return weights.cast(value.dtype).swap().matmul(node.sources[6])
     scores = (scores * arg.scale).cast(query.dtype)
-    return scores.matmul(key) if arg.part == "query" else scores.swap().matmul(query)
+    return scores.matmul(key, node.dtype) if arg.part == "query" else scores.swap().matmul(query)
 
 
 class _Trail(NamedTuple):

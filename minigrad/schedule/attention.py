@@ -7,7 +7,7 @@ import operator
 
 from minigrad.dtype import dtypes
 from minigrad.ir import attention
-from minigrad.ir.node import Node, inverse, resized
+from minigrad.ir.node import Node, constant, inverse, resized
 from minigrad.ir.ops import Op
 from minigrad.ir.simplify import without_reshapes
 from minigrad.schedule.dots import fold, slices
@@ -18,13 +18,26 @@ _MOST_KEY_SPLITS = 16
 _MOST_CPU_QUERIES = 8  # with more, packing the keys for a dot pays
 
 
-def laid_out(node: Node, order: list[int]) -> Node:
+def laid_out(node: Node, order: list[int], target: Target) -> Node:
     """The same result, stored with its axes in that order."""
     if order[-1] != len(order) - 1:  # kernels write whole rows
         order = sorted(order)
     shape = tuple(node.shape[axis] for axis in order)
     arg = node.arg._replace(order=tuple(order))
+    if arg.part == "query" and _has_one_backward_kernel(node, target):
+        zeros = constant(0.0, dtypes.float32, node.device).expand(shape)
+        result = Node(Op.ATTENTION, zeros.dtype, shape, (*node.sources, zeros), arg)
+        return result.cast(node.dtype).permute(inverse(order))
     return Node(Op.ATTENTION, node.dtype, shape, node.sources, arg).permute(inverse(order))
+
+
+def _has_one_backward_kernel(node: Node, target: Target) -> bool:
+    """That saves two of seven products, but adds to the queries' gradient in memory."""
+    query, key, value = node.sources[:3]
+    narrow = all(each.shape[-1] <= 128 and each.shape[-1] % 8 == 0 for each in (query, value))
+    if target.capability != 90 or not (query.dtype.is_half and narrow):
+        return False
+    return target.choose("backward kernels", [1, 2], 1 if key.shape[-2] > 128 else 2) == 1
 
 
 def attention_form(node: Node, target: Target) -> Node | None:

@@ -14,7 +14,7 @@ from minigrad.ir.node import Node, accumulator, inverse, toposort
 from minigrad.ir.ops import ELEMENTWISE, VIEWS, Op
 from minigrad.schedule.packed import FUSED, VECTOR, unpacking_of
 from minigrad.schedule.target import Target
-from minigrad.schedule.tiles import Dot, choose_splits
+from minigrad.schedule.tiles import Dot, choose_splits, hopper_tiles, is_thin, unpacking_span
 
 # From this length on, padding a row to whole 16-byte packs costs next to nothing.
 LONG_ROW = 4096
@@ -85,7 +85,21 @@ def _aligned(operand: Node) -> Node:
     return rows if along_depth else rows.swap()
 
 
-def to_matmul(node: Node, order: Sequence[int], target: Target) -> Node:
+def _split(operand: Node, parts: int) -> Node:
+    batch, lines, depth = operand.shape
+    operand = operand.reshape((batch, lines, parts, depth // parts)).swap(1, 2)
+    return operand.reshape((batch * parts, lines, depth // parts))
+
+
+def _dealt(operand: Node, span: int) -> Node:
+    """Hopper's tensor cores take pairs along K from four threads in turn. With K reordered like
+    this in both operands, what each thread brings is a run of the original."""
+    pairs = operand.reshape((operand.size // span, 4, span // 8, 2))
+    return pairs.swap(1, 2).reshape(operand.shape)
+
+
+def to_matmul(node: Node, order: Sequence[int], copies: int, target: Target) -> Node:
+    """So many `copies` of it are likely to share a launch."""
     left, right = node.sources
     kept = [axis for axis in order if node.shape[axis] > 1]
 
@@ -119,22 +133,31 @@ def to_matmul(node: Node, order: Sequence[int], target: Target) -> Node:
         rows, columns = own[-sign], own[sign]
     batch = [axis for axis in kept if axis not in rows + columns]
     sizes = (extent(batch), extent(rows), extent(columns), depth)
-    dot = Dot(sizes, left.dtype, any(fused))
-    splits = choose_splits(dot, target) if target.kind == "cuda" else 1
 
     def operand(source: Node, axes: list[int], reuse: int) -> Node:
         used = [*batch, *axes, *node.arg]
         shape = [extent([axis]) if axis in used else 1 for axis in range(len(node.shape))]
         unused = [axis for axis in range(len(shape)) if axis not in used]
-        source = source.expand(shape).permute(unused + used)
-        if target.kind == "cuda" and reuse >= 256 and source.size >= 1 << 16:
-            source = _aligned(source.reshape((sizes[0], extent(axes), depth)))
-        source = source.reshape((sizes[0], extent(axes), splits, depth // splits)).swap(1, 2)
-        return source.reshape((sizes[0] * splits, extent(axes), depth // splits))
+        source = (
+            source.expand(shape).permute(unused + used).reshape((sizes[0], extent(axes), depth))
+        )
+        large = target.kind == "cuda" and reuse >= 256 and source.size >= 1 << 16
+        return _aligned(source) if large else source
 
     first, second = (left, right) if sign == -1 else (right, left)
-    dtype = node.dtype if splits == 1 else accumulator(left.dtype)
     first, second = operand(first, rows, sizes[2]), operand(second, columns, sizes[1])
+    splits = 1
+    if target.kind == "cuda":
+        flips = _strides(first)[1] == 1, not any(fused) and _strides(second)[1] == 1
+        splits = choose_splits(
+            dot := Dot((copies * sizes[0], *sizes[1:]), left.dtype, any(fused), flips), target
+        )
+        dot = dot.split(splits)
+        if dot.packed and hopper_tiles(dot, target) and not is_thin(dot, target):
+            first = _dealt(first, unpacking_span(dot)).mark(Op.CONTIGUOUS)
+            second = _dealt(second, unpacking_span(dot))
+    dtype = node.dtype if splits == 1 else accumulator(left.dtype)
+    first, second = _split(first, splits), _split(second, splits)
     if target.kind == "cuda" and sizes[2] % 8 and sizes[2] >= LONG_ROW:  # so that stores are wide
         second = second.pad_axis(1, 0, -sizes[2] % 64)
     result = Node(Op.MATMUL, dtype, (*first.shape[:2], second.shape[1]), (first, second))

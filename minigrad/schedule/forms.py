@@ -12,17 +12,19 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from minigrad.helpers import ceil_div, round_up
 from minigrad.ir.node import Node, concatenate, toposort
 from minigrad.ir.ops import Op
+from minigrad.ir.packed import under_views
 from minigrad.ir.simplify import lift_dot, rewrite, without_reshapes
 from minigrad.schedule.attention import attention_form, laid_out
 from minigrad.schedule.channels import follow_channels
 from minigrad.schedule.columns import padded_for
 from minigrad.schedule.dots import LONG_ROW, to_matmul
 from minigrad.schedule.lines import rounded_scan, scan_form, sort_form
+from minigrad.schedule.order import MOST_BATCH_DOTS
 from minigrad.schedule.packed import place_unpacking
 from minigrad.schedule.target import Target
 
@@ -48,8 +50,9 @@ def to_forms(roots: Sequence[Node], target_of: Callable[[str], Target]) -> list[
         return lift_dot(node, original) or rounded_scan(node)
 
     roots = rewrite(follow_channels(roots, target_of), expand)
-    consumers = defaultdict(list)
+    consumers, siblings = defaultdict(list), Counter[Hashable]()
     for node in toposort(roots):
+        siblings.update(_shared_operands(node))
         for source in node.sources:
             consumers[source].append(node)
     for root in roots:
@@ -58,9 +61,11 @@ def to_forms(roots: Sequence[Node], target_of: Callable[[str], Target]) -> list[
     def shape(node: Node, original: Node) -> Node | None:
         if node.op is Op.DOT:
             order = _wanted_order(original, consumers) if original.op is Op.DOT else None
-            return to_matmul(node, order or range(len(node.shape)), target_of(node.device))
+            copies = max((siblings[each] for each in _shared_operands(original)), default=1)
+            copies = copies if 1 <= copies <= MOST_BATCH_DOTS else 1  # more are a loop's steps
+            return to_matmul(node, order or range(len(node.shape)), copies, target_of(node.device))
         if node.op is Op.ATTENTION and node.arg.order is None:
-            return laid_out(node, _wanted_order(original, consumers))
+            return laid_out(node, _wanted_order(original, consumers), target_of(node.device))
         if node.op is Op.REDUCE:
             return _reduce(node, target_of(node.device))
         if node.op is Op.CHANNELS_LAST:  # it has kept `_wanted_order` from choosing another
@@ -70,6 +75,12 @@ def to_forms(roots: Sequence[Node], target_of: Callable[[str], Target]) -> list[
         return scan_form(node, target_of(node.device)) if node.op is Op.SCAN else None
 
     return rewrite(roots, shape)
+
+
+def _shared_operands(node: Node) -> set[Hashable]:
+    """Like dots that have one of these in common, as Q, K and V do, may share a launch."""
+    sources = node.sources if node.op is Op.DOT else ()
+    return {(node.shape, source.shape, under_views(source)[1]) for source in sources}
 
 
 def _wanted_order(node: Node, consumers: dict[Node, list[Node]]) -> list[int]:

@@ -10,8 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from minigrad.helpers import FUSE
+from minigrad.ir.attention import BASE, kernel_of
 from minigrad.ir.node import Node
 from minigrad.ir.ops import Op
+from minigrad.ir.simplify import without_reshapes
 from minigrad.schedule.forms import CHUNK_ROWS
 from minigrad.schedule.groups import FINAL, UNFUSED, Access, Group, Grouping
 from minigrad.schedule.kernel import Kernel, loop_size
@@ -128,15 +130,20 @@ class _Fuser(Grouping):
             self.merge_among([parent.stages[0] for parent in parents], both_reduce)
 
     def merge_attention(self) -> None:
-        """One kernel gives the output and its statistics, another both of a key's gradients."""
-        families = {"largest": "output", "log2_sum": "output", "value": "key"}
+        """One kernel gives the output and its statistics, another two or three gradients."""
         first: dict[Any, Node] = {}
         for stage in self.stages:
             if stage.op is Op.ATTENTION:
-                family = families.get(stage.arg.part, stage.arg.part)
-                key = (stage.sources, stage.arg._replace(part=family, order=None))
+                key = (stage.sources[:BASE], stage.arg._replace(part=kernel_of(stage), order=None))
                 if first.setdefault(key, stage) is not stage:
                     self.absorb(self.group[first[key]], self.group[stage])
+
+    def merge_bases(self) -> None:
+        """The zeros that attention adds to are stored by the kernel that sums its rows."""
+        for stage in self.stages:
+            if stage.op is Op.ATTENTION and stage.sources[BASE:]:
+                if (row_sums := without_reshapes(stage.sources[BASE - 1])) in self.group:
+                    self.merge(row_sums, stage.sources[BASE])
 
 
 def fuse(stages: list[Node], storage: Storage, target_of: Callable[[str], Target]) -> list[Kernel]:
@@ -149,6 +156,7 @@ def fuse(stages: list[Node], storage: Storage, target_of: Callable[[str], Target
         fuser.merge_edges(dots=False)
         fuser.merge_edges(dots=True)
         fuser.merge_siblings()
+        fuser.merge_bases()
     special = vector_kernels(fuser, target_of) if FUSE else {}
     kernels = [special[g] if g in special else fuser.kernel(g) for g in fuser.groups()]
     for kernel in filter(None, kernels) if Node.labeller else ():

@@ -91,7 +91,7 @@ class Grouping:
             if key not in known:
                 known[key] = _accesses(stage, inputs)
             self.reads[stage] = dict(zip(inputs, known[key], strict=True))
-            if stage.op is Op.SCATTER:
+            if len(read_sources(stage)) < len(stage.sources):
                 self.reads[stage][storage.victims[stage]] = Access.OTHER
             columns = stage.sources[0].shape[1] if stage.op in (Op.REDUCE, Op.CHUNK) else None
             columns = stage.shape[2] if stage.op is Op.MATMUL else columns

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from minigrad.ir.attention import BASE
 from minigrad.ir.lower import Lowering
 from minigrad.ir.node import Node, toposort
 from minigrad.ir.ops import ELEMENTWISE, Op
@@ -13,7 +14,9 @@ from minigrad.schedule.stages import LEAVES
 
 
 def read_sources(node: Node) -> Sequence[Node]:
-    """A scatter's base is already in the memory that it writes."""
+    """A base is already in the memory that is written."""
+    if node.op is Op.ATTENTION:
+        return node.sources[:BASE]
     return node.sources[1:] if node.op is Op.SCATTER else node.sources
 
 

@@ -18,7 +18,7 @@ from minigrad.schedule.storage import Storage
 _SMALL_BYTES = 4 << 20
 _MOST_BATCH_BYTES = 1 << 29  # a batch runs some kernels early, which keeps their results longer
 _MOST_BATCH_POINTERS = 480  # what fits in a launch's parameters
-_MOST_BATCH_DOTS = 4  # each block picks its pointers with a chain of tests
+MOST_BATCH_DOTS = 4  # each block picks its pointers with a chain of tests
 
 
 @dataclass(eq=False)
@@ -129,7 +129,7 @@ class _Orderer:
         parameters = first.kernel.parameters
         nbytes = sum(node.nbytes for node in first.kernel.outputs if node not in self.victims)
         room = min(_MOST_BATCH_POINTERS // len(parameters), _MOST_BATCH_BYTES // (nbytes + 1))
-        room = min(room, _MOST_BATCH_DOTS) if first.kernel.skeleton == "matmul" else room
+        room = min(room, MOST_BATCH_DOTS) if first.kernel.skeleton == "matmul" else room
         batch = [first]
         while waiting and len(batch) < room:
             if (task := waiting.pop()) is not first and task not in self.done:

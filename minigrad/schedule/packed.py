@@ -18,12 +18,13 @@ from minigrad.ir.node import Node, accumulator, toposort
 from minigrad.ir.ops import ELEMENTWISE, VIEWS, Op
 from minigrad.ir.packed import RUN, through_views, under_views, unrounded
 from minigrad.schedule.target import Target
-from minigrad.schedule.tiles import Dot
+from minigrad.schedule.tiles import Dot, hopper_tiles
 
 KERNELS = ("vector", "fused", "dequantize")
 # An UNPACKED node's arg becomes one of the first two, or (the last, which of its uses this is).
 VECTOR, FUSED, DEQUANTIZE = KERNELS
-_MOST_FUSED_ROWS = 256
+# Each tile of rows unpacks the matrix again. That slows Triton's dot much, and Hopper's a little.
+_MOST_TRITON_ROWS, _MOST_HOPPER_ROWS = 256, 2047
 
 
 def _shares_loads(weight: Node, axis: int) -> bool:
@@ -46,7 +47,9 @@ def _kernel(weight: Node, other: Node, axes: Sequence[int], target: Target) -> s
     if target.kind == "cpu":  # its dot copies the operands in any case
         return FUSED
     rows = math.prod(n for n, own in zip(other.shape, weight.shape, strict=True) if own == 1)
-    most = _MOST_FUSED_ROWS * 2 // weight.dtype.itemsize  # two tiles
+    depth = math.prod(weight.shape[axis] for axis in axes)
+    hopper = hopper_tiles(Dot((1, rows, 1, depth), weight.dtype, packed=True), target)
+    most = _MOST_HOPPER_ROWS if hopper else _MOST_TRITON_ROWS * 2 // weight.dtype.itemsize
     few = target.kind == "cuda" and rows <= most and weight.shape[axes[-1]] % RUN == 0
     return FUSED if few and _shares_loads(weight, axes[-1]) else DEQUANTIZE
 

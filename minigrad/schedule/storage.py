@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from minigrad.ir.attention import BASE
 from minigrad.ir.node import Node
 from minigrad.ir.ops import ELEMENTWISE, VIEWS, Op
 from minigrad.ir.simplify import in_order, without_reshapes
@@ -53,7 +54,10 @@ def assign_storage(roots: Sequence[Node], homes: Sequence[Node | None]) -> Stora
 
     victims: dict[Node, Node] = {}
     taken: set[Node] = set(outputs)
-    scatters = [node for node in reversed(in_order(list(outputs))) if node.op is Op.SCATTER]
+    order = in_order(list(outputs))
+    for node in (node for node in order if node.op is Op.ATTENTION and node.sources[BASE:]):
+        victims[node] = _edit(node, BASE, Op.IDENTITY)
+    scatters = [node for node in reversed(order) if node.op is Op.SCATTER]
     for last, home in [*outputs.items(), *((node, None) for node in scatters)]:
         node = last
         while node.op is Op.SCATTER and node not in victims:

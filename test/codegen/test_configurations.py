@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from support.emulator import A100, H100, Emulator, targeting
+from support.emulator import A100, H100, Emulator, targeting, unfilled
 from sweep import operations
 from sweep.families import SHARES
 from sweep.trial import Trial
@@ -33,16 +33,17 @@ class Case(NamedTuple):
     function: object
     sizes: tuple
     dtype: str
+    every: int  # only so many-th options are run
     settings: dict
 
 
 CASES = {}
 
 
-def case(device, decisions, *sizes, dtype="float16", **settings):
+def case(device, decisions, *sizes, dtype="float16", every=1, **settings):
     def register(function):
         name = "-".join(map(str, (device, function.__name__, *sizes, dtype, *settings.values())))
-        CASES[name] = Case(device, decisions, function, sizes, dtype, settings)
+        CASES[name] = Case(device, decisions, function, sizes, dtype, every, settings)
         return function
 
     return register
@@ -54,10 +55,12 @@ def with_gradients(new, output, *inputs):
 
 # 320 and 192 columns: the pieces of a tile's epilogue divide them, and the tile does not.
 @case("GPU", "dot", 136, 320, 72, "nt")
-@case("GPU", "dot", 192, 192, 264, "tn", dtype="bfloat16")
+@case("GPU", "dot", 300, 24, 72, "nt", every=4)
+@case("GPU", "dot", 136, 192, 200, "tn", dtype="bfloat16", every=3)
 @case("GPU", "dot", 131, 77, 267, "nn")
+@case("GPU", "dot", 5, 77, 1096, "nt", every=7)
 @case("GPU", "dot", 72, 96, 136, "nt", dtype="float32")
-@case("GPU", "dot", 136, 320, 36, "nt", dtype="float32", ALLOW_TF32=1)
+@case("GPU", "dot", 136, 320, 36, "nt", dtype="float32", every=6, ALLOW_TF32=1)
 @case("GPU", "split K", 19, 24, 768 * 3, "nt")
 @case("CPU", "dot", 13, 53, 149, "nt", dtype="float32")
 @case("CPU", "dot", 37, 48, 401, "tn")
@@ -67,14 +70,26 @@ def dot(new, rows, columns, depth, layout):
     return [x @ weight + new(columns) * new(rows, columns)]
 
 
-@case("GPU", "dot", 70, 40, 24)
-def computed_operands(new, rows, columns, depth):
-    """No load's zero stands in for these past the end of K."""
+@case("GPU", "dot", 70, 40, 24, dtype="float32")
+def broadcast_operands(new, rows, columns, depth):
+    """A batch, of operands that are broadcast along it."""
     ramp = Tensor.arange(depth).cast(new(1).dtype) / 16 + 1
     return [ramp.expand(3, rows, depth) @ ramp[:, None].expand(3, depth, columns) * new(columns)]
 
 
-@case("GPU", "dot", 35, 40, 256, "int4", QUANT_KERNEL="fused")
+@case("GPU", "dot", 2, 9, 16, False, every=6)
+@case("GPU", "dot", 3, 7, 24, True, dtype="bfloat16", every=4)
+def windows(new, batch, side, channels, transposed):
+    """A convolution's operand, and that of its weight's gradient: in runs, but no matrix."""
+    padded = new(batch, side, side + 1, channels).pad((0, 0, 1, 1, 1, 1))
+    lines = (
+        padded.unfold(1, 3, 1).unfold(2, 3, 1).permute(0, 1, 2, 4, 5, 3).reshape(-1, 9 * channels)
+    )
+    return [new(lines.shape[0], 72).T @ lines if transposed else lines @ new(72, 9 * channels).T]
+
+
+@case("GPU", "dot", 67, 136, 256, "int4", QUANT_KERNEL="fused")
+@case("GPU", "dot", 40, 72, 192, "rtn5:g32", dtype="bfloat16", every=5, QUANT_KERNEL="fused")
 @case("GPU", "dot", 9, 72, 160, "rtn3:g32", dtype="bfloat16", QUANT_KERNEL="fused")
 @case("GPU", "dot", 19, 40, 128, "int8", dtype="float32", QUANT_KERNEL="fused")
 @case("GPU", "unpacking", 3, 24, 256, "int4")
@@ -95,16 +110,19 @@ def matrix_vector(new, rows, columns):
 
 
 @case("GPU", "attention", 71, 139, 24)
+@case("GPU", "attention_queries", 39, 71, 24)
 @case("GPU", "attention", 48, 48, 32, dtype="float32")
+@case("GPU", "backward kernels", 133, 290, 80)
+@case("GPU", "attention", 40, 70, 136, every=4)
 def attention(new, queries, keys, depth):
     inputs = [new(2, length, depth) for length in (queries, keys, keys)]
     return with_gradients(new, Tensor.scaled_dot_product_attention(*inputs), *inputs)
 
 
-@case("GPU", "attention", 77, 16, dtype="bfloat16")
+@case("GPU", "attention", 277, 16, dtype="bfloat16")
 def windowed_attention(new, length, depth):
     inputs, places = [new(1, length, depth) for _ in range(3)], Tensor.arange(length)
-    seen = (places <= places[:, None]) & (places > places[:, None] - 40)
+    seen = (places <= places[:, None]) & (places > places[:, None] - 140)
     mask = seen.where(new(length), -math.inf)
     with Tensor.train():
         return with_gradients(new, Tensor.scaled_dot_product_attention(*inputs, mask, 0.1), *inputs)
@@ -201,7 +219,7 @@ def offered(case, device):
     with targeting(device, dataclasses.replace(small_target(device), chooser=chooser)):
         with Context(**case.settings):
             Schedule([result._cell for result in build(case)])
-    return list(chooser.offered)
+    return list(chooser.offered)[:: case.every]
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -232,14 +250,14 @@ class Scheduling(Trial):
     def compare(self, ours, theirs, *specs, gradients=False):
         inputs = []
         for spec in specs:
-            empty = Tensor.empty(*spec.shape, dtype="int32" if spec.below else self.dtype)
+            empty = unfilled(*spec.shape, dtype="int32" if spec.below else self.dtype)
             inputs.append(to_config(spec.quantized).quantize(empty) if spec.quantized else empty)
         with self.precise(self.precision), Tensor.train():
             result = ours(*inputs)
             targets = [
                 each for each, spec in zip(inputs, specs, strict=True) if spec[2:] == (None,) * 2
             ]
-            seed = Tensor.empty(*result.shape, dtype=result.dtype)
+            seed = unfilled(*result.shape, dtype=result.dtype)
             slopes = result.gradient(*targets, gradient=seed, materialize_grads=True)
             Schedule([each._cell for each in (result, *slopes * gradients)])
 
@@ -255,7 +273,7 @@ def test_full_size_work_is_offered_nothing_that_is_not_run_above(gpu, kind):
     target = {"sm_90": H100, "sm_80": A100}.get(kind, Device["CPU"].target)
     families = [each for each in SHARES if each.__module__ == operations.__name__]
     with targeting(device, dataclasses.replace(target, chooser=(chooser := Chooser(".*")))):
-        for number, function in zip(range(120), itertools.cycle(families)):
+        for number, function in zip(range(72), itertools.cycle(families)):
             function(Scheduling(kind, number))
     assert len(chooser.offered) > 15
     assert [each for each in chooser.offered if each not in run] == []

@@ -11,12 +11,12 @@ from support.emulator import A100, H100, Emulator, targeting
 from support.hazards import overwritten_operands
 
 from minigrad import Context, Device, Tensor, TinyJit, Variable, dtypes
-from minigrad.codegen.triton.dot import _fitted
 from minigrad.engine.realize import Schedule
+from minigrad.helpers import round_up
 from minigrad.ir.interpreter import evaluate
 from minigrad.runtime.cuda.backend import check_resources
 from minigrad.runtime.cuda.compiler import compile_cubins
-from minigrad.schedule.tiles import Dot, choose_splits, fastest_tile
+from minigrad.schedule.tiles import Dot, fastest_tile, hopper_tiles
 
 TOLERANCE = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}  # of the largest element
 WIDE_LOAD = r"ld\.global\S*\.(v4\.[bsuf]32|v2\.[bsu]64)|cp\.async"
@@ -183,14 +183,17 @@ def test_compiles(gpu, name, dtype, target):
     programs = list(dict.fromkeys(step.program for step in steps))
     for program, cubin in zip(programs, compile_cubins(programs, target.capability), strict=True):
         check_resources(program, cubin, target)
-        if program.language == "triton":
+        if program.name.startswith(("dot", "attention")):
+            assert "serialized" not in cubin.log or program.language == "triton", program.name
             assert re.search(r"\b(wgmma|mma)\.", cubin.ptx), program.name
             assert not overwritten_operands(cubin.image), program.name
         if name.endswith("aligned") and dtype != "float32":
             assert cubin.spill_bytes == 0, program.name
         if name in QUICK and dtype != "float32" and program.name.startswith(CASES[name][0]):
             assert re.search(WIDE_LOAD, cubin.ptx), program.name
-            assert "wgmma" in cubin.ptx or program.language != "triton" or target is A100
+            assert (
+                "wgmma" in cubin.ptx or CASES[name][0] not in ("dot", "attention") or target is A100
+            )
 
 
 def test_rows_that_overflow_the_registers_are_loaded_in_their_turn(gpu):
@@ -206,14 +209,13 @@ def test_rows_that_overflow_the_registers_are_loaded_in_their_turn(gpu):
     np.testing.assert_allclose(product.numpy(), (gate @ x) * (up @ x), rtol=1e-10)
 
 
-@pytest.mark.parametrize("rows", [2, 8, 17, 40, 128])
-@pytest.mark.parametrize("columns, depth", [(14336, 4096), (5120, 13824), (2048, 8192)])
-def test_few_rows_fill_the_gpu_without_padding_much(rows, columns, depth):
-    dot = Dot((1, rows, columns, depth), dtypes.bfloat16, packed=False)
-    dot = dot.split(choose_splits(dot, H100))
-    tile = fastest_tile(dot, H100)
-    assert tile.rows < max(2 * rows, 32) and tile.blocks(dot.shape) >= 0.75 * H100.processors
-    assert _fitted(tile, dot, H100).stages >= 3
+@pytest.mark.parametrize("rows", [1100, 1700, 2100, 9068])
+@pytest.mark.parametrize("columns", [768, 2048, 4096])
+def test_a_large_dots_tiles_fill_most_of_their_waves(rows, columns):
+    dot = Dot((1, rows, columns, 4096), dtypes.bfloat16)
+    tile = fastest_tile(hopper_tiles(dot, H100), [dot], H100)
+    room = round_up(tile.blocks(dot.shape), H100.processors) * tile.rows * tile.columns
+    assert rows * columns >= 0.75 * room
 
 
 @pytest.mark.gpu

@@ -18,6 +18,7 @@ from minigrad.quant import Int4WeightOnlyConfig, from_gptq
 from minigrad.quant.api import to_config
 from minigrad.runtime.cuda.backend import check_resources
 from minigrad.runtime.cuda.compiler import compile_cubin
+from minigrad.schedule.tiles import TritonTile
 
 TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
 
@@ -122,7 +123,7 @@ def test_codes_are_loaded_wide_and_never_converted(gpu, rows, target):
         weight = weight_on("NUMPY", "int4", 64, 2048, "float16")[0].to(gpu)
         product = Tensor(normal(rows, 2048), dtype=dtypes.half) @ weight.T
         steps = Schedule([product._cell])
-    program = next(step.program for step in steps if step.program)
+    program = next(step.program for step in steps if step.name.startswith(("dot", "vector")))
     cubin = compile_cubin(program, target.capability)
     check_resources(program, cubin, target)
     assert not cubin.spill_bytes and "cvt.rn.f32.u32" not in cubin.ptx
@@ -131,10 +132,17 @@ def test_codes_are_loaded_wide_and_never_converted(gpu, rows, target):
 
 
 def test_no_product_that_reads_registers_outlasts_its_turn(gpu):
-    with targeting(gpu, H100):
+    def in_triton(decision, options, preferred):
+        return max(
+            (each for each in options if isinstance(each, TritonTile)),
+            key=lambda tile: tile.rows,
+            default=preferred,
+        )
+
+    with targeting(gpu, dataclasses.replace(H100, chooser=in_triton)):
         weight = weight_on("NUMPY", "int4", 64, 4096, "float16")[0].to(gpu)
         steps = Schedule([(Tensor(normal(128, 4096), dtype=dtypes.half) @ weight.T)._cell])
-    ptx = compile_cubin(next(step.program for step in steps if step.program), 90).ptx
+    ptx = compile_cubin(next(step.program for step in steps if step.name.startswith("dot")), 90).ptx
     last_product = ptx.rindex("wgmma.mma_async")
     rest_of_turn = ptx[last_product : ptx.index("$L__BB", last_product)]
     assert "wgmma.wait_group.sync.aligned 0;" in rest_of_turn

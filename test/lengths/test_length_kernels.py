@@ -82,7 +82,7 @@ def test_every_large_kernel_of_a_training_step_stops_at_the_length(gpu):
             if step.kernels[0].size >= 8 * 128 * 64 or "dot" in step.name
         ]
     by_rows = [step for step in steps if step.kernels[0].live]
-    by_depth = [step for step in steps if "range(0, end," in step.program.source]
+    by_depth = [step for step in steps if "!k || k <" in step.program.source]
     assert len(by_rows) >= 4 and len(by_depth) == 2
     assert [step for step in steps if step not in by_rows + by_depth] == []
-    assert all(step.program.source.count("make_tensor_descriptor") == 2 for step in by_depth)
+    assert all(len(step.program.maps) == 2 for step in by_depth)

@@ -12,10 +12,15 @@ import threading
 
 import numpy as np
 
+from minigrad import Tensor
 from minigrad.codegen.program import Target
 from minigrad.device import Device
+from minigrad.dtype import to_dtype
+from minigrad.engine.cell import Cell
 from minigrad.helpers import Context, getenv
+from minigrad.ir.node import stored
 from minigrad.runtime.backend import Call, LaunchList, check_arguments
+from minigrad.runtime.buffer import Buffer
 from minigrad.runtime.cuda.backend import MOST_POINTERS, check_resources
 from minigrad.runtime.cuda.compiler import compile_cubins
 from minigrad.runtime.errors import DeviceError
@@ -182,3 +187,10 @@ def targeting(device, target):
             yield
     finally:
         backend.target = own
+
+
+def unfilled(*shape, dtype):
+    """A stored tensor that takes no memory, for work that is scheduled and not run."""
+    node = stored(None, to_dtype(dtype), shape, Device.DEFAULT)
+    node.buffer = Buffer(Device.default, node.nbytes)
+    return Tensor._over(Cell(node))

@@ -10,10 +10,11 @@
 #include <ucontext.h>
 
 #include "emulator_shim.h"
+#include "emulator_hopper.h"
 
 struct Kernel { void (*entry)(Word *slots); char *library, *shared_start, *shared_end; };
 struct Range { Word start, end; };
-enum State { READY, AT_WARP, AT_BLOCK, FINISHED };
+enum State { READY, AT_WARP, AT_BLOCK, WAITING, FINISHED };
 struct Fiber {
     void *jump[5];
     State state;
@@ -21,6 +22,9 @@ struct Fiber {
     unsigned mask;
     int source;
     Word sent, received;
+    bool (*over)(void *subject, int value);  // for one that is WAITING
+    void *subject;
+    int value;
 };
 
 constexpr int MOST_THREADS = 1024, MOST_SHARED = 256 << 10;
@@ -67,6 +71,15 @@ __attribute__((noipa)) static void start_fiber(int thread) {
     threadIdx.x = thread;
     if (!__builtin_setjmp(scheduler)) setcontext(&context);
 }
+
+static void wait_until(bool (*over)(void *, int), void *subject, int value) {
+    Fiber &fiber = fibers[threadIdx.x];
+    fiber.over = over, fiber.subject = subject, fiber.value = value;
+    if (!over(subject, value)) pause_as(WAITING);
+}
+static void check(Word address, Word size, const char *verb);
+
+#include "emulator_hopper.cpp"
 
 extern "C" void __syncthreads() { pause_as(AT_BLOCK); }
 extern "C" Word emulator_exchange(Exchange kind, unsigned mask, Word value, int source_lane) {
@@ -123,19 +136,24 @@ static void run_block(int threads, bool backwards) {
     memset(kernel.shared_start, 0xff, kernel.shared_end - kernel.shared_start);
     memset(emulator_dynamic_shared, 0xff, launch.shared_bytes);
     for (int thread = 0; thread < threads; thread++) fibers[thread].state = READY;
-    for (bool waiting = true; waiting && !*fault;) {
+    reset_hopper(threads);
+    for (int ready = threads; ready && !*fault;) {
         for (int step = 0, warps = (threads + 31) / 32; step < warps && !*fault; step++) {
             int first = 32 * (backwards ? warps - 1 - step : step);
             run_warp(first, threads - first < 32 ? threads - first : 32, backwards);
         }
-        waiting = false;
-        for (int thread = 0; thread < threads && !*fault; thread++) {
-            State &state = fibers[thread].state;
-            if (state == AT_BLOCK) state = READY, waiting = true;
-            if (state == AT_WARP)
-                snprintf(fault, sizeof fault,
-                         "a deadlock: thread %d waits for lanes that never come", thread);
+        bool all_met = true;
+        for (int i = 0; i < threads; i++)
+            all_met &= fibers[i].state == AT_BLOCK || fibers[i].state == FINISHED;
+        int stuck = -1;
+        for (int i = ready = 0; i < threads; i++) {
+            Fiber &fiber = fibers[i];
+            bool over = fiber.state == WAITING && fiber.over(fiber.subject, fiber.value);
+            if (over || (fiber.state == AT_BLOCK && all_met)) fiber.state = READY, ready++;
+            else if (fiber.state != FINISHED && stuck < 0) stuck = i;
         }
+        if (!ready && stuck >= 0 && !*fault)
+            snprintf(fault, sizeof fault, "a deadlock: thread %d waits for what never comes", stuck);
     }
 }
 

@@ -182,13 +182,15 @@ inline int __float2int_rz(float x) {
 }
 inline int __float2int_rn(float x) { return __float2int_rz(rintf(x)); }
 
-// Calling a kernel. Like the driver, this reads parameter i from slot i, whatever its size.
+// Calling a kernel. Like the driver, this reads each parameter from its place in the slots.
 
 template <int...> struct Positions {};
 template <int pointers, class... Parameter, int... position>
 void emulator_call(void (*kernel)(Parameter...), Word *slots, Positions<position...>) {
     static_assert((sizeof(Parameter) + ... + 0) == 8 * pointers, "Program.parameters differs");
-    kernel(*(Parameter *)(slots + position)...);
+    int sizes[] = {sizeof(Parameter) / 8 ..., 0}, starts[sizeof...(Parameter) + 1] = {};
+    for (int i = 0; i < sizeof...(Parameter); i++) starts[i + 1] = starts[i] + sizes[i];
+    kernel(*(Parameter *)(slots + starts[position])...);
 }
 template <int pointers, class... Parameter>
 void emulator_call(void (*kernel)(Parameter...), Word *slots) {

@@ -84,10 +84,10 @@ class Stream:
                 self.packs.append((pack, kind, out.fresh("next")))
                 self.words += words + bool(rest)
 
-    def start(self, first: str) -> None:
-        """Makes the first turn's loads. This goes before the wait for the previous kernel."""
+    def start(self, first: str, early: bool = True) -> None:
+        """Makes the first turn's loads. If `early`, before the wait for the previous kernel."""
         self.out.line(*(f"{kind} {own};" for _, kind, own in self.packs))
-        self.out.early_reads.update(pack[0].arg for pack, _, _ in self.packs)
+        self.out.early_reads.update(pack[0].arg for pack, _, _ in self.packs if early)
         self._request("", first)
 
     def _request(self, header: str, value: str) -> None:

@@ -10,6 +10,7 @@ from minigrad.codegen.program import Program, Target
 from minigrad.codegen.work import Result, Scattered, parameter_names
 from minigrad.dtype import DType, dtypes
 from minigrad.ir.index import TRUE, Expr, alignment, stride_of, variable
+from minigrad.ir.node import toposort
 from minigrad.ir.ops import Op
 from minigrad.schedule.kernel import Kernel
 
@@ -26,6 +27,8 @@ def _and_or(expr: Expr) -> tuple[Expr, ...] | None:
 
 class CUDAPrinter(CPrinter):
     """A thread takes `width` neighbouring elements at a time, numbered by the variable `lane`."""
+
+    headers: tuple[str, ...] = ("cuda/base.h", "common.h", "math.h", "sort.h", "cuda/mma.h")
 
     def __init__(self, kernel: Kernel, width: int = 1) -> None:
         super().__init__(parameter_names(kernel))
@@ -80,6 +83,13 @@ class CUDAPrinter(CPrinter):
             scope.values[key] = name
         return scope.values[key]
 
+    def fetch_packs(self, values: list[Expr]) -> None:
+        """Issues every wide load that can be issued, so that all are in flight before any use."""
+        known = self.scopes[-1].names | {"lane"}
+        for expr in toposort(values):
+            if expr.op is Op.LOAD and expr.names <= known and (packed := self.load_start(expr)):
+                self.fetch_pack(expr, *packed)
+
     def load(self, expr: Expr) -> str:
         if not (packed := self.load_start(expr)):
             return super().load(expr)
@@ -114,6 +124,10 @@ class CUDAPrinter(CPrinter):
             write = f"atomically<{word}>({element}, {combine})"
         self.line(f"if ({condition} && {self(scatter.inside)}) {write};")
 
+    def frame(self, name: str, bounds: str, arguments: str) -> str:
+        """What comes before the kernel's body."""
+        return f'extern "C" __global__ void __launch_bounds__({bounds}) {name}({arguments})'
+
     def program(
         self, name: str, blocks: int, threads: int, copies: int, target: Target, resident: int = 0
     ) -> Program:
@@ -132,15 +146,14 @@ class CUDAPrinter(CPrinter):
             for i, (kind, each) in enumerate(zip(types, declared, strict=True)):
                 step, first = (written, i) if i < written else (read, (copies - 1) * written + i)
                 opening += f"    {each} = ({kind})table.at[{step} * blockIdx.y + {first}];\n"
-        bounds = f"{threads}, {resident}" if resident else threads
-        signature = f'extern "C" __global__ void __launch_bounds__({bounds}) {name}({arguments})'
+        signature = self.frame(name, f"{threads}" + f", {resident}" * bool(resident), arguments)
         code = f"{header}{signature} {{\n{opening}{self.text()}}}\n"
         kinds = [node.dtype for node in nodes]
         places = [*range(written)] * copies + [*range(written, len(nodes))] * copies
         return Program(
             name,
             "cuda",
-            with_prelude(code, "cuda/base.h", "common.h", "math.h", "sort.h", "cuda/mma.h"),
+            with_prelude(code, *self.headers),
             (*kinds[:written] * copies, *kinds[written:] * copies),
             (blocks, copies, 1),
             threads,

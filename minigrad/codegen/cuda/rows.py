@@ -119,13 +119,6 @@ class _Rows:
             self.define_places()
             yield
 
-    def fetch(self, values: list[Expr]) -> None:
-        """Issues every wide load that can be issued, so that all are in flight before any use."""
-        known = self.out.scopes[-1].names | {"lane"}
-        for expr in toposort(values):
-            if expr.op is Op.LOAD and expr.names <= known and (packed := self.out.load_start(expr)):
-                self.out.fetch_pack(expr, *packed)
-
     def prefetch(self, values: list[Expr]) -> None:
         """Asks for the next turn's rows now, so that they arrive while this turn's are reduced."""
         out, down = self.out, self.down
@@ -142,7 +135,9 @@ class _Rows:
         for stage, _, name in totals:
             out.line(f"{c_type(stage.dtype)} {name} = {out.identity(stage.arg[0], stage.dtype)};")
         with self.pass_over_row():
-            self.fetch([work.reductions[place].value for work in self.works for place in phase])
+            self.out.fetch_packs(
+                [work.reductions[place].value for work in self.works for place in phase]
+            )
             for step, work in enumerate(self.works):
                 with out.lanes():
                     for stage, value, name in (work.reductions[place] for place in phase):
@@ -203,14 +198,14 @@ class _Rows:
         out.define("row", f"{self.integer} row = live ? {edges.text(row)} : {self.rows - 1};")
         everything = [each.value for work in self.works for each in work.reductions]
         everything += [value for work in self.works for value in work.last_pass()]
-        self.fetch(everything)
+        self.out.fetch_packs(everything)
         if self.work.reductions and self.run > self.down:
             self.prefetch(everything)
         for phase in self.work.phases():
             self.reduce(phase)
         if self.work.last_pass():
             with self.pass_over_row():
-                self.fetch([value for work in self.works for value in work.last_pass()])
+                self.out.fetch_packs([value for work in self.works for value in work.last_pass()])
                 for step, work in enumerate(self.works):
                     self.finish(step, work)
         for value in self.work.per_row():

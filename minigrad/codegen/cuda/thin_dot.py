@@ -10,10 +10,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from minigrad.codegen import edges
+from minigrad.codegen.cuda.halves import pair, weight_pair
 from minigrad.codegen.cuda.loads import Stream, fetch
 from minigrad.codegen.cuda.printer import CUDAPrinter
 from minigrad.codegen.program import Program, Target
-from minigrad.codegen.unpacking import cheaper_weight, paired_weights
 from minigrad.codegen.work import Work
 from minigrad.dtype import dtypes
 from minigrad.helpers import ceil_div, flatten
@@ -34,7 +34,7 @@ class Strip:
 
 
 def configurations(kernel: Kernel, target: Target) -> list[Strip]:
-    valid = can_be_thin(dot_of(kernel.stages_of(Op.MATMUL)[0]), target)
+    valid = can_be_thin(dot_of(kernel.stages_of(Op.MATMUL)[0]))
     return [Strip(rows) for rows in (8, 16, 24, 32) if valid]
 
 
@@ -71,21 +71,6 @@ def render(kernel: Kernel, strip: Strip, name: str, target: Target, copies: int)
             )
         return found
 
-    def pair(low: Expr, high: Expr) -> str:
-        if all(
-            each.op is Op.CAST and each.sources[0].dtype is dtypes.float32 for each in (low, high)
-        ):
-            return f"round_pair<{brain}>({out(low.sources[0])}, {out(high.sources[0])})"
-        return f"join_pair({out(low)}, {out(high)})"
-
-    def weight_pair(low: Expr, high: Expr) -> str:
-        if not (paired := paired_weights(low, high)):
-            return pair(cheaper_weight(low), cheaper_weight(high))
-        text = out(paired[0])
-        for factor, addend in paired[1]:
-            text = f"scale_pair<{brain}>({text}, {out(factor)}, {out(addend)})"
-        return text
-
     inputs, weights = runs_of(0, "row", "top", tall), runs_of(1, "column", "left", wide)
     stream = Stream(out, flatten(weights), "run")
     stream.start(edges.clamped(edges.steps("warp", warps) * 4 + edges.steps("t", 4), runs))
@@ -100,14 +85,14 @@ def render(kernel: Kernel, strip: Strip, name: str, target: Target, copies: int)
         for k in range(0, RUN, 4):
             for i in range(wide // 16):
                 parts = [
-                    weight_pair(*row[at : at + 2])
+                    weight_pair(out, *row[at : at + 2])
                     for at in (k, k + 2)
                     for row in weights[2 * i : 2 * i + 2]
                 ]
                 names = [out.fresh("a") for _ in parts]
                 out.line(*(f"u32 {own} = {part};" for own, part in zip(names, parts, strict=True)))
                 for j, row in enumerate(inputs):
-                    others = [f"inside ? {pair(*row[at : at + 2])} : 0" for at in (k, k + 2)]
+                    others = [f"inside ? {pair(out, *row[at : at + 2])} : 0" for at in (k, k + 2)]
                     out.line(f"multiply_add<{brain}>(sums[{i}][{j}], {', '.join(names + others)});")
 
     out.line(f"__shared__ f32 parts[{warps}][{tall}][{wide + 4}];")  # padded, to spread the banks

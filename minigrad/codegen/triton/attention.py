@@ -2,7 +2,7 @@
 
 There are three kernels. The forward one and that of the queries' gradient hold a tile of queries
 and loop over keys; that of the keys' and values' gradients holds keys and loops over queries. So
-each result has one writer, and needs no atomics.
+each result has one writer, unless the scheduler has the last kernel add up all three gradients.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from minigrad.codegen.program import Program, Target
 from minigrad.codegen.triton.printer import TritonPrinter, precision, triton_type
 from minigrad.helpers import ceil_div, next_power_of_two
 from minigrad.ir import scalar
-from minigrad.ir.attention import EMPTY_SUM
+from minigrad.ir.attention import EMPTY_SUM, kernel_of
 from minigrad.ir.index import TRUE, ZERO, Expr, flatten, stride_of, unflatten, variable
 from minigrad.ir.ops import Op
 from minigrad.schedule.kernel import Kernel
@@ -44,10 +44,6 @@ _LARGEST_BLOCKINGS = {
 }
 
 
-def _family(kernel: Kernel) -> str:
-    return {"query": "query", "key": "key", "value": "key"}.get(kernel.stages[0].arg.part, "output")
-
-
 def _padded(size: int) -> int:
     return max(next_power_of_two(size), 16)
 
@@ -63,12 +59,12 @@ def _head_bytes(kernel: Kernel, target: Target) -> int:
 def extents(kernel: Kernel) -> tuple[int, int, int]:
     """The batch, the rows that blocks hold, and those that they loop over."""
     *batch, queries, keys = kernel.stages[0].sources[_ALLOWED].shape
-    held, looped = (keys, queries) if _family(kernel) == "key" else (queries, keys)
+    held, looped = (keys, queries) if kernel_of(kernel.stages[0]) == "key" else (queries, keys)
     return math.prod(batch), held, looped
 
 
 def configurations(kernel: Kernel, target: Target) -> list[Blocking]:
-    family, size, sides = _family(kernel), _head_bytes(kernel, target), (16, 32, 64)
+    family, size, sides = kernel_of(kernel.stages[0]), _head_bytes(kernel, target), (16, 32, 64)
     tallest, longest, _ = _LARGEST_BLOCKINGS[family][size]
     found = [Blocking(a, b) for a in sides for b in sides if a <= tallest and b <= longest]
     half = kernel.stages[0].sources[_QUERY].dtype.is_half
@@ -80,7 +76,7 @@ class _Attention:
         self.out, self.lowering = TritonPrinter(kernel, target), kernel.lowering()
         self.results = {node.arg.part: (f"out{i}", node) for i, node in enumerate(kernel.outputs)}
         self.sources, self.arg = kernel.stages[0].sources, kernel.stages[0].arg
-        self.family, self.blocking = _family(kernel), blocking
+        self.family, self.blocking = kernel_of(kernel.stages[0]), blocking
         self.batches, self.held, self.looped = extents(kernel)
         self.batch = unflatten(variable("batch", self.batches), self.sources[_ALLOWED].shape[:-2])
         self.by_key, self.dtype = self.family == "key", self.sources[_QUERY].dtype
@@ -264,8 +260,18 @@ class _Attention:
             weights = self.narrowed(self.kept("weights"))
             out.line(f"for_values = {self.product(weights, 'gradient', 'for_values')}")
             out.line(f"for_keys = {self.product(self.narrowed('slopes'), 'queries', 'for_keys')}")
+            if "query" in self.results:
+                self.add_query_gradient()
         self.store("key", f"for_keys * {self.arg.scale * self.arg.keep_scale}", self.feature(_KEY))
         self.store("value", f"for_values * {self.arg.keep_scale}", self.feature(_VALUE))
+
+    def add_query_gradient(self) -> None:
+        out, (name, node) = self.out, self.results["query"]
+        place = (*self.batch, self.line, self.feature(_QUERY))
+        index = flatten([place[axis] for axis in node.arg.order], node.shape)
+        slopes = f"tl.where({test}, slopes, 0.0)" if (test := out.mask(["row"])) else "slopes"
+        share = self.product(f"{self.narrowed(slopes)}.T", "keys")
+        out.store(name, index, f"{share} * {self.arg.scale * self.arg.keep_scale}", "atomic_add")
 
 
 def render(kernel: Kernel, blocking: Blocking, name: str, target: Target, copies: int) -> Program:

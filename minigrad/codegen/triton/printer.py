@@ -38,10 +38,6 @@ _TO_BFLOAT16 = (
     'tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,f,f", [{}], '
     "tl.bfloat16, True, 2)"
 )
-_PREFETCH = (
-    'tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [{}], '
-    "tl.int32, False, 1)"
-)
 _HEADER = """import triton
 import triton.language as tl
 from triton.language.extra import cuda, libdevice
@@ -121,15 +117,9 @@ class TritonPrinter(Printer):
         zero = f"tl.full((), 0, {triton_type(expr.dtype)})"
         return f"tl.where({test}, {self.filled(expr, shape)}, {zero})"
 
-    def store(self, name: str, index: Expr, value: str) -> None:
+    def store(self, name: str, index: Expr, value: str, verb: str = "store") -> None:
         mask = self.mask(index.names)
-        self.line(f"tl.store({name} + {self(index)}, {value}{f', mask={mask}' * bool(mask)})")
-
-    def prefetch(self, load: Expr) -> None:
-        """Asks the L2 cache for what `load` reads. Past an edge it asks for the first element."""
-        index, mask = self(load.sources[0]), self.mask(load.names)
-        index = f"tl.where({mask}, {index}, 0)" if mask else index
-        self.line(_PREFETCH.format(f"{self.parameters[load.arg]} + {index}"))
+        self.line(f"tl.{verb}({name} + {self(index)}, {value}{f', mask={mask}' * bool(mask)})")
 
     def literal(self, expr: Expr) -> str:
         value, dtype, text = expr.arg, expr.dtype, _number(expr)

@@ -12,14 +12,12 @@ from minigrad.codegen import edges
 from minigrad.codegen.triton.printer import TritonPrinter, triton_type
 from minigrad.codegen.unpacking import cheaper_weight, is_weight
 from minigrad.ir.index import ZERO, Expr, variable
-from minigrad.schedule.tiles import Tile
 
 
 def unpacked_tile(
-    out: TritonPrinter, value_at: Callable[[Expr], Expr], depth: int, tile: Tile
+    out: TritonPrinter, value_at: Callable[[Expr], Expr], depth: int, deep: int, wide: int
 ) -> str | None:
     """The right operand's tile at `k`, given its element at any depth. None if it is not packed."""
-    deep, wide = tile.depth, tile.columns
     if edges.has_rest(depth, deep):  # it has no mask for K
         return None
     for run in (run for run in (4, 8, 16, 32) if run < deep):

@@ -1,0 +1,283 @@
+"""The dot skeleton on Hopper.
+
+Feeding warps fill a ring of stages. One or two warpgroups multiply them, and leave each finished
+tile in shared memory. Helping warps take it from there through the epilogue while the next tile is
+multiplied. A block's last tile, and every tile if registers are short, is left to its makers.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+from minigrad.codegen.extents import live_count, live_depth
+from minigrad.codegen.hopper.copied import Copies, Runs, runs_of
+from minigrad.codegen.hopper.epilogue import write_epilogue
+from minigrad.codegen.hopper.operands import Boxes, Matrix, descriptor, matrix_of, slice_offset
+from minigrad.codegen.hopper.printer import GROUP, LINE, HopperPrinter, kind_of
+from minigrad.codegen.hopper.unpacked import Unpacked
+from minigrad.codegen.program import Program, Target
+from minigrad.helpers import ceil_div
+from minigrad.ir.index import Expr, variable
+from minigrad.ir.ops import Op
+from minigrad.schedule.kernel import Kernel
+from minigrad.schedule.packed import dot_of
+from minigrad.schedule.tiles import HopperTile, hopper_tiles, unpacking_span
+
+_BAND = 2048  # rows that are worked through together, so that they share the L2 cache
+_BARRIER_BYTES, _MOST_STAGES = 512, 16
+_STARTS = ("first_row", "first_column")
+
+
+def _value(kernel: Kernel, side: int, line: Expr, k: Expr) -> Expr:
+    source = kernel.stages_of(Op.MATMUL)[0].sources[side]
+    return kernel.lowering().value(source, (variable("batch", source.shape[0]), line, k))
+
+
+def _axes(kernel: Kernel, side: int) -> tuple[Expr, Expr]:
+    _, lines, depth = kernel.stages_of(Op.MATMUL)[0].sources[side].shape
+    return variable("line", max(lines, 2)), variable("k", depth)
+
+
+def _operands(kernel: Kernel) -> list[Matrix | Runs | None]:
+    """How each that passes through shared memory lies in memory, if it can be fetched at all."""
+    (dot,), found = kernel.stages_of(Op.MATMUL), []
+    for side, source in enumerate(dot.sources[: 2 - dot_of(dot).packed]):
+        value_at, axes = functools.partial(_value, kernel, side), _axes(kernel, side)
+        sizes = source.shape[1], source.shape[2]
+        matrix = matrix_of(value_at(*axes), axes, sizes)
+        found.append(matrix or runs_of(value_at, sizes, source.dtype.itemsize))
+    return found
+
+
+def configurations(kernel: Kernel, target: Target) -> list[HopperTile]:
+    dot = dot_of(kernel.stages_of(Op.MATMUL)[0])
+    if not hopper_tiles(dot, target) or not all(operands := _operands(kernel)):
+        return []
+    flips = [*(bool(each and each.transposed) for each in operands), False]
+    return hopper_tiles(dot._replace(transposed=(flips[0], flips[1])), target)
+
+
+class _Dot:
+    def __init__(self, kernel: Kernel, tile: HopperTile, target: Target, copies: int) -> None:
+        self.kernel, self.tile, (self.dot,) = kernel, tile, kernel.stages_of(Op.MATMUL)
+        sizes = dot_of(self.dot)
+        (batches, rows, columns, self.depth), self.dtype = sizes.shape, sizes.dtype
+        self.warps = 4 * tile.groups
+        self.out = out = HopperPrinter(kernel, min(columns & -columns, 8), copies)
+        self.step, self.sides = LINE // self.dtype.itemsize, (tile.rows, tile.columns)
+        self.feeds: list[Boxes | Copies] = []
+        for side, operand in enumerate(_operands(kernel)):
+            # The copy engine makes up lines past an edge several times slower than it fetches them,
+            # so few lines are followed by whatever is next in shared memory. Their sums go unused.
+            shape = min(self.sides[side], sizes.shape[1 + side]), self.step
+            if isinstance(operand, Matrix):
+                self.feeds.append(Boxes(out, operand, shape))
+            elif operand:
+                self.feeds.append(Copies(out, operand, shape))
+        self.unpacked, self.span = None, unpacking_span(sizes) if sizes.packed else self.step
+        if sizes.packed:
+            weight_at = functools.partial(_value, kernel, 1)
+            self.unpacked = Unpacked(out, weight_at, (columns, self.depth), self.span)
+        self.copied = any(isinstance(feed, Copies) for feed in self.feeds)
+        self.live = live_count(kernel, columns * tile.rows)
+        self.end = live_depth(
+            *((_value(kernel, s, *_axes(kernel, s)), _axes(kernel, s)[1]) for s in (0, 1))
+        )
+        self.down = ceil_div(rows, tile.rows)
+        self.across = ceil_div(columns, tile.columns)
+        self.tiles = batches * self.down * self.across
+        self.share_memory(target, copies)
+
+    def share_memory(self, target: Target, copies: int) -> None:
+        """Decides on the blocks, the warps' roles and the stages."""
+        out, tile = self.out, self.tile
+        self.pitch = (tile.columns + 8) * self.dot.dtype.itemsize  # padded, to spread the banks
+        finished, stage = tile.rows * self.pitch, sum(feed.nbytes for feed in self.feeds)
+        overrun = max(
+            n * LINE - feed.nbytes for n, feed in zip(self.sides, self.feeds, strict=False)
+        )
+        room = target.shared_bytes - _BARRIER_BYTES - max(overrun, 0)
+        self.blocks = max(target.processors // copies, 1)
+        # Narrow blocks that unpack share a multiprocessor, so that more loads are in flight.
+        shares = self.unpacked and tile.width <= 64
+        self.persistent = self.blocks < self.tiles and room - finished >= 3 * stage and not shares
+        self.blocks = self.blocks if self.persistent else self.tiles
+        # Unpacking beside many sums takes the registers that a feeding warpgroup can spare.
+        self.lends = (
+            bool(self.unpacked) and tile.groups == 2 and tile.width > 128 and not self.copied
+        )
+        self.feeders = 4 if self.copied or self.lends else 1
+        self.helpers = 4 * (tile.width <= 160) if self.copied else 3
+        self.helpers *= self.persistent and not self.unpacked
+        room = room // 4 if shares else room - finished * self.persistent
+        steps = ceil_div(self.depth, self.step) * ceil_div(self.tiles, self.blocks)
+        self.stages = max(min(room // stage, _MOST_STAGES, steps), 2)
+        ring = self.stages * stage + max(overrun, 0)
+        fillers = 1 + GROUP * self.copied
+        if self.persistent:
+            out.channel("ring", self.stages, stage, self.warps, fillers, ring)
+            out.reserve("finished", finished)
+        else:  # a block's only tile takes the place of its stages
+            out.channel("ring", self.stages, stage, self.warps, fillers, max(ring, finished))
+            out.line("char *finished = ring_room;")
+        if self.helpers:
+            out.barrier("ready", self.warps)
+            out.barrier("taken", self.helpers)
+
+    def locate(self, number: str) -> None:
+        """From a tile's number to its batch, top and left. One that would cross an edge is moved
+        back from it, which spares the copy engine making up lines."""
+        out, tile, band = self.out, self.tile, _BAND // self.tile.rows
+        out.define("batch", f"int batch = {number} / (down * {self.across});")
+        out.line(
+            f"u32 at = {number} % (down * {self.across}), within = at % {band * self.across};",
+            f"u32 above = at / {band * self.across} * {band}, tall = min(down - above, {band}u);",
+            f"int top = (above + within % tall) * {tile.rows};",
+            f"int left = within / tall * {tile.columns};",
+        )
+        for side, own in enumerate(("top", "left")):
+            feed, last = self.feeds[side:][:1], self.dot.shape[1 + side] - self.sides[side]
+            moves = feed and isinstance(feed[0], Boxes) and not feed[0].transposed and last > 0
+            out.line(f"int {_STARTS[side]} = {f'min({own}, {last})' if moves else own};")
+
+    @contextlib.contextmanager
+    def each_tile(self, spare: int = 0) -> Iterator[None]:
+        more = f"tile + {spare * self.blocks} < tiles"
+        loop = f"for (u32 tile = blockIdx.x; {more}; tile += {self.blocks})"
+        with self.out.block(f"#pragma unroll 1\n{loop}"):
+            self.locate("tile")
+            yield
+
+    def along_k(self, step: int) -> contextlib.AbstractContextManager[None]:
+        """There is one turn at least, whose stage `multiply` gives back at its end."""
+        more = f"k < {self.depth}"
+        if self.end and not self.unpacked:
+            more = f"!k || {more} && k < {self.out(self.end)}"
+        return self.out.block(f"#pragma unroll 1\nfor (int k = 0; {more}; k += {step})")
+
+    def in_stage(self, side: int) -> str:
+        return f"ring.stage() + {self.feeds[0].nbytes * side}"
+
+    def feed(self) -> None:
+        out, sides = self.out, list(enumerate(self.feeds))
+        boxes = [(side, feed) for side, feed in sides if isinstance(feed, Boxes)]
+        with self.each_tile(), self.along_k(self.step):
+            out.line("ring.claim();")
+            with out.block(f"if (threadIdx.x == {32 * self.warps})" * self.copied):
+                out.line(f"arrive_expecting(ring.arrival(), {sum(b.fetched for _, b in boxes)});")
+                for side, each in boxes:
+                    each.fetch(self.in_stage(side), _STARTS[side], "k", "ring.arrival()")
+            for side, feed in sides:
+                if isinstance(feed, Copies):
+                    feed.fetch(self.in_stage(side), _STARTS[side], "k")
+            out.line(*["arrive_after_copies(ring.arrival());"] * self.copied, "ring.advance();")
+        out.line("let_next_start();")
+
+    def multiply_stage(self, offset: int, registers: str = "") -> None:
+        """The step `offset` past `k`. Its first operand may be in `registers`."""
+        out, tile, operands, flips = self.out, self.tile, [registers + " + 4 * i"] * 2, [False] * 2
+        out.line("ring.receive();", *["publish();"] * self.copied)
+        for side, feed in enumerate(self.feeds):
+            at, place = self.in_stage(side), side ^ tile.swapped
+            if isinstance(feed, Boxes):
+                feed.clear_rest(at, _STARTS[side], f"(k + {offset})")
+            at += f" + warp / 4 * {64 * LINE}" * (place == 0)
+            whole = descriptor(at, feed.strip_bytes, feed.transposed)
+            operands[place] = f"{whole} + {slice_offset('i', feed.strip_bytes, feed.transposed)}"
+            flips[place] = feed.transposed
+        product = out.multiply(tile.width, self.dtype, (flips[0], flips[1]), bool(registers))
+        out.line(
+            "begin_products();",
+            f"EACH(i, 4) {product}(sums, {', '.join(operands)}, 1);",
+            "commit_products();",
+            f"finish_products<{int(self.span > self.step or not registers)}>();",
+            f"if (k + {offset}) ring.release(used);",
+            "used = ring.slot, ring.advance();",
+        )
+
+    def multiply(self) -> None:
+        out, count = self.out, self.span // self.step
+        out.line(f"f32 sums[{self.tile.width // 2}] = {{}};", "u32 used = 0;", "pin(sums);")
+        if not self.unpacked:
+            with self.along_k(self.step):
+                self.multiply_stage(0)
+        else:
+            self.unpacked.start("left")
+            out.line(f"u32 weights[{count}][16] = {{}};")
+            with self.along_k(self.span):
+                self.unpacked.advance(f"k / {self.span}")
+                for step in range(count):
+                    self.unpacked.unpack(f"weights[{step}]", step)
+                    out.line(f"pin(weights[{step}]);")
+                    self.multiply_stage(step * self.step, f"weights[{step}]")
+                    out.line(f"pin(weights[{(step + 1) % count}]);")
+        out.line("finish_products<0>();", "pin(sums);", "ring.release(used);")
+
+    def consume(self) -> None:
+        out, tile, dtype, threads = self.out, self.tile, self.dot.dtype, 32 * self.warps
+        corner = f"warp * {16 * (dtype.itemsize if tile.swapped else self.pitch)}"
+        stage = f"stage_halves<{kind_of(dtype)}, " if dtype.is_half else "stage_floats<"
+        stage += f"{tile.width}, {int(tile.swapped)}>(finished + {corner}, {self.pitch}, sums);"
+        with self.each_tile():
+            self.multiply()
+            out.line(
+                "await(taken, parity ^= 1);" if self.helpers else f"meet(1, {threads});", stage
+            )
+            if self.helpers:
+                with out.block(f"if (tile + {self.blocks} < tiles)"):
+                    out.line(
+                        "__syncwarp();", "if (threadIdx.x % 32 == 0) arrive(ready);", "continue;"
+                    )
+            out.line(f"meet(1, {threads});")
+            write_epilogue(out, tile, self.pitch, "threadIdx.x", threads)
+
+    def help(self) -> None:
+        out, thread = self.out, f"threadIdx.x - {32 * (self.warps + self.feeders)}"
+        with self.each_tile(spare=1):
+            out.line("await(ready, parity);", "parity ^= 1;")
+            write_epilogue(out, self.tile, self.pitch, thread, 32 * self.helpers)
+            out.line("__syncwarp();", "if (threadIdx.x % 32 == 0) arrive(taken);")
+
+    def prefetch_weights(self) -> None:
+        """With few rows the time goes on the right operand, so that is asked for early."""
+        out, right = self.out, self.feeds[-1]
+        if self.dot.shape[1] > 256:
+            return
+        if self.unpacked:
+            with out.block(f"if (warp < {self.warps})"):
+                self.locate("blockIdx.x")
+                self.unpacked.prefetch_start("left")
+        elif isinstance(right, Boxes) and not right.matrix.is_indirect:
+            with out.block(f"if (threadIdx.x == {32 * self.warps})"):
+                self.locate("blockIdx.x")
+                end = min(self.depth, self.stages * self.step)
+                with out.block(f"for (int k = 0; k < {end}; k += {self.step})"):
+                    right.prefetch("first_column", "k")
+
+    def write(self, name: str, target: Target) -> Program:
+        out, warps = self.out, self.warps
+        out.line(f"u32 parity = 0, down = {self.down};")
+        out.open_channels()
+        self.prefetch_weights()
+        out.line("wait_for_previous();")
+        if self.live:
+            out.line(f"down = {out(self.live)};")
+        out.line(f"u32 tiles = down * {self.tiles // self.down};")
+        with out.block(f"if (warp < {warps})"):
+            out.line(*["take_registers<232>();"] * self.lends)
+            self.consume()
+        with out.block("else"):
+            out.line(*["give_registers<40>();"] * self.lends)
+            feeding = f"warp < {warps + 4}" if self.copied else f"threadIdx.x == {32 * warps}"
+            with out.block(f"if ({feeding})"):
+                self.feed()
+            if self.helpers:
+                with out.block(f"if (warp >= {warps + self.feeders})"):
+                    self.help()
+        return out.launch(name, self.blocks, 32 * (warps + self.feeders + self.helpers), target)
+
+
+def render(kernel: Kernel, tile: HopperTile, name: str, target: Target, copies: int) -> Program:
+    return _Dot(kernel, tile, target, copies).write(name, target)

@@ -1,0 +1,66 @@
+"""Takes a dot's finished tile from shared memory through its epilogue, in whole rows.
+
+A thread keeps to its columns, and takes a few rows at once so that their loads are in flight
+together.
+"""
+
+from __future__ import annotations
+
+from minigrad.codegen.c_printer import c_type
+from minigrad.codegen.hopper.printer import HopperPrinter
+from minigrad.codegen.work import Work
+from minigrad.helpers import ceil_div
+from minigrad.ir.index import placeholder, variable
+from minigrad.ir.ops import Op
+from minigrad.schedule.tiles import Tile
+
+_ROWS_AT_ONCE = 4
+
+
+def write_epilogue(out: HopperPrinter, tile: Tile, pitch: int, thread: str, threads: int) -> None:
+    """The tile at `finished` starts at `first_row` and `first_column`, but only its part from `top`
+    and `left` on is its own."""
+    (dot,), width = out.kernel.stages_of(Op.MATMUL), out.width
+    (batches, rows, columns), pack = dot.shape, out.pack(dot.dtype)
+    across = min(tile.columns // width, threads)
+    down = threads // across
+    steps = range(min(_ROWS_AT_ONCE, ceil_div(min(tile.rows, rows), down)))
+    column = variable("place", columns // width) * width + out.lane
+    works = [
+        Work(
+            out.kernel,
+            variable("batch", batches) * rows + variable(f"row{step}", rows),
+            column,
+            columns,
+            placeholder(f"product{step}", dot.dtype),
+        )
+        for step in steps
+    ]
+    out.line(
+        f"int thread = {thread}, bottom = min({tile.rows}, {rows} - first_row);",
+        f"int right = min({tile.columns}, {columns} - first_column) * (thread < {across * down});",
+    )
+    first = f"(left - first_column) / {width} + thread % {across}"
+    with out.block(f"#pragma unroll 1\nfor (int x = {first}; x * {width} < right; x += {across})"):
+        out.define("place", f"int place = first_column / {width} + x;")
+        first = f"top - first_row + thread / {across}"
+        loop = f"for (int y = {first}; y < bottom; y += {down * len(steps)})"
+        with out.block(f"#pragma unroll 1\n{loop}"):
+            for step in steps:
+                out.line(f"int y{step} = min(y + {step * down}, bottom - 1);")
+                out.define(f"row{step}", f"int row{step} = first_row + y{step};")
+                out.line(f"{pack} sums{step} = (({pack} *)(finished + y{step} * {pitch}))[x];")
+            out.fetch_packs([value for work in works for value in work.last_pass()])
+            for step, work in zip(steps, works, strict=True):
+                _store(out, work, step, c_type(dot.dtype), f"y + {step * down} < bottom")
+
+
+def _store(out: HopperPrinter, work: Work, step: int, kind: str, condition: str) -> None:
+    out.line(*(f"{out.pack(stage.dtype)} {name}_{step};" for stage, _, name in work.stores))
+    with out.lanes():
+        out.define(f"product{step}", f"{kind} product{step} = sums{step}.at[lane];")
+        for _, value, name in work.stores:
+            out.line(f"{name}_{step}.at[lane] = {out(value)};")
+    for stage, _, name in work.stores:
+        to = f"*({out.pack(stage.dtype)} *)({name} + {out(work.index - out.lane)})"
+        out.line(f"if ({condition}) {to} = {name}_{step};")

@@ -1,0 +1,126 @@
+"""CUDA C for Hopper: tensor maps, shared memory, and products of whole warpgroups."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from minigrad.codegen.cuda.printer import CUDAPrinter
+from minigrad.codegen.program import Program, Target, TensorMap
+from minigrad.dtype import DType, dtypes
+from minigrad.helpers import round_up
+from minigrad.ir.index import literal
+from minigrad.schedule.kernel import Kernel
+
+GROUP = 128  # threads that multiply together
+LINE = 128  # bytes in each line of a tile in shared memory
+
+_TYPES = {dtypes.float16: "f16", dtypes.bfloat16: "bf16", dtypes.float32: "tf32"}
+
+
+def kind_of(dtype: DType) -> str:
+    """Its name in tiles.h."""
+    return _TYPES[dtype].upper()
+
+
+def _instruction(width: int, dtype: DType, in_registers: bool) -> str:
+    """`multiply` for 64 by `width` sums. No template can list so many registers."""
+    count, name, shape = width // 2, _TYPES[dtype], f"m64n{width}k{32 // dtype.itemsize}"
+    left = "{" + ", ".join(f"%{count + 4 + i}" for i in range(4)) + "}"
+    flags = [f"%{count + 2}"] * (not in_registers) + [f"%{count + 3}"]
+    operands = [
+        "{" + ", ".join(f"%{i}" for i in range(count)) + "}",
+        left if in_registers else f"%{count + 4}",
+        f"%{count}, p, 1, 1",
+        *flags * dtype.is_half,
+    ]
+    sums = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
+    first = ", ".join(f'"r"(a[{i}])' for i in range(4)) if in_registers else '"l"(a)'
+    return (
+        f"template <Kind, int flip_a, int flip_b> INLINE void multiply(f32 (&sums)[{count}], "
+        f"{'const u32 *a' if in_registers else 'u64 a'}, u64 b, int add) {{\n"
+        f'    asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + 1}, 0; "\n'
+        f'        "wgmma.mma_async.sync.aligned.{shape}.f32.{name}.{name} '
+        f'{", ".join(operands)}; }}"\n'
+        f'        : {sums}\n        : "l"(b), "r"(add), "n"(flip_a), "n"(flip_b), {first});\n}}\n'
+    )
+
+
+class HopperPrinter(CUDAPrinter):
+    headers = (*CUDAPrinter.headers, "hopper/primitives.h", "hopper/tiles.h")
+
+    def __init__(self, kernel: Kernel, width: int, copies: int) -> None:
+        super().__init__(kernel, width)
+        self.copies, self.shared_bytes = copies, 0
+        self.maps: list[TensorMap] = []
+        self.instructions: dict[str, None] = {}
+        self.channels: list[tuple[str, int, int]] = []
+        self.globals, self.openings = "", list[str]()
+        self.line(
+            "extern __shared__ __align__(1024) char shared[];",
+            "int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);",  # now known to be uniform
+        )
+
+    def reserve(self, name: str, nbytes: int, alignment: int = 1024, kind: str = "char") -> None:
+        start = round_up(self.shared_bytes, alignment)
+        self.line(f"{kind} *{name} = ({kind} *)(shared + {start});")
+        self.shared_bytes = start + nbytes
+
+    def barrier(self, name: str, arrivals: int) -> None:
+        self.reserve(name, 8, 8, "u64")
+        self.openings.append(f"make_barrier({name}, {arrivals});")
+
+    def channel(
+        self, name: str, stages: int, nbytes: int, warps: int, fillers: int = 1, room: int = 0
+    ) -> None:
+        """See tiles.h. It takes `room` bytes, if that is more than its stages do."""
+        self.reserve(f"{name}_room", max(stages * nbytes, room))
+        self.channels.append((name, stages, nbytes))
+        self.openings.append(f"{name}.open({fillers}, {warps});")
+
+    def open_channels(self) -> None:
+        """Comes after all tiles are reserved, so that barriers do not break their alignment."""
+        for name, stages, nbytes in self.channels:
+            self.reserve(f"{name}_barriers", 16 * stages, 8, "u64")
+            self.line(f"Channel<{stages}, {nbytes}> {name}({name}_room, {name}_barriers);")
+        with self.block("if (threadIdx.x == 0)"):
+            self.line(*(f"prefetch_map({self._map(i)});" for i in range(len(self.maps))))
+            self.line(*self.openings, "publish();")
+        self.line("__syncthreads();")
+
+    def real(self, value: float) -> str:
+        return self(literal(dtypes.float32.hold(value), dtypes.float32))
+
+    def tensor_map(self, description: TensorMap) -> str:
+        self.maps.append(description)
+        return self._map(len(self.maps) - 1)
+
+    def _map(self, place: int) -> str:
+        return f"maps.at[{place}][{'blockIdx.y' if self.copies > 1 else 0}]"
+
+    def multiply(self, width: int, dtype: DType, flips: tuple[bool, bool], registers: bool) -> str:
+        """The function that makes one such product. `flips` says which operands are transposed."""
+        self.instructions[_instruction(width, dtype, registers)] = None
+        return f"multiply<{kind_of(dtype)}, {int(flips[0])}, {int(flips[1])}>"
+
+    def frame(self, name: str, bounds: str, arguments: str) -> str:
+        before = f"#ifdef __CUDA_ARCH__\n{''.join(self.instructions)}#endif\n{self.globals}"
+        if self.maps:
+            before += f"struct Maps {{ TensorMap at[{len(self.maps)}][{self.copies}]; }};\n"
+            arguments = f"const __grid_constant__ Maps maps, {arguments}"
+        return before + super().frame(name, f"{bounds}, 1", arguments)
+
+    def launch(self, name: str, blocks: int, threads: int, target: Target) -> Program:
+        written, count = len(self.kernel.outputs), len(self.kernel.parameters)
+
+        def place(parameter: int, copy: int) -> int:
+            if parameter < written:
+                return copy * written + parameter
+            return (self.copies - 1) * written + copy * (count - written) + parameter
+
+        maps = [
+            each._replace(parameter=place(each.parameter, copy))
+            for each in self.maps
+            for copy in range(self.copies)
+        ]
+        program = self.program(name, blocks, threads, self.copies, target)
+        return dataclasses.replace(program, maps=tuple(maps), scratch_bytes=self.shared_bytes)
