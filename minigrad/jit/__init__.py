@@ -164,7 +164,8 @@ class TinyJit:
         if call.exact and not serves_others(call, recording):
             self._axes.keep_exact(call := call.exact)
             if line := recording.assumed.needed_at:
-                self._obstacle = f"its shapes keep changing, and {line} needs a size as a number"
+                where = f"{line.file}:{line.line}"
+                self._obstacle = f"its shapes keep changing, and {where} needs a size as a number"
             calls, after = self._seen.get(call.signature, (0, None))[0], None
         if capturing and recording.carried:
             _warn(
