@@ -34,7 +34,7 @@ def capacity_for(model: Generative, batch: int, positions: int) -> int:
     if latest.capacity >= needed:
         return latest.capacity
     # A text that has outgrown its cache, as a chat does, will go on growing.
-    context = round_up(model.config.max_position_embeddings, 256)
+    context = round_up(model.config.context, 256)
     return max(needed, min(2 * latest.capacity, context))
 
 

@@ -16,6 +16,7 @@ import numpy as np
 from minigrad import Device, Tensor, nn
 from minigrad.dtype import DType, dtypes
 from minigrad.formats.lazy_array import CheckpointError, LazyArray
+from minigrad.formats.packed_array import PackedArray
 from minigrad.helpers import atomic_write, dedup
 from minigrad.nn.state import get_state_dict, safe_save
 from minigrad.quant import lora_state_dict
@@ -167,8 +168,9 @@ def _fill(tensor: Tensor, name: str, array: LazyArray) -> None:
     if "float" not in array.dtype.name:
         raise CheckpointError(f"{name} is {array.dtype} in the checkpoint, not a float type")
     try:
-        # A packed weight is repacked now, so that only one is ever in memory in both layouts.
-        tensor.replace(array.tensor(tensor.dtype, tensor.device)).realize()
+        tensor.replace(array.tensor(tensor.dtype, tensor.device))
+        if isinstance(array, PackedArray):  # now, so that only one is ever held in both layouts
+            tensor.realize()
     except ValueError as error:
         raise CheckpointError(f"cannot load {name}: {error}") from None
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from support.data import model_folder
 from support.decoders import ARCHITECTURES, LONGROPE, YARN, small_model
 from support.llama import SMALL, assert_close, edit_json, random_ids, reference_logits
 from support.quant import uncompiled, values  # noqa: F401
@@ -17,6 +18,7 @@ from extra.loading import registry
 from extra.models import register
 from extra.models.attention import Attention
 from extra.models.llama import LlamaConfig, LlamaForCausalLM
+from extra.tokenizer import Tokenizer
 from minigrad import Tensor, nn
 from minigrad.quant import GPTQConfig, add_lora
 
@@ -25,6 +27,11 @@ IDS[0, 4] = 3  # the padding of some
 load = LlamaForCausalLM.from_pretrained
 each_architecture = pytest.mark.parametrize("kind", ARCHITECTURES)
 interpreted = pytest.mark.usefixtures("uncompiled")
+
+
+def quick(*kinds):
+    """Every architecture, of which the others are slow tests."""
+    return [k if k in kinds else pytest.param(k, marks=pytest.mark.slow) for k in ARCHITECTURES]
 
 
 def pair(folder, kind, **changes):
@@ -97,6 +104,7 @@ def test_the_same_compiled(tmp_path, kind):
     check_architecture(tmp_path, kind)
 
 
+@pytest.mark.slow
 @interpreted
 @each_architecture
 def test_a_padded_batch_generates_as_its_rows_do(tmp_path, kind):
@@ -107,7 +115,7 @@ def test_a_padded_batch_generates_as_its_rows_do(tmp_path, kind):
 
 
 @interpreted
-@each_architecture
+@pytest.mark.parametrize("kind", quick("qwen3_moe", "phi3"))
 def test_quantizing_and_each_way_to_save_it(tmp_path, kind):
     pair(tmp_path, kind)
     ours = load(tmp_path, dtype="float32", quant="rtn4:g16")
@@ -123,6 +131,7 @@ def test_quantizing_and_each_way_to_save_it(tmp_path, kind):
         assert_close(values(exported[name]), values(nn.state.get_state_dict(ours)[name]), 1e-3)
 
 
+@pytest.mark.slow
 @interpreted
 @pytest.mark.parametrize("kind", ["mixtral", "phi3"])
 def test_calibration_beats_rounding_and_adapters_train(tmp_path, kind):
@@ -170,7 +179,7 @@ def test_rope_scalings_within_and_beyond_the_trained_context(tmp_path, name):
 @interpreted
 @pytest.mark.parametrize("name", ["dynamic", "longrope"])
 def test_a_prompt_in_chunks_has_the_frequencies_of_its_whole_length(tmp_path, name, monkeypatch):
-    monkeypatch.setattr(decoder, "_LONGEST_BUCKET", 16)
+    monkeypatch.setattr(decoder, "_TOKENS_AT_ONCE", 16)
     rope = ROPES[name] | ({"original_max_position_embeddings": 20} if name == "longrope" else {})
     settings = {"head_dim": 6, "max_position_embeddings": 20 if name == "dynamic" else 64}
     check_generation(*pair(tmp_path, "llama", rope_parameters=rope, **settings), IDS[:1], 2)
@@ -302,3 +311,21 @@ def test_no_packed_sequence_is_predicted_from_the_one_before(tmp_path):
         ours.loss(IDS, IDS[:, 1:])
     with pytest.raises(ValueError, match="one of input_ids and inputs_embeds"):
         ours()
+
+
+@pytest.mark.slow
+def test_the_first_layers_of_the_real_smollm3(tmp_path):
+    """Four, of which the last has no RoPE. All of them in float32 would take 12 GB."""
+    folder = model_folder("HuggingFaceTB/SmolLM3-3B")
+    config = transformers.AutoConfig.from_pretrained(folder)
+    config.num_hidden_layers, config.layer_types = 4, config.layer_types[:4]
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, config=config)
+    theirs.save_pretrained(tmp_path)
+    chat = [{"role": "user", "content": "Why is the sky blue?"}]
+    options = {"add_generation_prompt": True, "enable_thinking": False, "return_dict": False}
+    ids = Tokenizer.from_pretrained(folder).apply_chat_template(chat, **options)
+    assert ids == transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        chat, **options
+    )
+    expected = reference_logits(theirs.float().requires_grad_(False), [ids])
+    assert_close(load(tmp_path, dtype="float32")([ids]), expected)

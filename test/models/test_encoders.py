@@ -63,6 +63,7 @@ def test_outputs_gradients_and_saving(tmp_path, kind, head):
     found, expected = first(ours(IDS, MASK)), output_of(theirs)
     for each in (found, expected):
         each.sin().sum().backward()
+    found.realize(*(each.grad for each in weights.values() if each.grad is not None))
     assert_close(found, expected.detach().numpy())
     for name, weight in theirs.named_parameters():
         if weight.grad is not None:

@@ -7,9 +7,10 @@ from support.decoders import small_model
 from support.llama import assert_close, random_ids, reference_logits
 from support.quant import normal, uncompiled  # noqa: F401
 
-from extra.models.experts import Experts, group_by_expert, largest
+from extra.models.experts import Experts, Mixture, group_by_expert, largest
 from extra.models.llama import LlamaConfig, LlamaForCausalLM
 from minigrad import Context, Tensor, TinyJit, nn
+from minigrad.quant import quantize_
 
 
 def choices(tokens, experts, k, skew=0.0):
@@ -76,6 +77,7 @@ def test_the_largest_scores_with_ties(shape):
     assert largest(Tensor(scores), shape[2]).tolist() == expected.tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["mixtral", "gemma2", "phi3"])
 def test_one_capture_serves_many_lengths_in_training(tmp_path, kind):
     with Context(DEV="NUMPY"):
@@ -92,3 +94,26 @@ def test_one_capture_serves_many_lengths_in_training(tmp_path, kind):
             for found, expected in zip(step(ids), plain(ids), strict=True):
                 assert_close(found, expected.numpy())
     assert len(step.captures) <= 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tokens", [1, 3, 45])
+@pytest.mark.parametrize("quant", [None, "rtn4:g32"])
+def test_gpu_kernels_give_the_interpreters_values(gpu, tokens, quant):
+    sizes = dict(hidden_size=64, num_attention_heads=2, num_experts=5, num_experts_per_tok=2)
+    config = LlamaConfig(model_type="qwen3_moe", **sizes, initializer_range=0.2)
+    with Context(DEV="NUMPY", DEFAULT_FLOAT="HALF"):
+        block = Mixture(config, 96, normalize=True)
+        if quant:
+            quantize_(block, quant)
+    results = []
+    for device in ("NUMPY", gpu):
+        for weight in nn.state.get_parameters(block):
+            weight.to_(device).realize()
+        x = Tensor(normal(1, tokens, 64).astype(np.float16), device)
+        trained = [x] if quant else [x, block.gate.weight, block.experts.up_proj.weight]
+        found = [y := block(x), *y.float().square().sum().gradient(*trained)]
+        Tensor.realize(*found)
+        results.append([each.numpy() for each in found])
+    for expected, found in zip(*results, strict=True):
+        assert_close(found, expected, 1e-2)
