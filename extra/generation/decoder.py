@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from minigrad import Tensor, TinyJit, Variable, dtypes
 from minigrad.engine.modes import ModeBlock
 from minigrad.helpers import next_power_of_two, round_up
+from minigrad.ir.symbol import Assumptions
 from minigrad.nn.state import get_parameters
 
 from .sampling import Sampler
@@ -65,9 +66,10 @@ def _step(
 
 
 def _plain_step(caches: list[Any], model: Any, tokens: Tensor, *rest: Any) -> Tensor | None:
-    """Also runs what the step leaves pending, as TinyJit does."""
-    scores = _step(caches, model, tokens, *rest)
-    tokens.realize(*get_parameters([scores, caches]))
+    """Runs the kernels that TinyJit would: with a run-time length, and all that is left pending."""
+    with Assumptions(each for each in rest if isinstance(each, Variable)):
+        scores = _step(caches, model, tokens, *rest)
+        tokens.realize(*get_parameters([scores, caches]))
     return scores
 
 
