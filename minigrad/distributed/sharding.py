@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from minigrad.distributed.group import Group, differentiable
 from minigrad.dtype import dtypes
 from minigrad.helpers import ceil_div
+from minigrad.ir.shape import Run, capacity
 from minigrad.nn import Embedding, Linear
 from minigrad.tensor import Tensor
 
@@ -44,7 +45,10 @@ class Shard(Whole):
 
     def total(self, x: Tensor) -> Tensor:
         """The sum of the ranks' terms, which finishes a block."""
-        total = self.group._collective("all_reduce", x.node)
+        # A collective needs its sizes as numbers. These ranks run one program, so they agree on the
+        # capacity of a run-time length.
+        whole = x.node.pad([(0, capacity(size) - size) for size in x.shape])
+        total = self.group._collective("all_reduce", whole).slice([Run(0, n) for n in x.shape])
         return Tensor._computed(differentiable(total, x.node, lambda gradient: gradient))
 
     def _joined(self, x: Tensor, count: int) -> Tensor:

@@ -9,6 +9,7 @@ import pytest
 from support.data import model_folder
 from support.ranks import mpiexec, on_ranks
 
+from extra.generation import decoder
 from extra.models.llama import LlamaForCausalLM
 from minigrad import Context, Tensor, distributed, nn
 from minigrad.nn.training import Trainer, clip_grad_norm_
@@ -57,6 +58,16 @@ def same_model(parts, whole):
     assert parts.generate(PROMPTS, 5).tolist() == whole.generate(PROMPTS, 5).tolist()
 
 
+def rank_reads_prompts_with_one_capture(root):
+    shard, whole = load(Path(root, "plain"), group=distributed.init()), load(Path(root, "plain"))
+    for length in (3, 7, 4, 6):
+        assert (
+            shard.generate(IDS[0, :length], 1).tolist()
+            == whole.generate(IDS[0, :length], 1).tolist()
+        )
+    assert [each.replays for each in decoder._idle[shard].captured_step.captures] == [2]
+
+
 def matrix_bytes(model):
     return sum(t.nbytes() for t in nn.state.get_parameters(model) if t.ndim == 2)
 
@@ -93,6 +104,10 @@ def rank_samples_and_differentiates(root):
 
 def test_two_ranks_give_the_logits_and_tokens_of_one(folders):
     on_ranks(2, rank_matches, folders, "tied", DEV="CPU")
+
+
+def test_ranks_read_prompts_of_any_length_with_one_capture(folders):
+    on_ranks(2, rank_reads_prompts_with_one_capture, folders, DEV="NUMPY")
 
 
 def test_four_ranks_with_every_kind_of_checkpoint(folders, quantized):
