@@ -32,7 +32,6 @@ MOVED = {
     "minigrad.extra.hub": "minigrad.extra.loading.hub",
     "minigrad.extra.models.llama_checkpoint": "minigrad.extra.loading.checkpoint",
     "minigrad.extra.models.bert_checkpoint": "minigrad.extra.models.bert",
-    "minigrad.extra.models.bert_config": "minigrad.extra.models.bert",
     "minigrad.extra.models.llama_config": "minigrad.extra.models.llama",
     "minigrad.extra.models.llama_parallel": "minigrad.extra.models.parallel",
     "minigrad.extra.models.llama_gguf": "minigrad.extra.loading.gguf",

@@ -17,6 +17,7 @@ from ..tokenizer import Tokenizer
 
 def add_model_arguments(parser: ArgumentParser, quant: bool = True) -> None:
     parser.add_argument("model", metavar="MODEL", help="a Hugging Face name, a folder or a file")
+    parser.add_argument("--revision", help="a branch, tag or commit on the Hub")
     parser.add_argument(
         "--dtype",
         type=str.lower,
@@ -49,7 +50,7 @@ def load(arguments: Namespace) -> tuple[LlamaForCausalLM, Tokenizer]:
     pairs = [pair.partition("=") for pair in (arguments.max_memory or "").split(",") if pair]
     if not all(size for _, _, size in pairs):
         raise ValueError(f"--max-memory {arguments.max_memory}: write DEVICE=SIZE, as in CUDA=4GiB")
-    path = fetch_model(arguments.model, LlamaConfig)
+    path = fetch_model(arguments.model, LlamaConfig, arguments.revision)
     group = distributed.init() if arguments.tensor_parallel else None
     if group and group.rank:  # rank 0 speaks for all
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

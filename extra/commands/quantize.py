@@ -121,7 +121,7 @@ def run(arguments: Namespace) -> None:
         remove_leftovers(folder, out.name)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise FileExistsError(f"{arguments.out} already exists and is not an empty folder")
-    source = fetch_model(arguments.model, LlamaConfig)
+    source = fetch_model(arguments.model, LlamaConfig, arguments.revision)
     model = LlamaForCausalLM.from_pretrained(source, dtype=arguments.dtype)
     try:
         tokenizer = Tokenizer.from_pretrained(source)

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from minigrad import Tensor, TinyJit, Variable, dtypes
 from minigrad.engine.modes import ModeBlock
@@ -16,8 +16,7 @@ from minigrad.nn.state import get_parameters
 
 from .sampling import Sampler
 
-if TYPE_CHECKING:
-    from .generate import Generative
+Generative = Any  # a model with the methods of generate.py's class, which imports this file
 
 UNKNOWN = -1  # in the table of tokens, one that is still to be chosen, or could not be
 _TOKENS_AT_ONCE = 4096

@@ -37,9 +37,9 @@ class ModelConfig:
 
     def __new__(cls, *arguments: Any, **settings: Any) -> Self:
         """`model_type=` chooses the class."""
-        chosen = cls.of_type(settings["model_type"]) if "model_type" in settings else cls
-        if chosen.model_type == cls.model_type:
+        if settings.get("model_type", cls.model_type) == cls.model_type:
             return object.__new__(cls)
+        chosen = cls.of_type(settings["model_type"])
         # Python goes on to call __init__ only for a subclass.
         return object.__new__(chosen) if issubclass(chosen, cls) else chosen(*arguments, **settings)
 

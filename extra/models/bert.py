@@ -1,11 +1,10 @@
-"""BERT (Devlin et al., 2018) and its heads, from which every other encoder says how it differs.
+"""BERT (Devlin et al., 2018) and its heads. The same classes hold every other encoder.
 
 Attribute paths are Hugging Face's.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import warnings
 from typing import Any, ClassVar, Self
 
@@ -18,9 +17,9 @@ from minigrad.quant import quantize_
 
 from ..loading.checkpoint import Checkpoint, fetch_model, load_weights, open_checkpoint
 from ..loading.hub import POOLING_FILES, Source
-from ..loading.registry import register
 from ..token_ids import IGNORED, device_ids
 from ..tokenizer import TOKENIZER_FILES
+from .bert_config import BertConfig
 from .bert_layers import (  # noqa: F401 (programs import them from here)
     BertAttention,
     BertEmbeddings,
@@ -32,7 +31,6 @@ from .bert_layers import (  # noqa: F401 (programs import them from here)
     BertPooler,
     BertSelfAttention,
 )
-from .encoder_config import EncoderConfig
 from .layers import apply_there, linear
 from .packing import checked_positions, together
 from .pretrained import Pretrained, home_device
@@ -46,48 +44,6 @@ __all__ = [
     "BertForSequenceClassification",
     "BertForTokenClassification",
 ]
-
-
-@register
-@dataclasses.dataclass(frozen=True)
-class BertConfig(EncoderConfig):
-    """Hugging Face's settings, with BERT-large's values. Its methods make the parts of a model."""
-
-    model_type: str = "bert"
-
-    title = "Bert"
-    prefix = "bert"
-    word_head = "cls.predictions"
-    stack: ClassVar[str] = "encoder"  # the attribute that holds the layers
-
-    def make_embeddings(self) -> Any:
-        return BertEmbeddings(self)
-
-    def make_layer(self) -> Any:
-        return BertLayer(self)
-
-    def make_pooler(self) -> Any:
-        return BertPooler(self)
-
-    def head_dropout(self, head: str) -> float:
-        """That before the head for "sequences", "tokens" or "answers"."""
-        own = (
-            self.hidden_dropout_prob if self.classifier_dropout is None else self.classifier_dropout
-        )
-        return 0.0 if head == "answers" else own
-
-    def add_word_head(self, model: Any, word_embeddings: Tensor) -> None:
-        model.cls = BertHeads(self, word_embeddings)
-
-    def score_words(self, model: Any, hidden: Tensor) -> Tensor:
-        return model.cls.predictions(hidden)
-
-    def add_sequence_head(self, model: Any) -> None:
-        model.base_model.pooler = self.make_pooler()
-        model.classifier = linear(self, self.hidden_size, self.num_labels)
-
-    def score_sequences(self, model: Any, hidden: Tensor) -> Tensor:
-        return apply_there(model.classifier, model.base_model.pooler(hidden).dropout(model.dropout))
 
 
 class PretrainedBert(Pretrained):

@@ -202,7 +202,7 @@ class DecoderConfig(ModelConfig):
 
     def to_dict(self) -> dict[str, Any]:
         settings = dataclasses.asdict(self)
-        settings["architectures"] = [self.of_type(self.model_type).classes()[0]]
+        settings["architectures"] = [self.known().get(self.model_type, type(self)).classes()[0]]
         for name in ("layer_types", "rope_divisors"):
             if settings[name] is None:
                 del settings[name]

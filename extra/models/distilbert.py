@@ -12,7 +12,7 @@ from minigrad import Tensor, nn
 from ..loading.registry import register
 from .activations import ACTIVATIONS
 from .attention import attend, split_heads
-from .bert import BertConfig
+from .bert_config import BertConfig
 from .bert_layers import BertEmbeddings
 from .layers import apply_there, linear
 

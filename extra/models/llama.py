@@ -186,6 +186,8 @@ class LlamaForCausalLM(Pretrained, Generative):
                 f"LlamaForCausalLM: expected minigrad's LlamaConfig, not {type(config)}; "
                 "LlamaConfig.from_dict reads the contents of a config.json"
             )
+        if config.model_type != type(config).model_type:  # it was set later, and chooses the class
+            config = dataclasses.replace(config)
         with building(_float_type(dtype or dtypes.default_float), device):
             self._build(config)
 

@@ -8,7 +8,7 @@ from typing import Any
 from minigrad import Tensor, dtypes, nn
 
 from ..loading.registry import register
-from .bert import BertConfig
+from .bert_config import BertConfig
 from .bert_layers import BertEmbeddings
 from .layers import apply_there, frozen_at, linear
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -151,6 +152,14 @@ def test_a_silent_config_has_transformers_defaults(kind):
     full = transformers.AutoConfig.for_model(kind, **tokens).to_dict()
     assert LlamaConfig.from_dict({"model_type": kind, **tokens}) == LlamaConfig.from_dict(full)
     assert LlamaConfig(model_type=kind, **tokens) == LlamaConfig.from_dict(full)
+
+
+def test_model_type_chooses_the_class_however_it_is_given():
+    later = LlamaConfig(**SMALL)
+    later.model_type = "qwen2"
+    replaced = dataclasses.replace(LlamaConfig(**SMALL, model_type="mistral"), model_type="qwen2")
+    for config in (later, replaced, pickle.loads(pickle.dumps(replaced))):
+        assert LlamaForCausalLM(config).model.layers[0].self_attn.q_proj.bias is not None
 
 
 ROPES = {

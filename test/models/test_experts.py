@@ -100,7 +100,7 @@ def test_one_capture_serves_many_lengths_in_training(tmp_path, kind):
 @pytest.mark.parametrize("tokens", [1, 3, 45])
 @pytest.mark.parametrize("quant", [None, "rtn4:g32"])
 def test_gpu_kernels_give_the_interpreters_values(gpu, tokens, quant):
-    sizes = dict(hidden_size=64, num_attention_heads=2, num_experts=5, num_experts_per_tok=2)
+    sizes = dict(hidden_size=64, num_experts=5, num_experts_per_tok=2)
     config = LlamaConfig(model_type="qwen3_moe", **sizes, initializer_range=0.2)
     with Context(DEV="NUMPY", DEFAULT_FLOAT="HALF"):
         block = Mixture(config, 96, normalize=True)

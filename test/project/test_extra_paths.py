@@ -1,6 +1,9 @@
 """`extra` and `minigrad.extra` give the same modules, and only the first can be shadowed."""
 
-import importlib
+import ast
+import graphlib
+import importlib.util
+from pathlib import Path
 
 import pytest
 from support.handwritten import python
@@ -30,3 +33,18 @@ def test_a_project_keeps_its_own_extra(tmp_path):
         assert "extra" not in sys.modules and "minigrad.extra.models.bert" in sys.modules
         from extra.models import mine
     """)
+
+
+@pytest.mark.parametrize("depth", [2, 3])
+def test_neither_packages_nor_modules_import_each_other_in_a_circle(depth):
+    root, graph = Path(__file__).parents[2], {}
+    for path in root.glob("extra/**/*.py"):
+        parts = path.relative_to(root).with_suffix("").parts
+        own = tuple(part for part in parts if part != "__init__")[:depth]
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                for module in [node.module] if node.module else [each.name for each in node.names]:
+                    other = (*parts[: -node.level], *module.split("."))[:depth]
+                    graph.setdefault(own, set()).update({other} - {own})
+    assert ("extra", "loading", "hub")[:depth] in graph
+    graphlib.TopologicalSorter(graph).prepare()  # its error lists the cycle

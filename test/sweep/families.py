@@ -25,3 +25,8 @@ random.Random(0).shuffle(_ORDER)
 
 def family_of(number):
     return _ORDER[number % len(_ORDER)]
+
+
+def turn_of(number):
+    rounds, place = divmod(number, len(_ORDER))
+    return rounds * SHARES[_ORDER[place]] + _ORDER[:place].count(_ORDER[place])

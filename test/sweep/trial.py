@@ -27,7 +27,8 @@ def normal(*shape, scale=1.0):
 
 
 class Trial:
-    def __init__(self, seed, number, small=False):
+    def __init__(self, seed, number, small=False, turn=0):
+        self.turn = turn  # how many cases of its family come before it
         self.random, self.small = random.Random(f"{seed} {number}"), small
         self.precision = self.pick(*["bfloat16", "float16"] * 4, "float32", "tf32")
         self.dtype = "float32" if self.precision == "tf32" else self.precision

@@ -8,18 +8,21 @@ from extra.models.bert import Bert
 from extra.models.llama import LlamaForCausalLM
 from minigrad import Tensor, nn
 
-from .published import DECODERS, ENCODERS
+from .published import DECODERS, ENCODERS, MODELS
 from .trial import Input
 
 _MOST_TABLE, _MOST_LOGITS = 1 << 25, 1 << 26  # elements
 
 
-def _pair(trial, table):
-    """A model's name, transformers' model and ours."""
+def _pair(trial, models):
+    """A model's name, transformers' model and ours. The architectures take turns."""
     import transformers
 
     transformers.logging.disable_progress_bar()
-    name = trial.pick(*(name for name, sizes in table.items() if sizes.model_type))
+    kinds = sorted({sizes.model_type for sizes in models.values()} - {None})
+    kind = kinds[trial.turn % len(kinds)]
+    name = trial.pick(*(name for name, sizes in models.items() if sizes.model_type == kind))
+    table = DECODERS if name in DECODERS else ENCODERS
     kind, width, inner, heads, key_heads, head, words, others = table[name]
     if trial.small:
         width, inner, heads, key_heads, head, words = 32, 40, 2, 1, 16, 50
@@ -53,8 +56,7 @@ def _widened(model, dtype):
 
 
 def whole_model(trial):
-    table = trial.pick(DECODERS, DECODERS, ENCODERS)
-    name, theirs, ours = _pair(trial, table)
+    name, theirs, ours = _pair(trial, MODELS)
     words, gradients = theirs.config.vocab_size, trial.chance(0.3)
     tokens = min(_MOST_LOGITS // words, 4096)
     length = max(trial.count(min(tokens, ours.config.context)), 2)

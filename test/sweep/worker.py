@@ -13,7 +13,7 @@ def work(pipe, options):
 
     from minigrad import Device
 
-    from .families import family_of
+    from .families import family_of, turn_of
     from .guards import Guards
     from .trial import Trial
 
@@ -23,7 +23,8 @@ def work(pipe, options):
     guards = None if options.unguarded else Guards(Device["CUDA"])
     while True:
         family = family_of(number := pipe.recv())
-        trial, problem, usable = Trial(options.seed, number, options.small), None, True
+        trial = Trial(options.seed, number, options.small, turn_of(number))
+        problem, usable = None, True
         if options.family and family.__name__ not in options.family:
             pipe.send((None, "", None, True))
             continue
