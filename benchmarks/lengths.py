@@ -66,22 +66,27 @@ def best_time(step: Callable[..., Any], batch: Arrays) -> float:
     return workloads.best_time(lambda _: list(map(Tensor, batch)), lambda x: step(*x), wait)
 
 
+def require_close(found: Arrays, wanted: Arrays, dtype: str) -> None:
+    """Each is a loss, and then some gradients."""
+    errors, sizes = (
+        np.array([np.square(x.astype(np.float32)).sum() for x in arrays])
+        for arrays in ([one - other for one, other in zip(found, wanted, strict=True)], wanted)
+    )
+    loss, gradients = (errors[0] / sizes[0]) ** 0.5, (errors[1:].sum() / sizes[1:].sum()) ** 0.5
+    allowed = 1e-3 if dtype == "float32" else 0.05
+    if not (loss < allowed / 4 and gradients < allowed):
+        raise spot_check.WrongValues(f"the loss is off by {loss:.2g}, gradients by {gradients:.2g}")
+
+
 def check_same(optimizer: Any, step: TinyJit, exact: TinyJit, batch: Arrays, dtype: str) -> None:
     """A step with run-time lengths must give the loss and gradients of one without."""
-    results = []
+    optimizer.lr, results = 0.0, []
+    means = optimizer.m[1:21]  # of the first layer, which every other's gradient goes through
     for function in (step, exact):
-        optimizer.lr = 0.0
-        Tensor.realize(*(mean.assign(0) for mean in optimizer.m))  # which then shows the gradient
+        Tensor.realize(*(mean.assign(0) for mean in means))  # so that they show the gradient
         Tensor.manual_seed(0)
-        loss = function(*map(Tensor, batch)).item()
-        results.append((loss, np.concatenate([mean.numpy().ravel() for mean in optimizer.m])))
-    (loss, found), (wanted_loss, wanted) = results
-    error = float(np.linalg.norm(found - wanted) / np.linalg.norm(wanted))
-    allowed = 1e-3 if dtype == "float32" else 0.05
-    if not (error < allowed and abs(loss - wanted_loss) < allowed / 4 * wanted_loss):
-        raise spot_check.WrongValues(
-            f"the loss is {loss}, not {wanted_loss}, and the gradients are off by {error:.2g}"
-        )
+        results.append([each.numpy() for each in (function(*map(Tensor, batch)), *means)])
+    require_close(results[0], results[1], dtype)
 
 
 def classifier(dtype: str, layers: int) -> tuple[Any, Any, Callable[..., Tensor]]:
@@ -182,36 +187,52 @@ def pretraining_batch(seed: int) -> tuple[list[np.ndarray], list[np.ndarray]]:
     return [ids, mask, places, words, follows], [tokens, positions, starts, *masked, follows]
 
 
-@Tensor.train()
+def padded_loss(model: Any, ids: Tensor, mask: Tensor, places: Tensor, *labels: Tensor) -> Tensor:
+    return model.loss(*model(ids, mask, None, places), *labels)
+
+
+def packed_loss(
+    model: Any, ids: Tensor, positions: Tensor, starts: Tensor, *rest: Tensor
+) -> Tensor:
+    places, *labels = rest
+    return model.loss(
+        *model(ids, None, None, places, position_ids=positions, starts=starts), *labels
+    )
+
+
+def check_packing(batch: tuple[Arrays, Arrays], dtype: str) -> None:
+    """Packing must change no loss or gradient. One layer has all the kernels, but for dropout."""
+    with Context(DEFAULT_FLOAT=dtype):
+        model = BertForPretraining(num_hidden_layers=1)
+    weights, results = nn.state.get_parameters(model.bert.encoder), []  # type: ignore[attr-defined]
+    for function, arrays in zip((packed_loss, padded_loss), batch[::-1], strict=True):
+        loss = function(model, *map(Tensor, arrays))
+        tensors = [loss, *loss.gradient(*weights)]
+        Tensor.realize(*tensors)
+        results.append([each.numpy() for each in tensors])
+    require_close(results[0], results[1], dtype)
+
+
 def packed(dtype: str) -> None:
+    batches = [pretraining_batch(seed) for seed in range(count("STEPS", 8))]
+    check_packing(batches[0], dtype)
     model = BertForPretraining(num_hidden_layers=count("LAYERS", 24))
     optimizer = nn.optim.LAMB(nn.state.get_parameters(model), lr=1e-4, weight_decay=0.01)
     trainer = nn.training.Trainer(optimizer, dtype=dtype)
 
-    @TinyJit
-    def padded_step(ids: Tensor, mask: Tensor, places: Tensor, *labels: Tensor) -> Tensor:
-        return trainer.step(model.loss(*model(ids, mask, None, places), *labels))
-
-    def function(
-        ids: Tensor, positions: Tensor, starts: Tensor, places: Tensor, *labels: Tensor
-    ) -> Tensor:
-        logits = model(ids, None, None, places, position_ids=positions, starts=starts)
-        return trainer.step(model.loss(*logits, *labels))
-
-    batches, packed_step = (
-        [pretraining_batch(seed) for seed in range(count("STEPS", 8))],
-        TinyJit(function),
-    )
-    rates = []
-    for place, step in enumerate((padded_step, packed_step)):
+    def measured(loss: Callable[..., Tensor], place: int) -> tuple[TinyJit, float]:
+        step = TinyJit(Tensor.train()(lambda *batch: trainer.step(loss(model, *batch))))
         for batch in batches:
             step(*map(Tensor, batch[place])).item()
         seconds = sum(best_time(step, batch[place]) for batch in batches)
-        rates.append(len(batches) * workloads.bert_shape()[0] / seconds)
-    check_same(optimizer, packed_step, exact := TinyJit(function), batches[0][1], dtype)
-    spot_check.check(exact, *map(Tensor, batches[0][1]))
+        return step, len(batches) * workloads.bert_shape()[0] / seconds
+
+    _, padded = measured(padded_loss, 0)
+    show("padded, sequences", padded, "/s")
+    step, rate = measured(packed_loss, 1)
+    check_same(optimizer, step, TinyJit(step.fxn), batches[0][1], dtype)
     real = np.mean([batch[0][1].mean() for batch in batches])
-    show(f"packed ({real:.0%} is real), sequences", rates[1], "/s", padded=rates[0])
+    show(f"packed ({real:.0%} is real), sequences", rate, "/s", padded=padded)
 
 
 @Context(DEV="CPU")

@@ -26,6 +26,15 @@ def live_count(kernel: Kernel, unit: int = 1) -> Expr | None:
     return (extent * kernel.live.stride + (unit - 1)) // unit
 
 
+def read_variables(out: Printer, kernel: Kernel) -> None:
+    """Loads the lengths now. Only the host writes them, so they need not wait for a kernel."""
+    if kernel.live or any(node.op is Op.EXTENT for node in kernel.body):
+        lowering = kernel.lowering()
+        for node in kernel.inputs:
+            if node.op is Op.VARIABLE:
+                out(lowering.value(node, ()))
+
+
 def unneeded(out: Printer, kernel: Kernel, first: str, span: int) -> str | None:
     """C's test that nothing is needed from element `first` to the next multiple of `span`.
 

@@ -18,6 +18,7 @@ class Scope:
     names: set[str]  # the variables defined here or further out
     lines: list[str] = field(default_factory=list)
     values: dict[object, str] = field(default_factory=dict)
+    last_block: int = 0  # where in `lines` the latest block begins
 
 
 class Printer(ABC):
@@ -51,9 +52,14 @@ class Printer(ABC):
     @contextlib.contextmanager
     def block(self, header: str, *names: str) -> Iterator[None]:
         """A loop or a branch. Its text is added at its end, after whatever was hoisted from it."""
-        self.scopes.append(Scope(self.scopes[-1].names.union(names)))
+        outer = self.scopes[-1]
+        self.scopes.append(Scope(outer.names.union(names)))
+        branch = outer.lines[outer.last_block :] if header == "else" else []
+        del outer.lines[len(outer.lines) - len(branch) :]  # nothing may come between the two
         yield
         body = [f"    {line}" for line in self.scopes.pop().lines]
+        self.line(*branch)
+        outer.last_block = len(outer.lines)
         self.line(*(header + self.opening).strip().split("\n"), *body)
         if self.closing:
             self.line(self.closing)

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 from support.emulator import targeting
 from support.extents import FROM_ZERO, compare, like, normal
@@ -63,6 +64,17 @@ def test_attention_on_a_gpu(gpu):
 @pytest.mark.parametrize("function", [layer, sums, scores])
 def test_on_the_cpu(function):
     assert compare(function, [150, 150, 0, 1, 45, 131], 3, 40, "CPU") == 2
+
+
+def test_a_dot_over_two_lengths_on_a_gpu(gpu):
+    batch, length = Variable("batch", 0, 5).bind(3), Variable("length", 0, 40).bind(17)
+    data = normal(5, 40, 72)
+    data[3:], data[:, 17:] = np.nan, np.nan
+    with Assumptions([batch, length]):
+        x = Tensor(data, gpu, "float16")[:batch, :length]
+        found = Tensor.einsum("bli,blj->ij", x, x).numpy()
+    used = data[:3, :17].reshape(-1, 72)
+    np.testing.assert_allclose(found, used.T @ used, atol=0.1)
 
 
 def test_every_large_kernel_of_a_training_step_stops_at_the_length(gpu):

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from minigrad.codegen import edges
 from minigrad.codegen.c_printer import c_type
 from minigrad.codegen.cuda.printer import CUDAPrinter
-from minigrad.codegen.extents import unneeded
+from minigrad.codegen.extents import read_variables, unneeded
 from minigrad.codegen.program import Program, Target
 from minigrad.codegen.work import Result, Work
 from minigrad.dtype import dtypes
@@ -240,6 +240,7 @@ class _Rows:
 
     def write(self) -> None:
         out, integer = self.out, self.integer
+        read_variables(out, out.kernel)
         out.line("let_next_start();", "wait_for_previous();")
         out.line(f"int x = threadIdx.x % {self.across}, y = threadIdx.x / {self.across};")
         out.line(f"{integer} first_row = ({integer})(blockIdx.x / {self.tiles}) * {self.run};")

@@ -12,6 +12,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from minigrad.codegen.extents import read_variables
 from minigrad.codegen.hopper.holes import Holes, Lowered
 from minigrad.codegen.hopper.operands import Boxes, Matrix, matrix_of
 from minigrad.codegen.hopper.printer import GROUP, HopperPrinter, kind_of
@@ -202,6 +203,7 @@ class Attention:
         out.reserve("jobs", 32, 16, "Pack<i32, 4>")
         out.globals += f"__device__ u32 next_tile = {self.blocks};\n"
         out.open_channels()
+        read_variables(out, out.kernel)
         out.line("let_next_start();", "wait_for_previous();", f"Ring<{column_stages}> column_ring;")
         with out.block(f"if (warp < {WARPS})"):
             out.line("take_registers<232>();", "int group = warp / 4, quad = threadIdx.x % 4;")

@@ -11,7 +11,7 @@ import contextlib
 import functools
 from collections.abc import Iterator
 
-from minigrad.codegen.extents import live_count, live_depth
+from minigrad.codegen.extents import live_count, live_depth, read_variables
 from minigrad.codegen.hopper.copied import Copies, Runs, runs_of
 from minigrad.codegen.hopper.epilogue import write_epilogue
 from minigrad.codegen.hopper.operands import Boxes, Matrix, descriptor, matrix_of, slice_offset
@@ -259,6 +259,7 @@ class _Dot:
     def write(self, name: str, target: Target) -> Program:
         out, warps = self.out, self.warps
         out.line(f"u32 parity = 0, down = {self.down};")
+        read_variables(out, self.kernel)
         out.open_channels()
         self.prefetch_weights()
         out.line("wait_for_previous();")
