@@ -35,11 +35,19 @@ def _flat(coordinates: Sequence[np.ndarray], shape: Sequence[int]) -> np.ndarray
     return np.ravel_multi_index(tuple(coordinates), tuple(shape), mode="clip")
 
 
+def _places(scatter: Node, known: dict[Node, np.ndarray]) -> np.ndarray:
+    """The flat index that each value goes to, or -1."""
+    at = interpreter.evaluate(scatter.sources[2:], known)
+    inside = [(0 <= each) & (each < n) for each, n in zip(at, scatter.shape, strict=True)]
+    return np.where(np.logical_and.reduce(inside), _flat(at, scatter.shape), -1).reshape(-1)
+
+
 class _Sampler:
     """Values of nodes at some flat indices. With `noise`, the inputs are rounded another way."""
 
     def __init__(self, known: dict[Node, np.ndarray], noise: np.random.Generator | None) -> None:
         self.known, self.noise = known, noise
+        self.masks: dict[Node, Node] = {}
         self.found: dict[tuple[Node, int], tuple[np.ndarray, np.ndarray]] = {}
 
     def at(self, node: Node, index: np.ndarray) -> np.ndarray:
@@ -66,7 +74,14 @@ class _Sampler:
             values = self.at(sources[0], index)
             return np.where(used, values, np.zeros((), values.dtype)) if node.arg.zeros else values
         if op is Op.ATTENTION:
-            return self.at(attention.plain(node), index)
+            # The plain form would search a run-time mask for stale values, which takes too long.
+            mask = Node(Op.BUFFER, dtypes.bool, sources[3].shape, device=node.device)
+            self.masks[mask] = sources[3]
+            return self.at(attention.plain(node.replace(*sources[:3], mask, *sources[4:])), index)
+        if node in self.masks:
+            return self.at(self.masks[node], index)
+        if op is Op.SCATTER:
+            return self._scattered(node, index)
         if op in (Op.REDUCE, Op.CHUNK, Op.DOT, Op.MATMUL):
             distinct, places = np.unique(index, return_inverse=True)
             return self._total(node, distinct)[places].reshape(index.shape)
@@ -93,6 +108,23 @@ class _Sampler:
             return np.where(np.logical_and.reduce(inside), values, np.zeros((), values.dtype))
         return values
 
+    def _scattered(self, node: Node, index: np.ndarray) -> np.ndarray:
+        """Works out only the values that land on `index`, and scatters them over those elements."""
+        places, distinct = _places(node, self.known), np.unique(index)
+        (hits,) = np.isin(places, distinct).nonzero()
+        arrays = (
+            self.at(node.sources[0], distinct),
+            self.at(node.sources[1], hits) if hits.size else np.zeros(0, node.dtype.numpy),
+            np.searchsorted(distinct, places[hits]),
+        )
+        kinds = (node.dtype, node.dtype, dtypes.int64)
+        stand_ins = {
+            Node(Op.BUFFER, kind, each.shape, device=node.device): each
+            for kind, each in zip(kinds, arrays, strict=True)
+        }
+        small = Node(Op.SCATTER, node.dtype, distinct.shape, tuple(stand_ins), node.arg)
+        return interpreter.evaluate([small], stand_ins)[0][np.searchsorted(distinct, index)]
+
     def _total(self, node: Node, index: np.ndarray) -> np.ndarray:
         """Each element's terms lie along a new last axis."""
         at, first = list(np.unravel_index(index[:, None], node.shape)), node.sources[0]
@@ -117,7 +149,8 @@ class _Sampler:
             terms, present = factors[0], np.True_
         if node.op in (Op.DOT, Op.MATMUL):
             left, right = (each.astype(np.float64) for each in factors)
-            return interpreter.cast((left * right).sum(1), node.dtype)
+            terms = np.where(left == 0, 0, left * right)  # a hidden key's value may be stale
+            return interpreter.cast(terms.sum(1), node.dtype)
         terms = np.where(
             present, terms, np.array(identity_of(node.arg[0], node.dtype), terms.dtype)
         )

@@ -88,6 +88,14 @@ def windows(new, batch, side, channels, transposed):
     return [new(lines.shape[0], 72).T @ lines if transposed else lines @ new(72, 9 * channels).T]
 
 
+@case("GPU", "dot", 24, 72, every=9)
+def varying_depth(new, columns, length):
+    """Only the warps that copy need one of its two run-time lengths."""
+    rows, used = Variable("rows", 0, 3).bind(2), Variable("used", 0, length).bind(length - 21)
+    x, y = (new(3, length, columns)[:rows, :used].reshape(-1, columns) for _ in range(2))
+    return [x.T @ y]
+
+
 @case("GPU", "dot", 67, 136, 256, "int4", QUANT_KERNEL="fused")
 @case("GPU", "dot", 40, 72, 192, "rtn5:g32", dtype="bfloat16", every=5, QUANT_KERNEL="fused")
 @case("GPU", "dot", 9, 72, 160, "rtn3:g32", dtype="bfloat16", QUANT_KERNEL="fused")

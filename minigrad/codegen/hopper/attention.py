@@ -194,6 +194,10 @@ class Attention:
                 )
             yield
 
+    def serve(self) -> None:
+        with self.out.block(f"if (warp == {WARPS})"):
+            self.feed()
+
     def consume(self) -> None:
         raise NotImplementedError
 
@@ -205,11 +209,6 @@ class Attention:
         out.open_channels()
         read_variables(out, out.kernel)
         out.line("let_next_start();", "wait_for_previous();", f"Ring<{column_stages}> column_ring;")
-        with out.block(f"if (warp < {WARPS})"):
-            out.line("take_registers<232>();", "int group = warp / 4, quad = threadIdx.x % 4;")
-            self.consume()
-        with out.block("else"):
-            out.line("give_registers<40>();")
-            with out.block(f"if (warp == {WARPS})"):
-                self.feed()
+        out.line("int group = warp / 4, quad = threadIdx.x % 4;")
+        out.roles(WARPS, self.consume, self.serve, lend=True)
         return out.launch(name, self.blocks, 3 * GROUP, self.target)

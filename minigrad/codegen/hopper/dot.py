@@ -240,6 +240,15 @@ class _Dot:
             write_epilogue(out, self.tile, self.pitch, thread, 32 * self.helpers)
             out.line("__syncwarp();", "if (threadIdx.x % 32 == 0) arrive(taken);")
 
+    def serve(self) -> None:
+        out, warps = self.out, self.warps
+        feeding = f"warp < {warps + 4}" if self.copied else f"threadIdx.x == {32 * warps}"
+        with out.block(f"if ({feeding})"):
+            self.feed()
+        if self.helpers:
+            with out.block(f"if (warp >= {warps + self.feeders})"):
+                self.help()
+
     def prefetch_weights(self) -> None:
         """With few rows the time goes on the right operand, so that is asked for early."""
         out, right = self.out, self.feeds[-1]
@@ -266,17 +275,7 @@ class _Dot:
         if self.live:
             out.line(f"down = {out(self.live)};")
         out.line(f"u32 tiles = down * {self.tiles // self.down};")
-        with out.block(f"if (warp < {warps})"):
-            out.line(*["take_registers<232>();"] * self.lends)
-            self.consume()
-        with out.block("else"):
-            out.line(*["give_registers<40>();"] * self.lends)
-            feeding = f"warp < {warps + 4}" if self.copied else f"threadIdx.x == {32 * warps}"
-            with out.block(f"if ({feeding})"):
-                self.feed()
-            if self.helpers:
-                with out.block(f"if (warp >= {warps + self.feeders})"):
-                    self.help()
+        out.roles(warps, self.consume, self.serve, self.lends)
         return out.launch(name, self.blocks, 32 * (warps + self.feeders + self.helpers), target)
 
 

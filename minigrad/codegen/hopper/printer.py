@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 
 from minigrad.codegen.cuda.printer import CUDAPrinter
 from minigrad.codegen.program import Program, Target, TensorMap
@@ -86,6 +87,18 @@ class HopperPrinter(CUDAPrinter):
             self.line(*(f"prefetch_map({self._map(i)});" for i in range(len(self.maps))))
             self.line(*self.openings, "publish();")
         self.line("__syncthreads();")
+
+    def roles(
+        self, warps: int, multiply: Callable[[], None], serve: Callable[[], None], lend: bool
+    ) -> None:
+        """The first `warps` multiply. A warpgroup serves them, and may `lend` them registers."""
+        with self.block(""):  # so that nothing is hoisted to between the branches
+            with self.block(f"if (warp < {warps})"):
+                self.line(*["take_registers<232>();"] * lend)
+                multiply()
+            with self.block("else"):
+                self.line(*["give_registers<40>();"] * lend)
+                serve()
 
     def real(self, value: float) -> str:
         return self(literal(dtypes.float32.hold(value), dtypes.float32))
