@@ -178,6 +178,9 @@ class _Lowering:
             return self.reshaped(flat.cast(x.dtype), grid, new)
         index = [positions(self.room(grid), -1, device)]
         for axis in reversed(range(len(table) - 1)):
+            if is_one(table[axis]):
+                index.insert(0, place.like(0))
+                continue
             count = self.number(table[axis], device).cast(dtype)
             index.insert(0, place.apply(Op.MOD, count) if axis else place)
             place = place / count
@@ -189,7 +192,10 @@ class _Lowering:
     def load(self, node: Node, shape: Shape) -> Node:
         dense = self.settled(_dense(shape)) if _varying(shape) else shape
         x = self.buffers[node] = stored(node.buffer, node.dtype, self.room(dense), node.device)
-        return self.reshaped(x, dense, shape)
+        x = self.reshaped(x, dense, shape)
+        # Such as a padding mask: one that inner loops read is better gathered once than in each.
+        scattered = len(dense) == 1 and sum(not is_one(size) for size in shape) > 1
+        return x.mark(Op.CONTIGUOUS) if scattered else x
 
     def store(self, node: Node) -> Node:
         shape = self.settled(node.shape)
