@@ -16,7 +16,7 @@ import numpy as np
 
 from minigrad.dtype import dtypes
 from minigrad.ir.node import Node, accumulator, broadcast_shape, constant, toposort
-from minigrad.ir.ops import Attention, Op
+from minigrad.ir.ops import Attention, Extent, Op
 from minigrad.ir.shape import is_one, same_shape
 
 # A row's log-sum-exp, in two parts: added up, a mask of -1e30 on every key would swallow the sum.
@@ -95,6 +95,26 @@ def plain(node: Node) -> Node:
     return result.permute(node.arg.order) if node.arg.order else result
 
 
+def _rows_in_use(x: Node) -> Node | None:
+    """The run-time length after which the rows of `x` are zeros."""
+    axis = len(x.shape) - 2
+    while x.op in (Op.PERMUTE, Op.EXTENT):
+        if x.op is Op.PERMUTE:
+            axis = x.arg[axis]
+        elif x.arg == Extent(axis, zeros=True):
+            return x.sources[1]
+        x = x.sources[0]
+    return None
+
+
+def _for_queries(x: Node, node: Node) -> Node:
+    """`x` has a row for each query. One that is zeros, with a gradient of zeros, adds nothing."""
+    rows = _rows_in_use(node.sources[0])
+    if rows is None or rows is not _rows_in_use(node.sources[6]):
+        return x
+    return Node(Op.EXTENT, x.dtype, x.shape, (x, rows), Extent(len(x.shape) - 2, zeros=True))
+
+
 def _plain(node: Node) -> Node:
     arg, (query, key, value, allowed, bias, keep) = node.arg, node.sources[:6]
     if arg.part == "output" or arg.part in STATISTICS:
@@ -112,8 +132,8 @@ def _plain(node: Node) -> Node:
         return keep.where(weights, 0).cast(value.dtype).matmul(value, node.dtype)
     weights, scores = _plain_backward(node.sources, arg)
     if arg.part == "value":
-        return weights.cast(value.dtype).swap().matmul(node.sources[6])
-    scores = (scores * arg.scale).cast(query.dtype)
+        return _for_queries(weights.cast(value.dtype), node).swap().matmul(node.sources[6])
+    scores = _for_queries((scores * arg.scale).cast(query.dtype), node)
     return scores.matmul(key, node.dtype) if arg.part == "query" else scores.swap().matmul(query)
 
 

@@ -86,6 +86,9 @@ FROM_ZERO = {
     "attention": lambda x, n: attend(x),
     "causal attention with dropout": lambda x, n: attend(x, None, 0.25, is_causal=True),
     "masked attention": lambda x, n: attend(x, (x[..., 0] > -1)[:, None, None]),
+    "padded queries": lambda x, n: Tensor.scaled_dot_product_attention(
+        x.pad((0, 0, 0, 12 - n)), *[x.sum(1, keepdim=True) + like(x, 3, x.shape[2])] * 2
+    ),
     "attention to others": lambda x, n: like(x, 3, x.shape[2]).scaled_dot_product_attention(x, x),
 }
 # These need an element or a few, and one capture serves every length from 2.
