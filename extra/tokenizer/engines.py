@@ -149,9 +149,12 @@ def _add_tokens(engine: Any, settings: Mapping[str, Any]) -> None:
     }
     wanted = {spelling_of(token): token for token in added_tokens(settings).values()}
     wanted = {name: present.get(name, {}) | token for name, token in wanted.items()}
-    for token in (*named_tokens(settings).values(), *listed_tokens(settings)):
+    named = list(named_tokens(settings).values())
+    for token in (*named, *listed_tokens(settings)):
         name, own = spelling_of(token), token if isinstance(token, dict) else {}
-        wanted[name] = own | present.get(name, {}) | wanted.get(name, {}) | {"special": True}
+        stated = own | present.get(name, {}) | wanted.get(name, {})
+        # A list leaves a token that is declared ordinary as it is: transformers lists "\n" there.
+        wanted[name] = stated | {"special": token in named or stated.get("special", True)}
     # A normalized token would be looked for behind the space that starts every run.
     prefixed = any(isinstance(step, normalizers.Prepend) for step in _steps(engine.normalizer))
     tokens = []

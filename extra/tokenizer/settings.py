@@ -43,6 +43,7 @@ _CLASSES |= {
 }
 _BY_MODEL = {"bert": "Bert", "distilbert": "Bert", "roberta": "Roberta", "gpt2": "GPT2"}
 _BY_MODEL |= {"xlm-roberta": "XLMRoberta"} | dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), "Qwen2")
+_BY_MODEL |= {"bart": "Roberta", "electra": "Bert", "mobilebert": "Bert"}
 _BY_MODEL |= dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "Gemma")
 # These name Llama's class, but transformers takes their tokenizer.json as it is.
 _OWN_SPACING = ("mistral", "mixtral", "phi3")

@@ -34,7 +34,7 @@ def load(source):
     return LlamaForCausalLM.from_pretrained(source, dtype="float32")
 
 
-@pytest.mark.parametrize("block", [None, "Q4_0"])
+@pytest.mark.parametrize("block", [pytest.param(None, marks=pytest.mark.slow), "Q4_0"])
 @pytest.mark.parametrize("kind", PUBLISHED)
 def test_each_architecture_from_gguf(tmp_path, kind, block):
     theirs = small_model(kind, **PUBLISHED[kind])

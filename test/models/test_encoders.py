@@ -26,6 +26,7 @@ KINDS = {
     "xlm-roberta": TINY | {"tie_word_embeddings": False},
     "distilbert": DISTILLED | {"max_position_embeddings": 9, "initializer_range": 0.3},
 }
+SLOW = [pytest.param(kind, marks=pytest.mark.slow) for kind in ("bert", "xlm-roberta")]
 HEADS = {
     "Bert": "AutoModel",
     "BertForMaskedLM": "AutoModelForMaskedLM",
@@ -54,7 +55,7 @@ def first(output):
 
 @interpreted
 @pytest.mark.parametrize("head", HEADS)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["roberta", "distilbert", *SLOW])
 def test_outputs_gradients_and_saving(tmp_path, kind, head):
     theirs, ours = saved(tmp_path, kind, head), getattr(bert, head).from_pretrained(tmp_path)
     weights = nn.state.get_state_dict(ours)

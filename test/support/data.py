@@ -17,7 +17,7 @@ def shared_file(name):
 
 
 @functools.cache
-def model_folder(name):
+def model_folder(name, weights=True):
     """The copy under MINIGRAD_TEST_DATA/models if there is one, and otherwise a download."""
     folder = os.environ.get("MINIGRAD_TEST_DATA")
     if folder and (copy := Path(folder, "models", name.split("/")[-1])).is_dir():
@@ -25,6 +25,6 @@ def model_folder(name):
     if folder and Path(folder, "models").is_dir():
         pytest.skip(f"{folder}/models, which stands in for the network, lacks {name}")
     try:
-        return resolve(name)
+        return resolve(name, weights=weights)
     except FileNotFoundError as error:
         pytest.skip(f"cannot download {name}: {error}")

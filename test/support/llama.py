@@ -107,7 +107,7 @@ def save_as_meta(model, folder, shards=1, embedding_axis=1, **params):
     return folder
 
 
-def train_sentencepiece(folder, vocab_size=300):
+def train_sentencepiece(folder, vocab_size=300, **options):
     """Writes a tokenizer.model with Llama's settings: byte fallback, and spaces left alone."""
     lines = ["the quick brown fox jumps over the lazy dog", "then the other dog saw the fox"] * 20
     with open(folder / "tokenizer.model", "wb") as file:
@@ -121,5 +121,6 @@ def train_sentencepiece(folder, vocab_size=300):
             remove_extra_whitespaces=False,
             num_threads=1,
             minloglevel=2,
+            **options,
         )
     return folder

@@ -22,6 +22,7 @@ BLANKS = ["", " ", " ", " ", "  ", "\n", " \n ", "\t"]
 FLAGS = ("lstrip", "rstrip", "single_word", "normalized", "special")
 SWITCHES = {
     "Llama": ["legacy", "add_prefix_space", "add_bos_token", "add_eos_token"],
+    "Gemma": ["add_bos_token", "add_eos_token"],
     "GPT2": ["add_prefix_space", "add_bos_token", "add_eos_token"],
     "Qwen2": ["add_prefix_space", "add_bos_token"],
     "Roberta": ["add_prefix_space", "trim_offsets"],
@@ -43,6 +44,8 @@ def vocabularies(tmp_path_factory):
     for folder in folders.values():
         folder.mkdir()
     train_sentencepiece(folders["Llama"])
+    gemmas = {"bos_piece": "<bos>", "eos_piece": "<eos>", "pad_id": 3, "add_dummy_prefix": False}
+    train_sentencepiece(folders["Gemma"], **gemmas, user_defined_symbols=["<mask>", "\n", "▁▁"])
     merging, pieces = (
         tokenizers.ByteLevelBPETokenizer(),
         tokenizers.BertWordPieceTokenizer(lowercase=False),
@@ -53,7 +56,7 @@ def vocabularies(tmp_path_factory):
     pieces.save_model(str(folders["Bert"]))
     for kind in ("GPT2", "Qwen2", "Roberta"):
         merging.save_model(str(folders[kind]))
-    sizes = {"Llama": 300, "Bert": pieces.get_vocab_size()}
+    sizes = {"Llama": 300, "Gemma": 300, "Bert": pieces.get_vocab_size()}
     return {kind: (folders[kind], sizes.get(kind, merging.get_vocab_size())) for kind in folders}
 
 
@@ -87,6 +90,8 @@ def some_settings(chance, kind, size):
     settings |= {
         name: chance.choice(each) for name, each in choices.items() if chance.random() < 0.3
     }
+    if kind == "Gemma":  # given this list, transformers forgets the model's user-defined pieces
+        settings.pop("additional_special_tokens", None)
     return settings | ({"pad_token": "</s>"} if kind in ("Llama", "GPT2") else {})
 
 
@@ -116,7 +121,7 @@ def compare(ours, theirs, chance, count):
 
 @pytest.mark.parametrize("kind", SWITCHES)
 @pytest.mark.parametrize(
-    "seed", [0, 1, 2, 3, *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 40))]
+    "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 40))]
 )
 def test_mixes(vocabularies, tmp_path, kind, seed):
     chance = random.Random(f"{kind}{seed}")
@@ -141,10 +146,12 @@ def test_mixes(vocabularies, tmp_path, kind, seed):
         "dslim/bert-base-NER",
         "cross-encoder/ms-marco-MiniLM-L6-v2",
         "sentence-transformers/all-MiniLM-L6-v2",
+        "sentence-transformers/all-mpnet-base-v2",
+        "facebook/bart-large-mnli",
     ],
 )
 def test_published_tokenizers(name):
-    compare(*both(model_folder(name)), random.Random(0), 100)
+    compare(*both(model_folder(name, weights=False)), random.Random(0), 100)
 
 
 @pytest.mark.parametrize(
@@ -194,6 +201,14 @@ def test_a_spelled_special_token_leaves_the_other_turns_alone(vocabularies, tmp_
     for each in (ours, copy.deepcopy(ours)):
         ids = each.encode_chat([first, second])
         assert ids[: len(alone)] == alone and ids.count(1) == 2
+
+
+def test_an_old_added_token_is_special_if_it_is_listed(vocabularies, tmp_path):
+    edit_json(tmp_path / "added_tokens.json", **{"<x>": 300, "<y>": 301})
+    for each in both(
+        with_settings(vocabularies, "Llama", tmp_path, additional_special_tokens=["<y>"])
+    ):
+        assert each.decode([300, 301], skip_special_tokens=True) == "<x>"
 
 
 def test_a_vocabulary_and_merges_without_any_settings(vocabularies):
