@@ -213,6 +213,25 @@ def test_smollm2_logits_and_64_greedy_tokens():
     assert_close(ours(sequences), expected, relative=1e-4)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("length", [2048, 4096])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@torch.no_grad()
+def test_smollm2_on_long_texts(dtype, length):
+    folder = model_folder(SMOL)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).cuda()
+    ids = random_ids(1, length, vocab_size=theirs.config.vocab_size)
+    exact = theirs(torch.tensor(ids).cuda()).logits.cpu().numpy()
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).cuda()
+    rounded = theirs(torch.tensor(ids).cuda()).logits.float().cpu().numpy()
+    ours = LlamaForCausalLM.from_pretrained(folder, dtype=dtype)
+    allowed = max(2 * distance(rounded, exact), 1e-4 * np.abs(exact).max())
+    whole = distance(ours(Tensor(ids)).float().numpy(), exact)
+    (last,) = ours.generate(ids, 1, output_scores=True).scores
+    print(f"{dtype}, {length}: off by {whole:.3g}, transformers by {distance(rounded, exact):.3g}")
+    assert whole < allowed and distance(last.numpy(), exact[:, -1]) < allowed
+
+
 @pytest.mark.slow
 def test_smollm2_perplexity(capsys):
     text = shared_file("data/wikitext2-test.txt")
