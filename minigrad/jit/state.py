@@ -35,7 +35,8 @@ _CALLABLES = {
 _CODE = (types.FunctionType, *_CALLABLES)
 _PROGRAM = (type, types.ModuleType, types.FunctionType)
 _OURS = ("minigrad.nn", "minigrad.quant", "minigrad.helpers")
-_NOT_IMPLIED = ("__init__", "__post_init__", "__repr__")  # other special methods need no naming
+# Other special methods need no naming.
+_NOT_IMPLIED = ("__new__", "__init__", "__post_init__", "__init_subclass__", "__repr__")
 
 
 class Link(NamedTuple):
