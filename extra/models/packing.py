@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from minigrad import Tensor, dtypes
+from minigrad.ir.ops import Op
 
 from ..token_ids import device_ids
 
@@ -42,15 +43,15 @@ def checked_positions(position_ids: Any, input_ids: Tensor, limit: int) -> Tenso
 def together(position_ids: Tensor, causal: bool = False) -> Tensor:
     """Whether a query and a key are in one sequence: [batch, 1, length, length], and lazy.
 
-    Each condition bounds one of the two by what the other loads, so that a kernel skips tiles
-    across sequences whichever it loops over. With `causal`, the caller hides the later keys.
+    With `causal`, keys after the query are hidden too.
     """
     places = Tensor.arange(position_ids.shape[1], dtype=dtypes.int32, device=position_ids.device)
     starts = (position_ids == 0).where(places, 0).cummax(1).contiguous()
     following = (places + 1).expand(starts.shape)
     ends = starts.zeros_like().scatter_reduce(1, starts, following, "amax").gather(1, starts)
     ends, queries, keys = ends.contiguous(), places[:, None], places
-    allowed = (keys >= starts[:, None, :, None]) & (queries < ends[:, None, None, :])
-    if causal:
-        return allowed
-    return allowed & (keys < ends[:, None, :, None]) & (queries >= starts[:, None, None, :])
+    # A kernel takes the form whose bounds belong to the rows that it holds, and skips other tiles.
+    by_query, by_key = keys >= starts[:, None, :, None], queries < ends[:, None, None, :]
+    by_query = by_query & (keys <= queries if causal else keys < ends[:, None, :, None])
+    by_key = by_key & (keys <= queries if causal else queries >= starts[:, None, None, :])
+    return Tensor._computed(by_query.node.apply(Op.EITHER, by_key.node))

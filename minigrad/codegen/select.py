@@ -53,7 +53,8 @@ def _gpu_rows(kernel: Kernel, options: list[Any], target: Target, copies: int) -
         return cuda_rows.Block(across, max(down, _WARP // across))
     if chunks:
         # Threads go down the rows only as far as it takes to make enough of them.
-        wanted = 1024 * target.processors // (ceil_div(rows, run) * packs)
+        busy = ceil_div(rows, 2) if kernel.live else rows
+        wanted = 1024 * target.processors // (ceil_div(busy, run) * packs)
         down = min(next_power_of_two(wanted), max(next_power_of_two(run) // 4, 1), 64)
         return cuda_rows.Block(max(min(enough, 256 // down), _WARP // down), down)
     if rows > 1:  # a square of elements, so that both orders use whole cache lines
@@ -82,9 +83,10 @@ def _gpu_dot(kernel: Kernel, options: list[Any], target: Target, copies: int) ->
     own = next(
         filter(None, ([each for each in options if isinstance(each, kind)] for kind in kinds))
     )
-    # If the rows are counted at run time, a tile must suit any number of them.
+    # If the rows are counted at run time, a tile must suit any number of them, and not only
+    # the round ones that fill its waves.
     batch, rows, columns, depth = dot.shape
-    counts = [ceil_div(rows * n, 4) for n in (1, 2, 3, 4)] if kernel.live else [rows]
+    counts = [ceil_div(rows * n, 128) for n in range(35, 128, 6)] if kernel.live else [rows]
     dots = [dot._replace(shape=(batch, count, columns, depth)) for count in counts]
     return tiles.fastest_tile(own, dots, target)
 

@@ -247,6 +247,8 @@ class _Lowering:
             x = self.operand(source, own)
             if place == 3:
                 x = x & self.inside(scores, range(len(scores)), node.device)
+            elif place < 2 and len(node.sources) == 6:  # the mask replaces their scores
+                x = self.marked(x, own, (len(batch) + 1,))
             elif place not in (4, 5):  # a weight of zero would not cancel a NaN
                 x = self.marked(x, own, (len(batch), len(batch) + 1))
             sources.append(x)

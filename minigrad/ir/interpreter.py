@@ -55,6 +55,7 @@ _FUNCTIONS: dict[Op, Callable[..., Any]] = {
     Op.LE: np.less_equal,
     Op.EQ: np.equal,
     Op.WHERE: np.where,
+    Op.EITHER: np.logical_and,
 }
 
 

@@ -27,6 +27,7 @@ class Lowering:
         # For a kernel that works on several elements at once, the values by index instead.
         self.computed_at: dict[tuple[Node, Expr], Expr] = {}
         self.loads: dict[tuple[Node, Expr], None] = {}  # each node read, and at what index
+        self.by_key = False  # whether the kernel holds keys, and loops over queries
         self.granted: set[Expr] = set()  # conditions that the kernel's loops make true
         self._known: dict[Request, Expr] = {}
 
@@ -104,6 +105,8 @@ class Lowering:
                 index, mask = value.sources
                 return scalar.load(value.arg, dtype, index, scalar.both(mask, inside))
             return scalar.where(inside, value, literal(dtype.hold(0), dtype))
+        if op is Op.EITHER:
+            return (yield node.sources[self.by_key], at, valid)
         if op in MARKERS:
             return (yield source, at, valid)
         if op in _VIEWS:

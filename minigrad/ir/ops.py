@@ -51,6 +51,7 @@ class Op(IntEnum):
     LE = auto()
     EQ = auto()
     WHERE = auto()
+    EITHER = auto()  # two ways to write one mask: by what each query loads, and each key
 
     # Views: they only say which element of their source is meant.
     RESHAPE = auto()
@@ -95,7 +96,7 @@ class Op(IntEnum):
         return self.name
 
 
-ELEMENTWISE = frozenset(op for op in Op if Op.CAST <= op <= Op.WHERE)
+ELEMENTWISE = frozenset(op for op in Op if Op.CAST <= op <= Op.EITHER)
 VIEWS = frozenset(op for op in Op if Op.RESHAPE <= op <= Op.EXTENT)
 MARKERS = frozenset(op for op in Op if Op.IDENTITY <= op <= Op.COMPOSITE)
 SCHEDULED_MARKERS = frozenset({Op.CONTIGUOUS, Op.CHANNELS_LAST, Op.UNPACKED})  # it drops the others

@@ -68,6 +68,7 @@ class Attention:
     def __init__(self, kernel: Kernel, by_key: bool, step: int, target: Target) -> None:
         self.out, self.lowering = HopperPrinter(kernel, 1, 1), kernel.lowering()
         self.target, self.by_key, self.step = target, by_key, step
+        self.lowering.by_key = by_key
         self.sources, self.arg = kernel.stages[0].sources, kernel.stages[0].arg
         self.results = {node.arg.part: (i, node) for i, node in enumerate(kernel.outputs)}
         *batch, queries, keys = self.sources[ALLOWED].shape

@@ -80,6 +80,7 @@ class _Attention:
         self.batches, self.held, self.looped = extents(kernel)
         self.batch = unflatten(variable("batch", self.batches), self.sources[_ALLOWED].shape[:-2])
         self.by_key, self.dtype = self.family == "key", self.sources[_QUERY].dtype
+        self.lowering.by_key = self.by_key
         self.blocks = ceil_div(self.held, self.blocking.held)
         # "row" numbers the held rows and "column" the looped ones, across the tile of scores.
         # "line" numbers the looped ones too, but down a tile of vectors.
