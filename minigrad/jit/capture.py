@@ -61,6 +61,9 @@ class Capture:
         self._kept = [buffer for buffer, slot in slots.items() if slot not in moving]
         addresses = {slot: buffer.address for buffer, slot in slots.items()}
         self.scalars = [scalar for _, scalar in recording.scalars.values()]
+        origins = enumerate(scalar.origin for scalar in self.scalars)
+        self._symbols = [(place, each) for place, each in origins if isinstance(each, Symbol)]
+        self._values: tuple[Draw | None, list[int]] = None, []
         self._blocks, at = scalar_addresses([(name, 0) for name, _ in recording.scalars.values()])
         self._is_random = recording.first_draw != random_stream.next
         self._start, self._written_for = recording.first_draw, tuple[Any, ...]()
@@ -93,14 +96,23 @@ class Capture:
             return "a tensor was replaced, frozen or unfrozen"
         return None if Node.labeller in (None, self.labeller) else "it lacks the profiler's labels"
 
+    def _values_from(self, start: Draw) -> list[int]:
+        """The scalars, with the random keys that follow `start`. Those of Symbols are not set."""
+        if self._values[0] != start:
+            first, values = self._draws[0], []
+            for scalar in self.scalars:
+                value, origin = scalar.value, scalar.origin
+                if isinstance(origin, Draw) and origin.seeding == first.seeding:
+                    position = start.position + origin.position - first.position
+                    value = Draw(0, start.seed, position).key
+                values.append(value)
+            self._values = start, values
+        return self._values[1]
+
     def _write_scalars(self, start: Draw, bindings: dict[int, int]) -> None:
-        first, self._written_for = self._draws[0], (start, bindings)
-        values = []
-        for scalar in self.scalars:
-            value, origin = scalar.value, scalar.origin
-            if isinstance(origin, Draw) and origin.seeding == first.seeding:
-                value = Draw(0, start.seed, start.position + origin.position - first.position).key
-            values.append(origin.evaluate(bindings) if isinstance(origin, Symbol) else value)
+        values, self._written_for = self._values_from(start), (start, bindings)
+        for place, symbol in self._symbols:
+            values[place] = symbol.evaluate(bindings)
         for block in self._blocks:
             write_scalars(block, values)
 
@@ -136,9 +148,13 @@ class Capture:
             for node in (nodes := [cell.node for cell in self._written]):
                 node.users = node.users if node.users is not None else set()
             self._edit, self._readers = edits.latest, [node.users for node in nodes]
-        if self._blocks and not bindings:  # in a loop, the stream moves by as much on each turn
+        if self._blocks:  # in a loop, the stream moves by as much on each turn
             stride, self._start = start.position - self._start.position, start
-            self._write_scalars(start._replace(position=start.position + stride), bindings)
+            following = start._replace(position=start.position + stride)
+            if not bindings:
+                self._write_scalars(following, bindings)
+            elif self._is_random:
+                self._values_from(following)
         self.replays += 1
         if self.guard.leaves_tensors:
             self.guard.restore(call)
