@@ -184,6 +184,8 @@ def _compare(
     index, precision = _sample(node, random), max(map(_precision, kernel.body))
     if (live := kernel.live) and node.op is not Op.CHUNK:  # it need not store the others
         place = index * (kernel.size // node.size) % live.period
+        if node.op is Op.ATTENTION:
+            place = np.unravel_index(index, node.shape)[node.arg.order.index(len(node.shape) - 2)]
         index = index[place < int(known[live.extent]) * live.stride]
         if not index.size:
             return

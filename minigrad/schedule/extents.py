@@ -85,6 +85,10 @@ def _live(kernel: Kernel, stage: Node, limits: set[_Limit]) -> set[Live]:
     """What a stage needs of its kernel's loop, given the limits on its results."""
     if stage.op is Op.SCATTER:
         return set()
+    if stage.op is Op.ATTENTION:
+        axis = stage.arg.order.index(len(stage.shape) - 2)
+        rows = math.prod(stage.shape[axis + 1 :]), stage.shape[axis]
+        return {Live(limit.extent, 1, limit.capacity) for limit in limits if limit[1:] == rows}
     scale = kernel.size // stage.size
     if stage.op is Op.CHUNK:  # its results are all needed, but zeros add nothing to them
         limits, scale = _stated(stage.sources[0], zeros=True), 1
@@ -100,9 +104,13 @@ def limit_kernels(
         return
     limits = _limits(order, outputs)
     for kernel in kernels:
-        if kernel.skeleton not in ("rows", "matmul"):
+        if kernel.skeleton not in ("rows", "matmul", "attention"):
             continue
-        shared = set.intersection(*(_live(kernel, stage, limits[stage]) for stage in kernel.stages))
+        stages = kernel.stages
+        if kernel.skeleton == "attention" and len(stages) > 1:
+            # The queries' gradient is summed over the rows held. The mask says which add nothing.
+            stages = [stage for stage in stages if stage.arg.part != "query"]
+        shared = set.intersection(*(_live(kernel, stage, limits[stage]) for stage in stages))
         for dot in kernel.stages_of(Op.MATMUL):
             shared = {live for live in shared if live.period == math.prod(dot.shape[1:])}
         if shared:

@@ -55,7 +55,7 @@ def structure_of(body: Sequence[Node], inputs: Collection[Node]) -> tuple[Any, .
 class Live(NamedTuple):
     """Of each `period` elements of a loop, only the first `extent * stride` are needed.
 
-    A dot's period is one matrix.
+    A dot's period is one matrix. Attention's is the rows that its blocks hold.
     """
 
     extent: Node  # a VARIABLE among the kernel's inputs

@@ -5,8 +5,9 @@ import dataclasses
 import numpy as np
 import pytest
 from support.emulator import targeting
-from support.extents import FROM_ZERO, compare, like, normal
+from support.extents import FROM_ZERO, attend, compare, like, normal
 
+from extra.models.packing import together
 from minigrad import Device, Tensor, Variable
 from minigrad.engine.realize import Schedule
 from minigrad.ir.symbol import Assumptions
@@ -50,6 +51,14 @@ def test_dots_on_a_gpu(gpu, wanted):
 
 def test_column_sums_on_a_gpu(gpu):
     assert compare(sums, [130, 130, 0, 1, 45], 3, 24, gpu) == 2
+
+
+def test_attention_leaves_out_whole_tiles_on_a_gpu(gpu):
+    def packed(x, n):
+        positions = (Tensor.arange(n, device=x.device) % 50)[None]
+        return attend(x, together(positions)) @ like(x, 32, 8)
+
+    assert compare(packed, [260, 100, 0, 129], 1, 32, gpu, "float16", 4e-3) == 2
 
 
 def test_an_inner_length_on_a_gpu(gpu):

@@ -12,7 +12,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from minigrad.codegen.extents import read_variables
+from minigrad.codegen.extents import live_count, read_variables
 from minigrad.codegen.hopper.holes import Holes, Lowered
 from minigrad.codegen.hopper.operands import Boxes, Matrix, matrix_of
 from minigrad.codegen.hopper.printer import GROUP, HopperPrinter, kind_of
@@ -146,7 +146,12 @@ class Attention:
         ):
             out.line("if (!own) next = atomicAdd(&next_tile, 1);")
             self.locate()
+            needed, adds = live_count(out.kernel), "query" in self.results
+            if needed and not adds:
+                out.line(f"if (top >= {out(needed)}) continue;")
             self.holes.bound_loop(HELD)
+            if needed and adds:
+                out.line(f"if (top >= {out(needed)} && !end) continue;")
             out.line(
                 f"{held}.claim();", f"if (!own) jobs[{held}.slot] = {{{{batch, top, first, end}}}};"
             )
