@@ -16,8 +16,8 @@ from minigrad.runtime.buffer import Buffer
 from minigrad.runtime.devices import Device
 
 # Arguments keep returning to a few addresses, and pointing a graph at others takes as long as a
-# small kernel. So a short replay has several copies of its graphs, each for a set of addresses.
-_COPIES, _SHORT = 3, 128  # steps
+# small kernel. So a replay makes several copies of its graphs, each for a set of addresses.
+_MOST_COPIES = 3
 
 
 def stepwise() -> bool:
@@ -79,9 +79,8 @@ class Replay:
             for position, step in enumerate(run if name else ()):
                 for slot in self._uses.keys() & step.slots:
                     self._uses[slot].append((number, position))
-        copies = _COPIES if moving and len(steps) <= _SHORT and not self._calls else 1
-        self._copies = [self._segments() for _ in range(copies)]  # the most recently used first
-        self._bound = [{slot: addresses[slot] for slot in moving}] * copies
+        self._copies = [self._segments()]  # the most recently used first
+        self._bound = [{slot: addresses[slot] for slot in moving}]
         self.segments = self._copies[0]
 
     def _segments(self) -> list[Any]:
@@ -111,6 +110,9 @@ class Replay:
                 buffer.backend.copy(buffer.address, moved[slot], buffer.nbytes)
             outside, moved = moved, moved | {slot: x.address for slot, x in self._fixed.items()}
         self.addresses.update(moved)
+        if moved not in self._bound and len(self._bound) < _MOST_COPIES and not self._calls:
+            self._bound.append(moved)
+            self._copies.append(self._segments())
         used = self._bound.index(moved) if moved in self._bound else -1
         bound, self.segments = self._bound.pop(used), self._copies.pop(used)
         self._bound.insert(0, moved)
