@@ -72,6 +72,9 @@ def gradients(node: Node, gradient: Node) -> list[Node | None]:
         Node(Op.ATTENTION, source.dtype, source.shape, sources, node.arg._replace(part=part))
         for source, part in zip(inputs, ("query", "key", "value"), strict=False)
     ]
+    if is_one(inputs[1].shape[-2]):  # the scores have no effect, which a rounded output would hide
+        zeros = [constant(0, each.dtype, node.device).expand(each.shape) for each in inputs]
+        return [*zeros[:2], parts[2], None, zeros[4], None]
     # The bias's gradient is as large as the scores, so a fused kernel would save nothing.
     return [*parts, None, _plain_backward(sources, node.arg)[1], None]
 

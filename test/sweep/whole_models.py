@@ -19,6 +19,7 @@ def _pair(trial, models):
     import transformers
 
     transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
     kinds = sorted({sizes.model_type for sizes in models.values()} - {None})
     kind = kinds[trial.turn % len(kinds)]
     name = trial.pick(*(name for name, sizes in models.items() if sizes.model_type == kind))
@@ -36,6 +37,8 @@ def _pair(trial, models):
     )
     config.bos_token_id = config.eos_token_id = None
     config.pad_token_id = 1 if "roberta" in kind else None  # its positions are counted from it
+    if getattr(config, "attn_logit_softcapping", None):
+        config._attn_implementation = "eager"  # its default attention leaves the cap out
     builder, loader = transformers.AutoModelForCausalLM, LlamaForCausalLM
     if table is ENCODERS:
         builder, loader = transformers.AutoModel, Bert

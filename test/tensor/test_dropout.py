@@ -94,3 +94,11 @@ def test_masks_of_one_long_row_or_many_short_ones(shape):
     for lag in (1, 2, 3):
         assert_independent(masks[..., lag:] * masks[..., :-lag])
         assert_independent(masks[:, lag:] * masks[:, :-lag])
+
+
+def test_one_key_gives_the_scores_no_gradient_at_all(gpu):
+    query, key, value = (Tensor.randn(2, 2, 1, 64, dtype="float16", device=gpu) for _ in range(3))
+    mixed = query.scaled_dot_product_attention(key, value, dropout_p=0.1)
+    *unused, slope = (each.numpy() for each in mixed.sum().gradient(query, key, value))
+    assert not np.any(unused)
+    np.testing.assert_allclose(slope, (mixed.numpy() != 0) / 0.9, rtol=1e-3)
