@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import workloads
 
 from extra.loading.checkpoint import open_checkpoint
-from extra.models.llama_config import LlamaConfig
+from extra.models.llama import LlamaConfig
 from minigrad import getenv
 from minigrad.helpers import SettingError
 

@@ -24,7 +24,7 @@ import workloads
 from llama_cases import Case
 from torch import nn
 
-from extra.models.llama_config import LlamaConfig
+from extra.models.llama import LlamaConfig
 from minigrad.helpers import round_up
 
 # Inductor's own code for attention wins on short caches, and PyTorch's kernels on long ones.
