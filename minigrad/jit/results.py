@@ -13,8 +13,8 @@ from minigrad.ir.ops import Op
 from minigrad.ir.symbol import Bindings, Symbol
 from minigrad.jit.recording import JitError, Recording, Unrepeatable
 from minigrad.jit.signature import Call, value_key
-from minigrad.jit.state import Survey, is_tensor, is_value
-from minigrad.walk import is_sequence, map_leaves, walk
+from minigrad.jit.state import Survey, is_tensor, is_value, within
+from minigrad.walk import is_sequence, map_leaves
 
 
 class _Place:
@@ -71,9 +71,10 @@ class Results:
             if isinstance(leaf, Symbol) and leaf.is_length:
                 recording.trace.append(None)
                 return _Size(leaf)
-            if isinstance(leaf, Symbol):
-                leaf.val  # noqa: B018 (a replay returns this very one, so its value must not change)
             if not isinstance(leaf, Handle):
+                for each in within(leaf) if call.variables else ():
+                    if issubclass(type(each), Symbol) and each.tracer:
+                        int(each)  # a replay returns this very one, so its value must not change
                 recording.trace.append(value_key(leaf) if is_value(leaf) else None)
                 self._objects.append(leaf)
                 return leaf
@@ -105,7 +106,7 @@ class Results:
         """`left` has the ids of the tensors that the function leaves behind in any case."""
         if any(isinstance(each, Iterator) for each in self._objects):
             raise Unrepeatable("it returns an iterator; return a list")
-        for each in (member.value for member in walk(self._objects, is_tensor, most=100_000)):
+        for each in within(self._objects):
             if is_tensor(each) and recording.made(each) and id(each) not in left:
                 raise Unrepeatable("it returns tensors inside an object; use a tuple or dataclass")
 

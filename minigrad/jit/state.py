@@ -133,6 +133,15 @@ def _links(item: Any) -> Iterator[tuple[Link, Any]]:
             yield Link("type({0})", None, kind.__name__), kind
 
 
+def within(item: Any) -> Iterator[Any]:
+    """`item` and all that it holds, in closures too."""
+
+    def held(each: Any) -> Any:
+        return _links(each) if type(each) in _CODE else members(each)
+
+    return (each.value for each in walk(item, is_tensor, members=held, most=_MOST_MEMBERS))
+
+
 def _is_long(item: Any) -> bool:
     return issubclass(type(item), CONTAINERS) and len(item) > _MOST_ITEMS
 

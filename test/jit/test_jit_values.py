@@ -8,6 +8,8 @@ import gc
 import types
 import warnings
 import weakref
+from functools import partial
+from operator import call
 
 import numpy as np
 import pytest
@@ -222,6 +224,22 @@ def test_a_loader_or_a_generator_that_the_function_draws_from():
         return [step() for step in steps for _ in range(6)]
 
     same_jitted(program)
+
+
+@pytest.mark.parametrize(
+    "wrap, unwrap",
+    [
+        (Plain, lambda x: x.field),
+        (lambda x: lambda: x, call),
+        (lambda x: partial(lambda y: y, x), call),
+    ],
+)
+@pytest.mark.parametrize("value", [lambda x: x.shape[0], lambda x: x.sum()])
+def test_a_size_or_a_tensor_that_is_returned_in_an_object_or_a_function(wrap, unwrap, value):
+    step, sizes = TinyJit(lambda x: wrap(value(x))), [3, 5, 7, 6, 5, 5, 5]
+    results = [step(Tensor.full((n,), 1.0) * (turn + 1)) for turn, n in enumerate(sizes)]
+    wanted = [value(np.full(n, turn + 1)) for turn, n in enumerate(sizes)]
+    assert [(Tensor(0.0) + unwrap(each)).item() for each in results] == wanted
 
 
 def test_a_data_set_within_reach_is_not_compared():
