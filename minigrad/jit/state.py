@@ -7,7 +7,9 @@ import dis
 import functools
 import io
 import keyword
+import pickle
 import random
+import sys
 import types
 from collections import defaultdict
 from collections.abc import Container, Iterator
@@ -193,6 +195,8 @@ class Survey:
         # Taken now, since a call may change a list or an array in place.
         held = [(path, each.value) for path, each in self.members.items()]
         self.values = {path: value_key(x) if is_value(x) else id(x) for path, x in held}
+        found = (_generator(x) for x in (*_shared_generators(), *(x for _, x in held)))
+        self.generators = {id(x): _position(x) for x in found if x is not None}
 
     def paths_to(self, tensors: Container[int]) -> set[Path]:
         """Those of the tensors with these ids, and of all that holds them."""
@@ -200,11 +204,32 @@ class Survey:
         return {path[:length] for path in ends for length in range(len(path) + 1)}
 
 
+def _shared_generators() -> list[Any]:
+    return [random, *filter(None, [sys.modules.get("numpy.random")])]  # NumPy loads it on first use
+
+
+def _generator(item: Any) -> Any:
+    """The random generator that `item` is, or that it is a module or a method of."""
+    if item is random or type(item) is types.ModuleType and item.__name__ == "numpy.random":
+        item = item.random
+    if type(item) in (types.MethodType, types.BuiltinMethodType):
+        item = item.__self__
+    kind = type(item)
+    return (
+        item if issubclass(kind, random.Random) or "numpy.random" in str(kind.__module__) else None
+    )
+
+
+def _position(generator: Any) -> bytes | None:
+    with contextlib.suppress(Exception):  # SystemRandom has none
+        return pickle.dumps(generator)
+    return None
+
+
 def _is_stream(item: Any) -> bool:
     """Whether using it changes it, out of sight."""
-    kind = type(item)
-    draws = issubclass(kind, Iterator | random.Random) or "numpy.random" in str(kind.__module__)
-    return draws and not issubclass(kind, io.IOBase)
+    draws = issubclass(type(item), Iterator) or item is not None and _generator(item) is item
+    return draws and not issubclass(type(item), io.IOBase)
 
 
 class State:
@@ -250,6 +275,12 @@ class State:
         self.names: set[str] = set()
         self.members = list(self._named(after, (changed - left) | (resized - self.holders)))
         self.counters |= {label_of(each) for each in self.members if _is_stream(each.value)}
+        # Two calls that toss a coin often do the same, so their traces would not show this.
+        sources = [(label_of(x), x.value) for x in self.members if _generator(x.value) is not None]
+        sources += [(x.__name__, x) for x in _shared_generators() if "random" in self.names]
+        for label, source in sources:
+            if before.generators.get(key := id(_generator(source))) != after.generators[key]:
+                raise Unrepeatable(f"it draws from {label}; use Tensor.rand, or pass the values")
         self.by_value: set[str] = set()  # labels
         for each in (each for each in self.members if each.keys in given):
             self.by_value.add(label := label_of(each))

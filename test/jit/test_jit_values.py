@@ -5,6 +5,7 @@ import array
 import collections
 import dataclasses
 import gc
+import random
 import types
 import warnings
 import weakref
@@ -240,6 +241,33 @@ def test_a_size_or_a_tensor_that_is_returned_in_an_object_or_a_function(wrap, un
     results = [step(Tensor.full((n,), 1.0) * (turn + 1)) for turn, n in enumerate(sizes)]
     wanted = [value(np.full(n, turn + 1)) for turn, n in enumerate(sizes)]
     assert [(Tensor(0.0) + unwrap(each)).item() for each in results] == wanted
+
+
+@pytest.mark.parametrize(
+    "coin",
+    [
+        lambda: random.random(),
+        lambda: np.random.rand(),
+        lambda draw=random.random: draw(),
+        lambda draw=np.random.rand: draw(),
+        lambda module=np.random: module.rand(),
+        lambda own=random.Random(): own.uniform(0, 1),  # noqa: B008
+        lambda own=np.random.default_rng(): own.uniform(),  # noqa: B008
+    ],
+)
+def test_a_function_that_draws_on_the_host_is_not_replayed(coin):
+    step, runs = counted(lambda x: -x if coin() > 2 else x + 1)  # as when two tosses agree
+    with pytest.warns(RuntimeWarning, match="it draws from"):
+        assert [step(Tensor([i])).item() for i in range(20)] == list(range(1, 21))
+    assert len(runs) == 20
+
+
+def test_draws_between_calls_cost_no_capture():
+    own = np.random.default_rng(0)
+    step, runs = counted(lambda x: x + 1 if own else x * np.random.rand() * random.random())
+    for _ in range(5):
+        step(Tensor([own.random(), np.random.rand(), random.random()]))
+    assert len(runs) == 2
 
 
 def test_a_data_set_within_reach_is_not_compared():
