@@ -207,6 +207,11 @@ class TinyJit:
         """Tells the numbers that change to no effect from those that the kernels depend on."""
         if (unknown := state.counters - self._counters) and trace != last_trace:
             raise Unrepeatable(f"it changes {min(unknown)}, and computes something else each time")
+        for label in sorted(unknown and unknown & state.tested_counters()):
+            _warn(
+                f"does not advance {label} when it replays {self._name}, which changes and tests "
+                "it. Count outside, and pass the outcome of the test as an argument"
+            )
         self._counters |= state.counters
         capture = next(iter(outdated), None)
         if not capture or capture.trace != trace:

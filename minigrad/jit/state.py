@@ -9,6 +9,7 @@ import io
 import keyword
 import pickle
 import random
+import re
 import sys
 import types
 from collections import defaultdict
@@ -71,6 +72,15 @@ def _names(code: types.CodeType) -> tuple[set[str], set[str]]:
     for inner in (_names(each) for each in code.co_consts if type(each) is types.CodeType):
         read, words = read | inner[0], words | inner[1]
     return read, words
+
+
+@functools.lru_cache(4096)
+def _tested(code: types.CodeType) -> set[str]:
+    """The words on the lines of `code` that compare or take a remainder."""
+    steps = [(x.positions and x.positions.lineno, x) for x in dis.get_instructions(code)]
+    lines = {line for line, x in steps if x.opname == "COMPARE_OP" or x.argrepr == "%"}
+    words = {x.argval for line, x in steps if line in lines and type(x.argval) is str}
+    return words.union(*(_tested(each) for each in code.co_consts if type(each) is types.CodeType))
 
 
 def _variables(function: Any) -> Iterator[tuple[Link, Any]]:
@@ -288,6 +298,12 @@ class State:
             if _is_stream(each.value) or data and each.keys not in self.holders:
                 what = "data" if data else "an iterator"
                 raise Unrepeatable(f"it is given {what} in {label}; pass tensors instead")
+
+    def tested_counters(self) -> set[str]:
+        """Those that the program's code may branch on, as in `if steps % 4 == 0`."""
+        functions = (x.value for x in self.members if type(x.value) is types.FunctionType)
+        tested = {w for x in functions if is_users(x.__globals__) for w in _tested(x.__code__)}
+        return {x for x in self.counters if tested & {*re.findall(r"[^\W\d]\w*", x)[-1:]}}
 
     def _named(self, survey: Survey, skipped: Container[Any]) -> Iterator[Member]:
         """The members that the code names or that lead to its tensors, each after its holder.

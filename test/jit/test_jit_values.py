@@ -317,6 +317,21 @@ def test_a_counter_that_the_function_looks_at_is_given_up_with_a_warning():
     assert len(caught) == 1 and caught[0].filename == __file__ and len(runs) == 4
 
 
+def test_a_counter_that_the_function_advances_and_tests_is_named_once():
+    clock, notes = Plain(0), {"calls": 0}
+
+    @TinyJit
+    def step(x):
+        clock.field += 1
+        notes["calls"] += 1
+        return -x if clock.field % 4 == 0 else x + 1
+
+    with pytest.warns(RuntimeWarning, match="does not advance clock.field") as caught:
+        for _ in range(8):
+            step(Tensor([1]))
+    assert len(caught) == 1 and caught[0].filename == __file__
+
+
 def test_a_threshold_on_a_slow_counter_is_met():
     step = TinyJit(lambda x: x * (2 if epoch >= 5 else 1))
     for epoch in range(7):
