@@ -33,7 +33,7 @@ _MOST_CAPTURES, _MOST_SIGNATURES = 32, 1024
 _MISSES_BEFORE_WARNING = 16  # in a row
 _RETRY_EVERY = 32  # calls, if three attempts in a row give no capture that serves
 # A value is taken for a counter once its changes have wasted this much. A capture that equals the
-# one before counts 4 if that one was never replayed, and 1 if it was only briefly.
+# one before counts 4 if nothing was replayed since the last change, and 1 if little was.
 _MOST_WASTE, _BRIEFLY = 8, 100
 
 
@@ -82,6 +82,8 @@ class TinyJit:
         self._axes = ChangingAxes()
         self._copy_views = True  # until the function writes to one
         self._waste: Counter[str] = Counter()  # by label
+        self._changed_at: Counter[str] = Counter()  # by label, `_replays` when it last changed
+        self._replays = 0
         self._counters: set[str] = set()  # what the function itself changes, to no effect
         self._misses, self._warned, self._obstacle, self.cnt = 0, False, "", 0
 
@@ -128,6 +130,7 @@ class TinyJit:
 
     def _replay(self, call: Call, capture: Capture) -> Any:
         result = capture.run(call)
+        self._replays += 1
         if call.exact:
             self._axes.served(call.exact)
         if capture is not self.captures[0]:
@@ -199,7 +202,7 @@ class TinyJit:
         kept = [each for each in self.captures if each not in old[1:] and not each.is_dead()]
         self.captures, self._obstacle = kept[: _MOST_CAPTURES - 1], ""
         self.captures.insert(0, Capture(call, recording, results, guard, self._arenas))
-        self.captures[0].replay.name = self._name
+        self.captures[0].replay.name, self.captures[0].made_at = self._name, self._replays
         if not old or old[0].replays:
             self._seen[call.signature] = 1, recording.trace
 
@@ -217,7 +220,11 @@ class TinyJit:
         if not capture or capture.trace != trace:
             return
         for label in sorted(outdated[capture] - state.by_value):
-            self._waste[label] += capture.replays < _BRIEFLY if capture.replays else 4
+            if capture.made_at < self._changed_at[label] or self._waste[label] >= _MOST_WASTE:
+                continue  # this change has been counted for another shape
+            replays = self._replays - self._changed_at[label]
+            self._waste[label] += replays < _BRIEFLY if replays else 4
+            self._changed_at[label] = self._replays
             if self._waste[label] >= _MOST_WASTE:
                 _warn(
                     f"stops checking {label} for {self._name}: it keeps changing, so far to no "

@@ -23,6 +23,8 @@ _tenants = operator.attrgetter("tenants")
 
 
 class Capture:
+    made_at = 0  # how many calls of its function had been replayed by then
+
     def __init__(
         self, call: Call, recording: Recording, results: Results, guard: Guard, arenas: Any
     ) -> None:

@@ -332,10 +332,19 @@ def test_a_counter_that_the_function_advances_and_tests_is_named_once():
     assert len(caught) == 1 and caught[0].filename == __file__
 
 
-def test_a_threshold_on_a_slow_counter_is_met():
-    step = TinyJit(lambda x: x * (2 if epoch >= 5 else 1))
+@pytest.mark.parametrize("sizes", [[1] * 3, [4] * 5 + [3], [2, 3, 5, 1, 9, 4, 7, 12, 6]])
+def test_a_threshold_on_a_slow_counter_is_met(sizes):
+    step = TinyJit(lambda x: x.max() * (2 if epoch >= 5 else 1))
     for epoch in range(7):
-        assert [step(Tensor([1])).item() for _ in range(3)] == [1 + (epoch >= 5)] * 3
+        assert [step(Tensor.ones(n)).item() for n in sizes] == [1 + (epoch >= 5)] * len(sizes)
+
+
+def test_a_counter_is_given_up_once_for_all_shapes():
+    step, runs = counted(lambda x: x.sum() + (turn < 0))
+    with pytest.warns(RuntimeWarning, match="stops checking turn") as caught:
+        for turn in range(40):
+            assert step(Tensor.ones(1 + turn % 2)).item() == 1 + turn % 2
+    assert len(caught) == 1 and len(runs) <= 8
 
 
 def test_named_state_skips_the_search():
