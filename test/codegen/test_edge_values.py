@@ -31,9 +31,8 @@ def operands(dtype):
 
 def expressions(dtype):
     x, y = operands(dtype)
-    ops = (
-        ELEMENTWISE - {Op.CAST, Op.BITCAST, Op.WHERE} - (BITWISE if dtype.is_float else FLOAT_ONLY)
-    )
+    ops = ELEMENTWISE - {Op.CAST, Op.BITCAST, Op.WHERE, Op.EITHER}  # the last is for masks alone
+    ops -= BITWISE if dtype.is_float else FLOAT_ONLY
     if dtype is dtypes.bool:
         ops = {Op.NOT, Op.AND, Op.OR, Op.XOR, Op.LT, Op.LE, Op.EQ, Op.MAX, Op.MIN}
     found = {op.name: x.apply(op, *[y] * (op not in UNARY)) for op in sorted(ops)}

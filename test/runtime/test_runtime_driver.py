@@ -129,9 +129,7 @@ def check_early_starts():
             return first @ (second @ x).contiguous()
 
         step(), calls(), step()
-        found = [line.split()[0] for line in calls() if line.startswith(("edge", "programmatic"))]
-        assert found == found[:2] * 3  # for each copy of the graph
-        return found[:2]
+        return [line.split()[0] for line in calls() if line.startswith(("edge", "programmatic"))]
 
     # A product loads its matrix before it waits, so it must not start beside the writer.
     assert edges(changes=True) == ["programmatic", "edge"]

@@ -70,7 +70,7 @@ def test_no_score_matrix_is_stored_on_a_gpu(gpu, written_out):
             output = query.scaled_dot_product_attention(key, value, mask, dropout_p=0.1)
         gradients = output.gradient(*inputs, gradient=stored(*output.shape, dtype="half"))
         schedule = planned(output, *gradients)
-    assert sum(step.name.startswith("attention") for step in schedule) == 3
+    assert sum(step.name.startswith("attention") for step in schedule) == 2  # one for each pass
     assert schedule.plan.arenas[gpu] < 2 * 4 * 1024 * 1024 // 8
 
 
