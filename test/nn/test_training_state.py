@@ -269,7 +269,7 @@ def check_ranks():
 
 
 def test_weights_and_step_counts_over_ranks():
-    on_ranks(2, check_ranks)
+    on_ranks(2, check_ranks, DEV="CPU")
 
 
 @pytest.mark.parametrize("parts", [1, 2])

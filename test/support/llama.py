@@ -38,6 +38,8 @@ def reference_model(kind="llama", seed=0, **settings):
     """Every weight, norms and biases included, is random and large enough to matter."""
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(kind, **{**SMALL, **settings})
+    if getattr(config, "attn_logit_softcapping", None):
+        config._attn_implementation = "eager"  # in some releases the default leaves the cap out
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     for name, weight in model.named_parameters():
         if "norm" in name:

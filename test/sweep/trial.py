@@ -118,6 +118,7 @@ class Trial:
 
     def judge(self, names, found, reference):
         """`reference` gives PyTorch's results in a dtype."""
+        Device.default.synchronize()  # or PyTorch would report a fault of ours as its own
         with self.precise(self.precision):
             peers = [each.detach() for each in reference(getattr(torch, self.dtype))]
         with self.precise("float32"):

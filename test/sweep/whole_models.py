@@ -38,7 +38,7 @@ def _pair(trial, models):
     config.bos_token_id = config.eos_token_id = None
     config.pad_token_id = 1 if "roberta" in kind else None  # its positions are counted from it
     if getattr(config, "attn_logit_softcapping", None):
-        config._attn_implementation = "eager"  # its default attention leaves the cap out
+        config._attn_implementation = "eager"  # in some releases the default leaves the cap out
     builder, loader = transformers.AutoModelForCausalLM, LlamaForCausalLM
     if table is ENCODERS:
         builder, loader = transformers.AutoModel, Bert
