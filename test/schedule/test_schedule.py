@@ -71,7 +71,8 @@ def test_no_score_matrix_is_stored_on_a_gpu(gpu, written_out):
         gradients = output.gradient(*inputs, gradient=stored(*output.shape, dtype="half"))
         schedule = planned(output, *gradients)
     assert sum(step.name.startswith("attention") for step in schedule) == 2  # one for each pass
-    assert schedule.plan.arenas[gpu] < 2 * 4 * 1024 * 1024 // 8
+    sums = 4 * query.numel()  # the backward pass adds up the queries' gradient in float32
+    assert schedule.plan.arenas[gpu] - sums < 2 * 4 * 1024 * 1024 // 8
 
 
 def test_writing_a_slice_costs_the_slice(device):
