@@ -92,13 +92,12 @@ class HopperPrinter(CUDAPrinter):
         self, warps: int, multiply: Callable[[], None], serve: Callable[[], None], lend: bool
     ) -> None:
         """The first `warps` multiply. A warpgroup serves them, and may `lend` them registers."""
-        with self.block(""):  # so that nothing is hoisted to between the branches
-            with self.block(f"if (warp < {warps})"):
-                self.line(*["take_registers<232>();"] * lend)
-                multiply()
-            with self.block("else"):
-                self.line(*["give_registers<40>();"] * lend)
-                serve()
+        with self.block(f"if (warp < {warps})"):
+            self.line(*["take_registers<232>();"] * lend)
+            multiply()
+        with self.block("else"):
+            self.line(*["give_registers<40>();"] * lend)
+            serve()
 
     def real(self, value: float) -> str:
         return self(literal(dtypes.float32.hold(value), dtypes.float32))
