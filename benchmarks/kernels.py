@@ -167,7 +167,8 @@ def measure(work: Work, first: list[Tensor]) -> list[float]:
         shared = [list(map(torch.from_dlpack, inputs)) for inputs in floats]
         found = filter(None, (peer_timer(run, shared) for run in work.peers))
         timers += [lambda timer=timer: timer() / len(floats) for timer in found]
-    runs = [[timer() for timer in timers] for _ in range(workloads.count("CNT", 7))]
+    with workloads.timing():
+        runs = [[timer() for timer in timers] for _ in range(workloads.count("CNT", 7))]
     spot_check.check(step)
     ours, *theirs = map(statistics.median, zip(*runs, strict=True))
     return [ours, min(theirs)] if theirs else [ours]

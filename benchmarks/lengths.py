@@ -110,6 +110,7 @@ def finetune(dtype: str) -> None:
     _, optimizer, function = classifier(dtype, 12)
     step, batches = TinyJit(function), finetune_batches()
 
+    @workloads.timing()
     def run() -> float:
         start = time.perf_counter()
         for batch in batches:

@@ -22,6 +22,7 @@ def main() -> bool:
         model = transformers.BertForSequenceClassification(config).train()
     optimizer = torch.optim.AdamW(model.parameters(), 2e-5, fused=True)
 
+    @workloads.timing()
     def run() -> float:
         start = time.perf_counter()
         for batch in batches:

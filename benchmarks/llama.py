@@ -89,12 +89,14 @@ def measure_decoding(model: LlamaForCausalLM, case: Case) -> dict[str, float]:
     model.release_cache()
     cold, _ = run(False)
     run(False)  # captures the prefill
-    times = [run(False) for _ in range(llama_cases.repeats())]
+    with workloads.timing():
+        times = [run(False) for _ in range(llama_cases.repeats())]
+        streamed = run(True)[1]
     figures = {
         "cold": cold,
         "first": min(first for first, _ in times),
         "seconds": min(each for _, each in times),
-        "streamed": run(True)[1],
+        "streamed": streamed,
         "memory": GlobalCounters.mem_used,  # captured steps keep their intermediates: a peak
     }
     model.release_cache()
@@ -105,14 +107,17 @@ def measure_decoding(model: LlamaForCausalLM, case: Case) -> dict[str, float]:
 
 def measure_prefill(model: LlamaForCausalLM, length: int) -> float:
     prompt, times = random_prompts(model, 1, length), []
-    for _ in range(llama_cases.repeats() + 2):
-        start = time.perf_counter()
+    for _ in range(2):  # the second call captures
         model.generate(prompt, max_new_tokens=1)
-        times.append(time.perf_counter() - start)
+    with workloads.timing():
+        for _ in range(llama_cases.repeats()):
+            start = time.perf_counter()
+            model.generate(prompt, max_new_tokens=1)
+            times.append(time.perf_counter() - start)
     model.release_cache()
     with spot_check.checked():
         model.generate(prompt, max_new_tokens=1)
-    return min(times[2:])
+    return min(times)
 
 
 def run_peer(dtype: str) -> dict[str, float]:

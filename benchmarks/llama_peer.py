@@ -161,6 +161,7 @@ class Decoder(nn.Module):
         return step, position
 
 
+@workloads.timing()
 def best_time(run: Callable[[], object], on_gpu: bool) -> float:
     wait, times = torch.cuda.synchronize if on_gpu else lambda: None, []
     for _ in range(llama_cases.repeats() + 1):

@@ -42,7 +42,8 @@ def measure(build: Build, batch: Batch, dtype: str) -> dict[str, float]:
     inputs, replay = prepare(0), step.captures[0].replay
     kept = step(*inputs)  # noqa: F841 (the graph goes on writing it)
     times = (Device.default.measure(replay.launch) for _ in range(workloads.count("CNT", 10)))
-    figures["device"] = min(times)
+    with workloads.timing():
+        figures["device"] = min(times)
     # A captured step keeps the memory of all its intermediates, so this level is its peak.
     figures["memory"] = GlobalCounters.mem_used
     spot_check.check(step, *prepare(0))

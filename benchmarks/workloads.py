@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import json
 import re
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -132,6 +134,18 @@ def resnet_batch(seed: int) -> list[np.ndarray]:
     return [images, random.integers(0, CLASSES, batch, np.int32)]
 
 
+@contextlib.contextmanager
+def timing() -> Iterator[None]:
+    """Surrounds timed runs. What earlier work left behind is not collected at their expense."""
+    gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+@timing()
 def best_time(
     prepare: Callable[[int], Any], run: Callable[[Any], Any], synchronize: Callable[[], None]
 ) -> float:
