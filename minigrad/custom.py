@@ -23,7 +23,7 @@ __all__ = ["CustomKernel"]
 
 Constants = tuple[tuple[str, str], ...]  # names, and values as Python writes them
 _C_TYPES = {"float32": "float", "float64": "double", "bool": "_Bool", "float16": "_Float16"}
-_C_TYPES["bfloat16"] = "uint16_t"  # its bits
+_C_TYPES |= {"bfloat16": "uint16_t", "float8_e4m3fn": "uint8_t", "float8_e5m2": "uint8_t"}  # bits
 _TRITON_IMPORTS = "import triton\nimport triton.language as tl\n"
 
 # A launch cannot tell what a kernel expects, and wrong pointers would give wrong numbers quietly.

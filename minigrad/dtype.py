@@ -13,6 +13,7 @@ import numpy as np
 from minigrad.helpers import DEFAULT_FLOAT, SettingError
 
 ConstType = bool | int | float
+_NOT_IN_NUMPY = ("bfloat", "float8")
 
 
 class UnknownDType(TypeError, AttributeError):
@@ -21,7 +22,7 @@ class UnknownDType(TypeError, AttributeError):
 
 def numpy_dtype(name: str) -> np.dtype:
     """ml_dtypes has the floats that NumPy lacks. It is slow to import, so that waits until here."""
-    if name.startswith(("bfloat", "float8")):
+    if name.startswith(_NOT_IN_NUMPY):
         import ml_dtypes
 
         return np.dtype(getattr(ml_dtypes, name))
@@ -44,14 +45,20 @@ class DType:
 
     def __lt__(self, other: DType) -> bool:
         """Bool comes first, then integers and then floats, each by size."""
-        order = (dtypes.bool, *sorted(dtypes.sints + dtypes.uints, key=_size), *dtypes.floats)
+        integers = sorted(dtypes.sints + dtypes.uints, key=_size)
+        order = (dtypes.bool, *integers, *dtypes.fp8s, *dtypes.floats)
         return order.index(self) < order.index(other)
 
     @property
     def fmt(self) -> str | None:
-        """The format code of `struct` and `memoryview`, which bfloat16 lacks."""
-        codes = {"bfloat16": None, "int64": "q", "uint64": "Q"}
-        return codes.get(self.name, self.numpy.char)
+        """The format code of `struct` and `memoryview`, for the types that NumPy has."""
+        codes = {"int64": "q", "uint64": "Q"}
+        return codes.get(self.name, self.numpy.char) if self.in_numpy else None
+
+    @property
+    def in_numpy(self) -> bool:
+        """bfloat16 and the 8-bit floats are not, so users get them as float32."""
+        return not self.unpacked.name.startswith(_NOT_IN_NUMPY)
 
     @functools.cached_property
     def numpy(self) -> np.dtype:
@@ -72,19 +79,30 @@ class DType:
 
     @property
     def is_half(self) -> bool:
-        """float16 or bfloat16: stored in 16 bits, computed in float32."""
+        """float16 or bfloat16."""
         return self.kind == "f" and self.itemsize == 2
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.kind == "f" and self.itemsize == 1
+
+    @property
+    def is_narrow(self) -> bool:
+        """A float that is stored in 8 or 16 bits, and computed in float32."""
+        return self.kind == "f" and self.itemsize < 4
 
     @functools.cached_property
     def min(self) -> Any:
         if self.is_int:
             return int(np.iinfo(self.numpy).min)
-        return -math.inf if self.is_float else False
+        return -self.max if self.is_float else False
 
     @functools.cached_property
     def max(self) -> Any:
         if self.is_int:
             return int(np.iinfo(self.numpy).max)
+        if self is dtypes.fp8e4m3:  # it has no infinities
+            return 448.0
         return math.inf if self.is_float else True
 
     def hold(self, value: Any) -> ConstType:
@@ -94,7 +112,13 @@ class DType:
         if self.is_int:
             return (int(value) - self.min) % (1 << 8 * self.itemsize) + self.min
         with np.errstate(over="ignore"):
-            return float(self.numpy.type(float(value)))
+            return float(self.round(np.float64(value)))
+
+    def round(self, array: Any) -> Any:
+        """NumPy's `astype`, but a float without infinities saturates, as in PyTorch."""
+        if self.is_fp8 and array.dtype != self.numpy:
+            array = array.astype(np.float32).clip(self.min, self.max)
+        return array.astype(self.numpy, copy=False)
 
 
 class _DTypes:
@@ -107,16 +131,19 @@ class _DTypes:
     uint32 = uint = DType("uint32", 4, "u")
     int64 = long = DType("int64", 8, "i")
     uint64 = ulong = DType("uint64", 8, "u")
+    fp8e4m3 = float8_e4m3fn = DType("float8_e4m3fn", 1, "f")
+    fp8e5m2 = float8_e5m2 = DType("float8_e5m2", 1, "f")
     float16 = half = DType("float16", 2, "f")
     bfloat16 = DType("bfloat16", 2, "f")
     float32 = float = DType("float32", 4, "f")
     float64 = double = DType("float64", 8, "f")
 
-    floats = (float16, bfloat16, float32, float64)
+    floats = (float16, bfloat16, float32, float64)  # those that a model can compute in
+    fp8s = (fp8e4m3, fp8e5m2)
     uints = (uint8, uint16, uint32, uint64)
     sints = (int8, int16, int32, int64)
     ints = uints + sints
-    all = floats + ints + (bool,)
+    all = floats + ints + (bool,) + fp8s
 
     @property
     def default_float(self) -> DType:
@@ -165,8 +192,8 @@ class _DTypes:
         """The bits of the exponent and of the mantissa."""
         if not dtype.is_float:
             raise ValueError(f"finfo: {dtype} is not a float type")
-        if dtype.name == "bfloat16":
-            return 8, 7
+        if not dtype.in_numpy:
+            return {dtypes.fp8e4m3: (4, 3), dtypes.fp8e5m2: (5, 2)}.get(dtype, (8, 7))
         info = np.finfo(dtype.numpy)
         return info.nexp, info.nmant
 
@@ -225,6 +252,8 @@ def _promote(left: DType, right: DType) -> DType:
         return right
     if left.is_float != right.is_float:
         return left if left.is_float else right
+    if left.is_fp8 and right.is_fp8:
+        return dtypes.float16
     if left.kind == right.kind:
         return dtypes.float32 if left.itemsize == right.itemsize else max(left, right, key=_size)
     signed, unsigned = (left, right) if left.kind == "i" else (right, left)

@@ -21,13 +21,17 @@ _INFIX = {
     **{Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/", Op.MOD: "%"},
     **{Op.AND: "&", Op.OR: "|", Op.XOR: "^", Op.LT: "<", Op.LE: "<=", Op.EQ: "=="},
 }
+_NAMED = {
+    dtypes.bool: "u8",
+    dtypes.bfloat16: "bf16",
+    dtypes.fp8e4m3: "e4m3",
+    dtypes.fp8e5m2: "e5m2",
+}
 
 
 def c_type(dtype: DType) -> str:
-    """Half types are their bits, and are converted before any arithmetic."""
-    if dtype is dtypes.bfloat16:
-        return "bf16"
-    return f"{'u' if dtype.kind == 'b' else dtype.kind}{8 * dtype.itemsize}"
+    """Narrow floats are their bits, and are converted before any arithmetic."""
+    return _NAMED.get(dtype) or f"{dtype.kind}{8 * dtype.itemsize}"
 
 
 @functools.cache
@@ -58,8 +62,8 @@ class CPrinter(Printer):
 
     def literal(self, expr: Expr) -> str:
         value, dtype = expr.arg, expr.dtype
-        if dtype.is_half:
-            return hex(np.array(value, dtype.numpy).view(np.uint16))
+        if dtype.is_narrow:
+            return hex(np.array(value, dtype.numpy).view(f"u{dtype.itemsize}"))
         if dtype.is_float and not math.isfinite(value):
             bits = hex(np.array(value, np.float32).view(np.uint32))
             return f"({c_type(dtype)})f32_from_bits({bits}u)"
@@ -111,7 +115,7 @@ class CPrinter(Printer):
 
     @staticmethod
     def _cast(value: str, source: DType, dtype: DType) -> str:
-        if source.is_half or dtype.is_half:
+        if source.is_narrow or dtype.is_narrow:
             return f"{c_type(source)}_to_{c_type(dtype)}({value})"
         if source.is_float and dtype.is_int:
             return f"saturate_{c_type(saturation_type(dtype))}({value})"

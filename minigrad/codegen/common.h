@@ -1,5 +1,5 @@
 typedef signed char i8; typedef short i16; typedef int i32; typedef long long i64;
-typedef unsigned char u8; typedef unsigned short u16, f16, bf16; typedef unsigned u32;
+typedef unsigned char u8, e4m3, e5m2; typedef unsigned short u16, f16, bf16; typedef unsigned u32;
 typedef unsigned long long u64; typedef float f32; typedef double f64;
 
 INLINE u32 f32_to_bits(f32 x) { union { f32 f; u32 u; } both = {x}; return both.u; }
@@ -47,6 +47,40 @@ INLINE f16 f32_to_f16(f32 x) {
     u32 normal = (size - 0x38000000 + 0xfff + (size >> 13 & 1)) >> 13;
     u32 large = size > 0x7f800000 ? 0x7e00 : 0x7c00;
     return (bits >> 16 & 0x8000) | (size >= 0x47800000 ? large : size < 0x38800000 ? small : normal);
+#endif
+}
+
+INLINE f32 e5m2_to_f32(e5m2 x) { return f16_to_f32(x << 8); }
+
+INLINE f32 e4m3_to_f32(e4m3 x) {
+#if __CUDA_ARCH__ >= 890
+    u32 pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((u16)x));
+    return f16_to_f32(pair);
+#else
+    return f16_to_f32((x & 0x7f) == 0x7f ? 0x7e00 : (x & 0x80) << 8 | (x & 0x7f) << 7) * 256.0f;
+#endif
+}
+
+// Rounds as f32_to_f16 does. Whatever is too large gets the code `most`.
+INLINE u8 to_fp8(f32 x, u32 mantissa, u32 bias, u32 most) {
+    u32 bits = f32_to_bits(x), size = bits & 0x7fffffff, cut = 23 - mantissa;
+    u32 lining = (128 - bias + cut) << 23;
+    u32 small = f32_to_bits(f32_from_bits(size) + f32_from_bits(lining)) - lining;
+    u32 normal = (size - ((127 - bias) << 23) + (1 << (cut - 1)) - 1 + (size >> cut & 1)) >> cut;
+    u32 code = size < (128 - bias) << 23 ? small : normal < most ? normal : most;
+    return (bits >> 24 & 0x80) | (size > 0x7f800000 ? 0x7f : code);
+}
+
+INLINE e5m2 f32_to_e5m2(f32 x) { return to_fp8(x, 2, 15, 0x7c); }
+
+INLINE e4m3 f32_to_e4m3(f32 x) {
+#if __CUDA_ARCH__ >= 890
+    u16 pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(0.0f), "f"(x));
+    return pair;
+#else
+    return to_fp8(x, 3, 7, 0x7e);
 #endif
 }
 

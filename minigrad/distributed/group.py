@@ -110,6 +110,7 @@ class Group:
 
     def _sum(self, x: Node) -> Node:
         wide = x.cast(dtypes.int32) if x.dtype in (dtypes.int16, dtypes.uint16) else x  # for NCCL
+        wide = wide.widen() if x.dtype.is_fp8 else wide
         return differentiable(self._collective("all_reduce", wide).cast(x.dtype), x, self._sum)
 
     def _joined(self, x: Node, axis: int) -> Node:

@@ -114,7 +114,7 @@ def with_variables(graph: Outlined, numbers: bool) -> Outlined | None:
         if place in changing:
             node = _number(node) if op is Op.CONSTANT else _shifted(node)
             pads |= {node: plain} if op is Op.PAD else {}
-        elif place in sums and (pad := pads.get(node.sources[1])) and not node.dtype.is_half:
+        elif place in sums and (pad := pads.get(node.sources[1])) and not node.dtype.is_narrow:
             # The gradient of a slice is added in place, or the whole sum would be quadratic.
             index = _places(pad.sources[0], pad, pad.arg)
             node = node.sources[0].scatter(index, pad.sources[0], Op.ADD)

@@ -102,14 +102,13 @@ class LazyArray:
         """A tensor that reads and converts the elements on first use. float8 becomes bfloat16."""
         if dtype is None:
             dtype = dtypes.bfloat16 if "float8" in self.dtype.name else from_numpy(self.dtype)
-        wanted = dtype.numpy
 
         def load() -> np.ndarray:
             array = self.read()
             if array.dtype == np.bool_:  # kernels rely on a true byte being exactly 1
                 array = np.asarray(array.view(np.uint8) != 0)
             with np.errstate(over="ignore"):
-                return array.astype(wanted, copy=False)
+                return dtype.round(array)
 
         return Tensor._deferred(load, dtype, self.shape, device)
 

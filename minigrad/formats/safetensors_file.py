@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.dtype import DType, dtypes, numpy_dtype
+from minigrad.dtype import DType, dtypes, from_numpy, numpy_dtype
 from minigrad.formats.lazy_array import CheckpointError, LazyArray, OpenFile
 from minigrad.formats.packed_array import METADATA_KEY, put_together, take_apart
 from minigrad.helpers import atomic_write, round_up
@@ -22,6 +22,8 @@ FilePath = str | os.PathLike[str]
 MAX_HEADER_BYTES = 100_000_000
 MAX_RANK = 32
 MAX_ELEMENTS = 1 << 56  # of the non-empty axes, so that NumPy can describe any empty tensor
+# In the metadata of a file that was saved from FP8 tensors. Without it they load as bfloat16.
+FP8_KEY = "minigrad.fp8"
 
 _DTYPES = {
     "BOOL": "bool",
@@ -122,7 +124,11 @@ def read_safetensors(path: FilePath) -> dict[str, LazyArray]:
 
 def safe_load(fn: FilePath) -> dict[str, Tensor]:
     """The file's tensors. Each is read from the disk when it is first used."""
-    return {name: array.tensor() for name, array in read_safetensors(fn).items()}
+    keeps = FP8_KEY in (_read_header(OpenFile(fn))[1].get("__metadata__") or {})
+    return {
+        name: array.tensor(from_numpy(array.dtype) if keeps and array.dtype.itemsize == 1 else None)
+        for name, array in read_safetensors(fn).items()
+    }
 
 
 def safe_load_metadata(fn: FilePath) -> tuple[Tensor, int, dict[str, Any]]:
@@ -144,6 +150,8 @@ def safe_save(
         kind = type(tensors).__name__
         raise TypeError(f"safe_save: got a {kind}; pass a dict, such as get_state_dict(model)")
     header: dict[str, Any] = {}
+    if any(isinstance(each, Tensor) and each.dtype.is_fp8 for each in tensors.values()):
+        metadata = {**(metadata or {}), FP8_KEY: "1"}
     tensors, quantized = take_apart(tensors)
     if metadata := {**(metadata or {}), **quantized}:
         texts = {k: v if isinstance(v, str) else json.dumps(v) for k, v in metadata.items()}

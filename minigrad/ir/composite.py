@@ -108,7 +108,7 @@ _TAIL = (-0.000328241325, 0.00591996747, -0.0486401753, -0.463358323, -1.1497588
 def _normal_distribution(x: Node) -> Node:
     """The probability that a standard normal variable is below `x`, in at least float32."""
     wide = x.widen()
-    if not x.dtype.is_half:
+    if not x.dtype.is_narrow:
         return (wide * math.sqrt(0.5)).apply(Op.ERF) * 0.5 + 0.5
     # A float32 erf would double the cost of a dot's epilogue, for digits that are rounded away.
     distance = wide.apply(Op.ABS)

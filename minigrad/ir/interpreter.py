@@ -60,7 +60,7 @@ _FUNCTIONS: dict[Op, Callable[..., Any]] = {
 
 
 def _widen(x: np.ndarray) -> np.ndarray:
-    return x.astype(np.float32) if x.itemsize == 2 and x.dtype.kind not in "iu" else x
+    return x.astype(np.float32) if x.itemsize < 4 and x.dtype.kind not in "iub" else x
 
 
 def saturation_type(dtype: DType) -> DType:
@@ -78,7 +78,7 @@ def cast(x: np.ndarray, dtype: DType) -> np.ndarray:
         x = np.where(over | under | np.isnan(x), 0, x).astype(limit.numpy)
         x = np.where(over, limit.numpy.type(limit.max), x)
         x = np.where(under, limit.numpy.type(limit.min), x)
-    return (x.astype(np.float32) if dtype.is_half else x).astype(dtype.numpy)
+    return dtype.round(x.astype(np.float32) if dtype.is_narrow else x)
 
 
 def elementwise(op: Op, dtype: DType, *operands: np.ndarray) -> np.ndarray:
@@ -88,7 +88,7 @@ def elementwise(op: Op, dtype: DType, *operands: np.ndarray) -> np.ndarray:
         if op is Op.BITCAST:
             return operands[0].view(dtype.numpy)
         result = np.asarray(_FUNCTIONS[op](*map(_widen, operands)))
-        return result if op in COMPARISONS else result.astype(dtype.numpy, copy=False)
+        return result if op in COMPARISONS else dtype.round(result)
 
 
 def _inside(shape: tuple[int, ...], index: Sequence[np.ndarray]) -> np.ndarray:

@@ -154,8 +154,8 @@ class Node:
         return self if dtype is self.dtype else Node(Op.BITCAST, dtype, self.shape, (self,))
 
     def widen(self) -> Node:
-        """Half types as float32, for work of several steps that should round once."""
-        return self.cast(dtypes.float32) if self.dtype.is_half else self
+        """Narrow floats as float32, for work of several steps that should round once."""
+        return self.cast(dtypes.float32) if self.dtype.is_narrow else self
 
     def mark(self, op: Op) -> Node:
         return Node(op, self.dtype, self.shape, (self,))
@@ -233,7 +233,7 @@ class Node:
         return Node(Op.WINDOW, self.dtype, shape, (self,), (axis, stride, dilation))
 
     def reduce(self, op: Op, axes: Iterable[int]) -> Node:
-        """Half types accumulate in float32. Reduced axes stay, with size 1."""
+        """Narrow floats accumulate in float32. Reduced axes stay, with size 1."""
         axes = tuple(sorted(a % len(self.shape) for a in axes if not is_one(self.shape[a])))
         if not axes:
             return self
@@ -271,6 +271,9 @@ class Node:
     def dot(self, other: Node, axes: Iterable[int], dtype: DType | None = None) -> Node:
         """The sum over `axes`, which both have in full, of the broadcast product."""
         dtype = dtype or self.dtype
+        if self.dtype.is_fp8:  # bfloat16 holds every value of both types
+            left, right = self.cast(dtypes.bfloat16), other.cast(dtypes.bfloat16)
+            return left.dot(right, axes, accumulator(dtype)).cast(dtype)
         axes = tuple(sorted(axis % len(self.shape) for axis in axes))
         product = broadcast_shape(self.shape, other.shape)
         shape = tuple(1 if axis in axes else size for axis, size in enumerate(product))

@@ -17,7 +17,7 @@ class Op(IntEnum):
     VARIABLE = auto()  # arg: Scalar, an integer that the host supplies for each run
     IOTA = auto()  # 0, 1, 2, ...
 
-    # Elementwise. Operands have the node's shape. Half types compute in float32, then round.
+    # Elementwise. Operands have the node's shape. Narrow floats compute in float32 and round.
     CAST = auto()
     BITCAST = auto()
     NEG = auto()

@@ -1,7 +1,7 @@
 """Builds scalar expressions, folding what bounds and constants decide.
 
-Half types only come and go here: their arithmetic is spelled as float32 between casts, so that no
-printer has to know how they round.
+Narrow floats only come and go here: their arithmetic is spelled as float32 between casts, so that
+no printer has to know how they round.
 """
 
 from __future__ import annotations
@@ -57,9 +57,9 @@ def convert(expr: Expr, dtype: DType) -> Expr:
         return where(expr.sources[0], *(convert(branch, dtype) for branch in expr.sources[1:]))
     if dtype is dtypes.bool:
         return apply(Op.NOT, apply(Op.EQ, expr, literal(expr.dtype.hold(0), expr.dtype)))
-    if (expr.dtype.is_half or dtype.is_half) and dtypes.float32 not in (expr.dtype, dtype):
+    if (expr.dtype.is_narrow or dtype.is_narrow) and dtypes.float32 not in (expr.dtype, dtype):
         return convert(convert(expr, dtypes.float32), dtype)
-    if expr.op is Op.CAST and expr.sources[0].dtype is dtype and dtype.is_half:
+    if expr.op is Op.CAST and expr.sources[0].dtype is dtype and dtype.is_narrow:
         return expr.sources[0]
     return make(Op.CAST, dtype, (expr,), None, _bounds(expr) if keeps_value(expr, dtype) else None)
 
@@ -174,7 +174,7 @@ def apply(op: Op, *operands: Expr) -> Expr:
             for branch in choice.sources[1:]
         )
         return where(choice.sources[0], *branches)
-    if kind.is_half:
+    if kind.is_narrow:
         return convert(apply(op, *(convert(each, dtypes.float32) for each in operands)), dtype)
     result = None
     if kind is dtypes.bool:

@@ -9,8 +9,6 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, NoReturn, Self, overload
 
-import numpy as np
-
 from minigrad.dtype import DTypeLike, dtypes, to_dtype
 from minigrad.engine.cell import Handle, PackedCell
 from minigrad.engine.modes import ModeBlock
@@ -108,9 +106,9 @@ class Tensor(
         raise TypeError(f"{self!r} has no truth value; use .item(), .any() or `is not None`")
 
     def data(self) -> memoryview:
-        """A copy of the elements. bfloat16, which has no format code, is given as its bits."""
+        """A copy of the elements. A type with no format code is given as its bits."""
         array = self._read().reshape(self.shape if self.numel() else 0)
-        return (array.view(np.uint16) if self.dtype.unpacked is dtypes.bfloat16 else array).data
+        return (array if self.dtype.in_numpy else array.view(f"u{array.itemsize}")).data
 
     def _copy_on(self, device: str) -> Self:
         if isinstance(cell := self._touched_cell(), PackedCell):

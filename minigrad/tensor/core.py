@@ -294,9 +294,9 @@ class TensorCore(Handle, metaclass=HasModes):
             return cell.node.buffer.read(self.dtype.numpy, shape, queue_more)
 
     def numpy(self) -> np.ndarray:
-        """A copy of the elements. bfloat16, which NumPy lacks, becomes float32."""
+        """A copy of the elements. bfloat16 and FP8, which NumPy lacks, become float32."""
         array = self._read()
-        return array.astype(np.float32) if self.dtype.unpacked is dtypes.bfloat16 else array
+        return array if self.dtype.in_numpy else array.astype(np.float32)
 
     def tolist(self) -> Any:
         return self.numpy().tolist()

@@ -15,7 +15,8 @@ from minigrad.dtype import DType, dtypes
 
 HOST, CUDA, PINNED, MANAGED = 1, 2, 3, 13
 _CODES = {"i": 0, "u": 1, "f": 2, "b": 6}
-_BFLOAT, _READ_ONLY = 4, 1
+_OWN_CODES = {dtypes.bfloat16: 4, dtypes.fp8e4m3: 10, dtypes.fp8e5m2: 12}
+_READ_ONLY = 1
 
 
 class Memory(NamedTuple):
@@ -81,7 +82,7 @@ def _open(capsule: Any) -> tuple[bytes, Any]:
 
 
 def _code(dtype: DType) -> int:
-    return _BFLOAT if dtype is dtypes.bfloat16 else _CODES[dtype.kind]
+    return _OWN_CODES.get(dtype, _CODES[dtype.kind])
 
 
 def device_pair(device: str) -> tuple[int, int]:

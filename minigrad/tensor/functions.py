@@ -19,7 +19,7 @@ from minigrad.tensor.operands import Topic
 def wide_float(x: Node) -> tuple[Node, DType]:
     """`x` as float32 or float64, and the dtype that a float function of it has."""
     dtype = least_upper_float(x.dtype)
-    return x.cast(dtypes.float32 if dtype.is_half else dtype), dtype
+    return x.cast(dtypes.float32 if dtype.is_narrow else dtype), dtype
 
 
 def _between(x: Node, low: float, high: float) -> Node:

@@ -97,7 +97,9 @@ class Layers(Topic):
         name = "scaled_dot_product_attention"
         given = [self.node, self._operand(name, key), self._operand(name, value)]
         dtype = least_upper_float(least_upper_dtype(*(node.dtype for node in given)))
-        query, keys, values = (node.cast(dtype) for node in given)
+        query, keys, values = (
+            node.cast(dtypes.bfloat16 if dtype.is_fp8 else dtype) for node in given
+        )
         rank = min(len(node.shape) for node in given)
         if enable_gqa and rank > 2:
             heads = query.shape[-3]
@@ -131,6 +133,5 @@ class Layers(Topic):
             scores = wide
         keep, keep_scale = self._kept(name, scores, dropout_p)
         scale = max(query.shape[-1], 1) ** -0.5 if scale is None else float(scale)
-        return self._computed(
-            attention.attention(query, keys, values, scale, allowed, bias, keep, keep_scale)
-        )
+        mixed = attention.attention(query, keys, values, scale, allowed, bias, keep, keep_scale)
+        return self._computed(mixed.cast(dtype))

@@ -79,7 +79,7 @@ class Topic(TensorCore):
             dtype = _scalar_dtype(other, x.dtype)
             dtype = least_upper_float(dtype) if floating else dtype
             work = dtype
-            if dtype.is_half:
+            if dtype.is_narrow:
                 if x.dtype.is_int or (exact and dtype.hold(other) != other):
                     work = dtypes.float32
             elif dtype.is_int and not dtype.min <= other <= dtype.max and dtype.itemsize < 8:
@@ -91,7 +91,7 @@ class Topic(TensorCore):
         if isinstance(other, Symbol) and x.dtype.is_int and not floating:
             dtype = x.dtype
             work = dtype if work.is_float and exact else work  # uint64 has no wider integer
-        if dtype.is_half and any(z.dtype.is_int and z.dtype.itemsize > 1 for z in (x, y)):
+        if dtype.is_narrow and any(z.dtype.is_int and z.dtype.itemsize > 1 for z in (x, y)):
             work = dtypes.float32
         if same_shape(x.shape, y.shape):
             return x.cast(work), y.cast(work), dtype

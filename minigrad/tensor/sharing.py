@@ -138,8 +138,8 @@ class Sharing(Topic):
         return base._viewed(base.node.gather([index]))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        """Shares the host's memory. bfloat16, as in `numpy`, is copied to float32."""
-        if self.device.startswith("CUDA") or self.dtype.unpacked is dtypes.bfloat16 or copy:
+        """Shares the host's memory. A type that NumPy lacks is copied to float32."""
+        if self.device.startswith("CUDA") or not self.dtype.in_numpy or copy:
             if copy is False:
                 raise ValueError(f"{self!r} cannot become an array without a copy")
             return np.asarray(self.numpy(), dtype)
@@ -196,8 +196,10 @@ class Sharing(Topic):
         """The values are ready when this returns, since some consumers ignore its stream."""
         if not self.device.startswith("CUDA"):
             raise AttributeError(f"{self!r} is not on a GPU, so has no __cuda_array_interface__")
-        if self.dtype.unpacked is dtypes.bfloat16:
-            raise TypeError("the CUDA array interface has no bfloat16; use DLPack")
+        if not self.dtype.in_numpy:
+            raise TypeError(
+                f"the CUDA array interface has no {self.dtype.unpacked.name}; use DLPack"
+            )
         memory = self._lend(copy=False)
         Device[self.device].synchronize()
         self._loan = memory.owner  # the consumer holds this tensor

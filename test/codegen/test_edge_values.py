@@ -43,9 +43,9 @@ def compare(name, found, wanted, dtype):
     if not dtype.is_float:
         return np.testing.assert_array_equal(found, wanted, name)
     found, wanted = found.astype(np.float64), wanted.astype(np.float64)
-    tiny = 6e-8 if dtype is dtypes.float16 else 1.2e-38
+    tiny, steps = 6e-8 if dtype is dtypes.float16 else 1.2e-38, 0 if dtype.is_fp8 else 4
     np.testing.assert_allclose(
-        found, wanted, 4 * 2.0 ** -dtypes.finfo(dtype)[1], tiny, err_msg=name
+        found, wanted, steps * 2.0 ** -dtypes.finfo(dtype)[1], tiny, err_msg=name
     )
 
 

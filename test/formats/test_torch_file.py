@@ -72,6 +72,7 @@ def test_views_of_shared_storages(tmp_path, zipped, protocol):
 @formats
 def test_every_dtype(tmp_path, zipped):
     kinds = [kind for kind in dtypes.all if zipped or kind.kind != "u" or kind.itemsize == 1]
+    kinds = [kind for kind in kinds if not kind.is_fp8]  # see test_float8
     saved = {kind.name: torch.tensor([0, 1, 100]).to(getattr(torch, kind.name)) for kind in kinds}
     loaded = torch_load(save(tmp_path / "a.pt", saved, zipped))
     for kind in kinds:

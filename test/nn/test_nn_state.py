@@ -164,7 +164,8 @@ def test_loading_from_a_file_is_lazy_and_makes_no_copy(tmp_path):
 
 
 def test_files_agree_with_the_safetensors_library(tmp_path):
-    theirs = {d.name: torch.arange(3).to(getattr(torch, d.name)) for d in dtypes.all}
+    kinds = [kind for kind in dtypes.all if not kind.is_fp8]
+    theirs = {d.name: torch.arange(3).to(getattr(torch, d.name)) for d in kinds}
     theirs.update({"scalar é": torch.tensor(torch.inf), "empty": torch.zeros(0, 3)})
     safetensors.torch.save_file(theirs, path := tmp_path / "file")
     safe_save(safe_load(path), path, {"text": "a", "number": 3})  # over the file being read

@@ -62,6 +62,23 @@ INLINE Floats widen_f16(Words x) {
 #endif
 }
 
+// Each of the first bytes, in the upper half of 16 bits.
+INLINE Words raised_bytes(Words x) {
+    typedef u8 Bytes __attribute__((vector_size(2 * LANES)));
+    typedef u16 Shorts __attribute__((vector_size(4 * LANES)));
+    union { Words whole; Bytes first; } both = {x};
+    return (Words)(__builtin_convertvector(both.first, Shorts) << 8);
+}
+
+INLINE Floats widen_e5m2(Words x) { return widen_f16(raised_bytes(x)); }
+
+INLINE Floats widen_e4m3(Words x) {
+    typedef i16 Shorts __attribute__((vector_size(4 * LANES)));
+    Shorts bits = (Shorts)raised_bytes(x) >> 1;  // the sign is now in the exponent's top bit too
+    bits &= ~0x4000;
+    return widen_f16((Words)(bits | ((bits + 0x80) & 0x4000))) * 256.0f;  // a NaN's carry gets there
+}
+
 INLINE Floats round_to_bf16(Floats x) {
     Words bits = (Words)x;
     return (Floats)(((bits + 0x7fff + (bits >> 16 & 1)) | (Words)(x != x)) & 0xffff0000);

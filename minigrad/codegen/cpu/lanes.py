@@ -1,7 +1,7 @@
 """Expressions as whole vector registers, for loops that a C compiler would not vectorize well.
 
-An expression of the variable `lane` becomes `Floats`, which also hold the values of half types, or
-`Words`, which hold integers of up to 32 bits. What has no direct form is computed lane by lane.
+An expression of the variable `lane` becomes `Floats`, which also hold the values of narrow floats,
+or `Words`, which hold integers of up to 32 bits. What has no direct form is computed lane by lane.
 """
 
 from __future__ import annotations
@@ -97,7 +97,7 @@ class Lanes:
         op, sources = expr.op, expr.sources
         if op is Op.LOAD and expr.dtype is not dtypes.bool and self.nearby(expr):
             return ()
-        if op is Op.CAST and sources[0].dtype.is_half:  # even for one value, as it is the fast way
+        if op is Op.CAST and sources[0].dtype.is_narrow:  # even for one value: it is the fast way
             return sources
         if "lane" not in expr.names or expr.dtype.is_int and self.table(expr):
             return ()

@@ -5,9 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 
+import numpy as np
+
 from minigrad.codegen import edges
 from minigrad.codegen.printer import Printer, sum_text
 from minigrad.codegen.program import Program, Target
+from minigrad.codegen.triton.fp8 import spelled_out
 from minigrad.codegen.work import parameter_names
 from minigrad.dtype import DType, dtypes
 from minigrad.helpers import ALLOW_TF32
@@ -48,10 +51,14 @@ from triton.language.extra import cuda, libdevice
 
 
 def triton_type(dtype: DType) -> str:
+    if dtype.is_fp8:  # its bits
+        return "tl.uint8"
     return "tl.int1" if dtype is dtypes.bool else f"tl.{dtype.name}"
 
 
 def _number(expr: Expr) -> str:
+    if expr.dtype.is_fp8:
+        return hex(np.array(expr.arg, expr.dtype.numpy).view(np.uint8))
     special = expr.dtype.is_float and not math.isfinite(expr.arg)
     return f'float("{expr.arg}")' if special else repr(expr.arg)
 
@@ -129,7 +136,7 @@ class TritonPrinter(Printer):
         return f"tl.full((), {text}, {triton_type(dtype)})"
 
     def statement(self, name: str, expr: Expr) -> str:
-        return f"{name} = {self._formula(expr)}"
+        return f"{name} = {self._formula(spelled_out(expr) or expr)}"
 
     def _formula(self, expr: Expr) -> str:
         op, flat = expr.op, bool(self._spread(expr.names))

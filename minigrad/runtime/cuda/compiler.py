@@ -204,6 +204,8 @@ os.register_at_fork(after_in_child=_TritonWorker.idle.clear)
 
 
 def triton_pointer_type(dtype: DType) -> str:
+    if dtype.is_fp8:  # its bits: Triton has no e4m3 for GPUs before sm_89
+        return "*u8"
     if dtype.name in ("bool", "bfloat16"):
         return "*i1" if dtype.name == "bool" else "*bf16"
     return f"*{'fp' if dtype.is_float else dtype.kind}{8 * dtype.itemsize}"
