@@ -18,7 +18,7 @@ import spot_check
 import workloads
 
 from minigrad import Context, Device, Tensor, TinyJit, getenv
-from minigrad.formats.gguf_file import BLOCKS, Block, from_blocks
+from minigrad.formats.gguf_blocks import BLOCKS, Block, from_blocks
 from minigrad.formats.lazy_array import LazyArray
 from minigrad.formats.packed_array import parts_of
 from minigrad.helpers import SettingError

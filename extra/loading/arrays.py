@@ -11,6 +11,7 @@ import numpy as np
 from minigrad import Tensor
 from minigrad.formats.lazy_array import LazyArray
 from minigrad.formats.packed_array import PackedArray, covering
+from minigrad.ir.packed import SHARED_PARTS
 
 
 def _pieces(parts: Sequence[LazyArray], axis: int, kept: range) -> list[LazyArray]:
@@ -63,10 +64,11 @@ def _packed_rows(parts: Sequence[Any], shape: tuple[int, ...]) -> PackedArray:
             for name, table in piece.parts(device).items():
                 tables.setdefault(name, []).append(table._read())
                 places[name] = table.device
-        if orders := tables.get("order"):
-            if not all(np.array_equal(order, orders[0]) for order in orders):
-                raise ValueError("matrices with act-orders of their own cannot be joined")
-            del orders[1:]
+        for name in tables.keys() & SHARED_PARTS:
+            if not all(np.array_equal(each, tables[name][0]) for each in tables[name]):
+                own = "act-orders" if name == "order" else name
+                raise ValueError(f"matrices with {own} of their own cannot be joined")
+            del tables[name][1:]
         for name in [name for name in tables if name.endswith(("_step", "_base"))]:
             # Each serves a run of a table's entries, and all runs must be of one length.
             sizes = [len(each) for each in tables[name[:-5]]]

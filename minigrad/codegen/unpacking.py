@@ -12,9 +12,10 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from minigrad.dtype import DType, dtypes
-from minigrad.ir.index import Expr, literal
+from minigrad.ir.index import TRUE, Expr, literal, make, terms_of
 from minigrad.ir.ops import Op
-from minigrad.ir.scalar import apply, bitcast, convert, where
+from minigrad.ir.packed import LEVELS
+from minigrad.ir.scalar import apply, bitcast, convert, load, where
 
 _MANTISSA = 23
 _SHORTEST_RUN = 4
@@ -86,13 +87,65 @@ def _weight(expr: Expr) -> Weight | None:
     return Weight(whole, **found) if len(whole) == len(fields) and not overlap else None
 
 
+def _unrounded(expr: Expr) -> Expr:
+    return expr.sources[0] if expr.op is Op.CAST and expr.dtype.is_half else expr
+
+
 def _rounded_weight(expr: Expr) -> Weight | None:
-    return _weight(expr.sources[0] if expr.op is Op.CAST and expr.dtype.is_half else expr)
+    return _weight(_unrounded(expr))
+
+
+def table_code(expr: Expr) -> Expr | None:
+    """The four bits by which `expr` picks from a table of levels, if it does."""
+    if expr.op is not Op.LOAD or expr.dtype is not dtypes.float32 or expr.sources[1] is not TRUE:
+        return None
+    terms, offset = terms_of(expr.sources[0])
+    if offset or list(terms.values()) != [1]:
+        return None
+    (code,) = terms
+    return code if _by_constant(code, Op.AND)[1] == LEVELS - 1 else None
+
+
+def _table_field(expr: Expr) -> Field | None:
+    code = table_code(expr)
+    return _field(code) if code else None
+
+
+def _scaled_level(expr: Expr) -> tuple[Expr, Expr] | None:
+    """The value and the scale of a weight whose code is an FP8 number, or a place in a table."""
+    if expr.op is not Op.MUL:
+        return None
+    value, scale = expr.sources
+    fp8 = value.op is Op.CAST and value.sources[0].dtype.is_fp8 and value.sources[0].op is Op.LOAD
+    return (value, scale) if fp8 or _table_field(value) else None
+
+
+def _shuffled(value: Expr) -> Expr:
+    """A level, from the thread that holds it. The whole warp must compute this together.
+
+    Each half of a warp holds the table, and a shuffle ignores the high bits of its lane. So the
+    code needs no mask, and the level no load.
+    """
+    if not (field := _table_field(value)):
+        return value
+    own = load(
+        value.arg, value.dtype, make(Op.IOTA, dtypes.int32, (), LEVELS, (0, LEVELS - 1)), TRUE
+    )
+    lane = apply(Op.SHR, field.word, _bits(field.shift)) if field.shift else field.word
+    return make(Op.GATHER, value.dtype, (own, lane))
+
+
+def warp_weight(expr: Expr) -> Expr:
+    """`cheaper_weight`, for a value that all of a warp's threads compute together."""
+    if not (found := _scaled_level(_unrounded(expr))):
+        return cheaper_weight(expr)
+    return convert(apply(Op.MUL, _shuffled(found[0]), found[1]), expr.dtype)
 
 
 def is_weight(expr: Expr) -> bool:
     """Whether it is made of fields at fixed places in their words."""
-    return _rounded_weight(expr) is not None
+    found = _scaled_level(_unrounded(expr))
+    return bool(_table_field(found[0]) if found else _rounded_weight(expr))
 
 
 def cheaper_weight(expr: Expr) -> Expr:
@@ -154,8 +207,23 @@ def _factors(term: Expr) -> tuple[Weight, Expr] | None:
     return next(((weight, x) for one, x in pairs if (weight := _weight(one))), None)
 
 
+def _level_terms(terms: Sequence[Expr]) -> list[Expr] | None:
+    runs: dict[Expr, list[Expr]] = defaultdict(list)
+    for term in terms:
+        sources = term.sources if term.op is Op.MUL else ()
+        pairs = zip(map(_scaled_level, sources), sources[::-1], strict=True)
+        if not (found := next(((*weight, x) for weight, x in pairs if weight), None)):
+            return None
+        value, scale, x = found
+        runs[scale].append(apply(Op.MUL, _shuffled(value), x))
+    return [apply(Op.MUL, _fold(Op.ADD, run), scale) for scale, run in runs.items()]
+
+
 def cheaper_terms(terms: Sequence[Expr]) -> list[Expr]:
-    """Terms with the same sum. Products with weights of one group become a single term."""
+    """Terms with the same sum, which a warp computes together. Products with weights of one group
+    become a single term."""
+    if levels := _level_terms(terms):
+        return levels
     runs: dict[Weight, list[tuple[Expr, Expr, tuple[Field, ...]]]] = defaultdict(list)
     for term in terms:
         if not (found := _factors(term)):

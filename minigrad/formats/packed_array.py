@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.dtype import DType, dtypes, to_dtype
+from minigrad.dtype import DType, dtypes, from_numpy, to_dtype
 from minigrad.engine.cell import PackedCell
 from minigrad.formats.lazy_array import CheckpointError, LazyArray
 from minigrad.helpers import ceil_div
@@ -36,7 +36,7 @@ def pack_parts(bits: int, codes: Tensor, tables: Mapping[str, Tensor]) -> dict[s
 
 
 def from_codes(dtype: QuantizedDType, codes: Tensor, tables: Mapping[str, Tensor]) -> Tensor:
-    """A quantized tensor from a matrix of whole numbers."""
+    """A quantized tensor from a matrix of whole numbers, or of FP8 values."""
     return Tensor._packed(dtype, codes.shape, pack_parts(dtype.bits, codes, tables))
 
 
@@ -169,14 +169,16 @@ def put_together(
 def _planes(
     parts: Mapping[str, LazyArray], bits: int, rows: range, columns: range, device: str
 ) -> dict[str, Tensor]:
+    if "float8" in (codes := parts["codes"]).dtype.name:
+        return {"codes": codes.run(0, rows).run(1, columns).tensor(dtypes.fp8e4m3, device)}
     runs, planes = covering(columns, RUN), {}
     for name, width in zip(PLANE_NAMES, PLANES[bits], strict=False):
         words = range(runs.start * width, runs.stop * width)
         planes[name] = parts[name].run(0, rows).run(1, words).tensor(device=device)
     if skipped := columns.start % RUN:  # the codes must move up to the start of a word
         nodes = {name: plane.node for name, plane in planes.items()}
-        codes = Tensor._computed(packed.unpack_codes(nodes, bits, skipped + len(columns)))
-        return pack_parts(bits, codes[:, skipped:], {})
+        moved = Tensor._computed(packed.unpack_codes(nodes, bits, skipped + len(columns)))
+        return pack_parts(bits, moved[:, skipped:], {})
     return planes
 
 
@@ -220,13 +222,14 @@ def _stored(
         tensors = _planes(parts, kind.bits, rows, columns, device)
         grid, down, across = _entries(kind, stored, rows, columns)
         for key in [key for key in parts if key not in tensors]:
-            if key == "order" or (len(down), len(across)) == grid:
+            if key in packed.SHARED_PARTS or (len(down), len(across)) == grid:
                 table = parts[key]
             elif key.endswith(("_step", "_base")):
                 table = _steps(parts[key], grid, down, across)
             else:
                 table = _flat(reshaped(f"{name}.{key}", grid).run(0, down).run(1, across))
-            tensors[key] = table.tensor(device="CPU" if places[key] == "host" else device)
+            place = "CPU" if places[key] == "host" else device
+            tensors[key] = table.tensor(from_numpy(table.dtype), place)
         return tensors
 
     return PackedArray.of(kind, shape, window, kind.compute)

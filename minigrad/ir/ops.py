@@ -71,6 +71,7 @@ class Op(IntEnum):
     SHORTCUT = auto()  # (fused, as written); arg: serials of the nodes that fusing bypassed
     UNPACKED = auto()  # a quantized matrix, which is best computed where it is used
     REORDERED = auto()  # (one with act-order, its UNPACKED columns as stored, their order)
+    ROUNDS_INPUT = auto()  # (a quantized matrix, [a scale]); arg: see ir/packed.py's `inputs`
     COMPOSITE = auto()  # (result in plain ops, *inputs); arg: (name of a gradient rule, *settings)
 
     REDUCE = auto()  # arg: (ADD, MUL or MAX, axes); reduced axes stay, with size 1

@@ -1,15 +1,18 @@
 """Quantized dtypes: how a matrix is packed, and the ordinary nodes that unpack it.
 
-A matrix [N, K] is stored as these parts, of which only `codes` and `scales` always exist:
+A matrix [N, K] is stored as these parts, of which only `codes` always exists:
 
 codes, high_codes  uint32 [N, words]. Rows are padded to runs of 32 weights. 3, 5 and 6 bits are
                    two planes of 1, 2 or 4 bits, so that no code straddles a word. A word has its
                    even codes in the low half and its odd codes in the high half, lowest first.
-scales             a table, with an entry for each group
+                   FP8 codes are simply an e4m3 matrix.
+scales, exponents  a table, with an entry for each group. An exponent e is the scale 2 ** (e - 127)
+levels             float32 [16], if the codes index it: a weight is levels[code] * scale
 zeros, offsets     tables too: a weight is (code - zero) * scale, or code * scale + offset. With
                    neither, the zero is the middle code.
 T_step, T_base     for a table T that is itself coded: entry * step + base, for each run of entries
 order              int32, with act-order: the input that each stored column belongs to, or -1
+input_scale        float32 [1], if the dtype's `inputs` are `static`
 """
 
 from __future__ import annotations
@@ -23,6 +26,7 @@ import numpy as np
 
 from minigrad.dtype import DType, dtypes
 from minigrad.helpers import ceil_div, round_up
+from minigrad.ir import fp8
 from minigrad.ir.node import Node, Shape, iota, positions
 from minigrad.ir.ops import VIEWS, Op
 
@@ -33,6 +37,13 @@ PLANE_NAMES = ("codes", "high_codes")
 # strided: element f of the flattened matrix is in group f mod the number of groups.
 GROUPINGS = ("row", "flat", "strided")
 ZEROS = ("symmetric", "integer", "float")
+CODES = {"integer": tuple(PLANES), "table": (4,), "fp8": (8,)}  # with the bits that each can have
+# What a product does with its other operand. All but the first round it to FP8, with a scale for
+# each of its rows, for each group of a row, for all of it, or that is stored with the weight.
+INPUTS = ("float", "token", "group", "tensor", "static")
+SHARED_PARTS = ("order", "levels", "input_scale")  # which serve every row
+LEVELS = 16
+FP4_LEVELS = tuple(sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,12 +56,14 @@ class QuantizedDType(DType):
     zero: str
     act_order: bool
     compute: DType
+    code: str
+    inputs: str
 
     def __repr__(self) -> str:
         return self.name
 
     def __reduce__(self) -> Any:
-        return quantized_dtype, (*self.settings().values(), self.compute)
+        return functools.partial(quantized_dtype, **self.settings(), compute=self.compute), ()
 
     @property
     def unpacked(self) -> DType:
@@ -61,7 +74,9 @@ class QuantizedDType(DType):
         return self.compute.numpy
 
     def settings(self) -> dict[str, Any]:
-        names = ("bits", "group_size", "grouping", "zero", "act_order")
+        """Those that release 0.1 lacks are given only if they matter, so that it reads the rest."""
+        names = ["bits", "group_size", "grouping", "zero", "act_order"]
+        names += ["code"] * (self.code != "integer") + ["inputs"] * (self.inputs != "float")
         return {name: getattr(self, name) for name in names}
 
     def changed(self, **changes: Any) -> QuantizedDType:
@@ -82,19 +97,32 @@ _known: dict[tuple[Any, ...], QuantizedDType] = {}
 
 
 def quantized_dtype(
-    bits: int, group_size: int, grouping: str, zero: str, act_order: bool, compute: DType
+    bits: int,
+    group_size: int,
+    grouping: str,
+    zero: str,
+    act_order: bool,
+    compute: DType,
+    code: str = "integer",
+    inputs: str = "float",
 ) -> QuantizedDType:
     check_bits(bits)
     if type(group_size) is not int or group_size < 1:
         raise ValueError(f"the group size must be a positive whole number, not {group_size!r}")
-    for what, value, known in (("grouping", grouping, GROUPINGS), ("zero", zero, ZEROS)):
+    choices = ("grouping", grouping, GROUPINGS), ("zero", zero, ZEROS), ("inputs", inputs, INPUTS)
+    for what, value, known in (*choices, ("code", code, tuple(CODES))):
         if value not in known:
             raise ValueError(f"the {what} {value!r} is not supported, only {', '.join(known)}")
     if compute not in dtypes.floats:
         raise ValueError(f"a quantized weight computes in a float type, not {compute!r}")
-    words = [f"q{bits}", f"g{group_size}", grouping * (grouping != "row"), zero]
+    if bits not in CODES[code] or (code != "integer" and (zero != "symmetric" or act_order)):
+        raise ValueError(f"{code} codes have {CODES[code][0]} bits, no zero and no act-order")
+    if inputs != "float" and code != "fp8":
+        raise ValueError(f"only FP8 weights round their inputs, not {code} ones")
+    words = [f"q{bits}", f"g{group_size}", grouping * (grouping != "row")]
+    words += [zero if code == "integer" else code, inputs * (inputs != "float")]
     name = "_".join(filter(None, [*words, "actorder" * bool(act_order), compute.name]))
-    key = (bits, group_size, grouping, zero, bool(act_order), compute)
+    key = (bits, group_size, grouping, zero, bool(act_order), compute, code, inputs)
     return _known.setdefault(key, QuantizedDType(name, compute.itemsize, "f", *key))
 
 
@@ -105,7 +133,9 @@ def _shifts(bits: int, device: str) -> Node:
 
 
 def pack(codes: Node, bits: int) -> dict[str, Node]:
-    """The planes of a matrix of whole numbers below 2 ** bits."""
+    """The planes of a matrix of whole numbers below 2 ** bits, or of FP8 values."""
+    if codes.dtype.is_fp8:
+        return {"codes": codes}
     rows, columns = codes.shape
     codes = codes.cast(dtypes.uint32).pad_axis(1, 0, -columns % RUN)
     planes = {}
@@ -119,6 +149,8 @@ def pack(codes: Node, bits: int) -> dict[str, Node]:
 
 def unpack_codes(parts: Mapping[str, Node], bits: int, columns: int) -> Node:
     """The inverse of `pack`."""
+    if parts["codes"].dtype.is_fp8:
+        return parts["codes"]
     fields = []
     for name, width in zip(PLANE_NAMES, PLANES[bits], strict=False):
         words = parts[name]
@@ -141,6 +173,9 @@ def table(parts: Mapping[str, Node], name: str) -> Node:
     def flat(part: Node) -> Node:
         return part.to(parts["codes"].device).reshape((part.size,)).cast(dtypes.float32)
 
+    if name == "scales" and (exponents := parts.get("exponents")):
+        bits = exponents.cast(dtypes.uint32) << 23
+        return flat(bits.apply(Op.MAX, 1 << 22).bitcast(dtypes.float32))  # 2 ** -127 is subnormal
     values = flat(parts[name])
     for suffix, op in (("_step", Op.MUL), ("_base", Op.ADD)):
         if part := parts.get(name + suffix):
@@ -167,13 +202,20 @@ def unpack(dtype: QuantizedDType, shape: Shape, parts: Mapping[str, Node]) -> No
     def entries(name: str) -> Node:
         return spread(table(parts, name), stored, dtype.grouping, dtype.group_size)
 
-    codes = unpack_codes(parts, dtype.bits, stored[1]).cast(dtypes.float32)
-    if "offsets" in parts:
+    codes = unpack_codes(parts, dtype.bits, stored[1])
+    codes = parts["levels"].gather([codes]) if "levels" in parts else codes.cast(dtypes.float32)
+    if dtype.code != "integer":
+        value = codes * entries("scales")
+    elif "offsets" in parts:
         value = codes * entries("scales") + entries("offsets")
     else:
         zeros = entries("zeros") if "zeros" in parts else 1 << dtype.bits - 1
         value = (codes - zeros) * entries("scales")
-    return _marked(value, dtype.compute, order, shape)
+    value = _marked(value, dtype.compute, order, shape)
+    if dtype.inputs == "float":
+        return value
+    sources = (value, parts["input_scale"]) if dtype.inputs == "static" else (value,)
+    return Node(Op.ROUNDS_INPUT, value.dtype, shape, sources, (dtype.inputs, dtype.group_size))
 
 
 def _marked(value: Node, dtype: DType, order: Node | None, shape: Shape) -> Node:
@@ -196,9 +238,17 @@ def check_parts(dtype: QuantizedDType, shape: Shape, parts: Mapping[str, Any]) -
         expected["order"] = ((columns,), "int32")
     for name, width in zip(PLANE_NAMES, PLANES[dtype.bits], strict=False):
         expected[name] = ((rows, round_up(columns, RUN) * width // 32), "uint32")
+    if dtype.code == "fp8":
+        expected["codes"] = (shape, dtypes.fp8e4m3.name)
+    if dtype.code == "table":
+        expected["levels"] = ((LEVELS,), "float32")
+    if dtype.inputs == "static":
+        expected["input_scale"] = ((1,), "float32")
     if dtype.grouping != "row" and rows * columns % dtype.group_size:
         raise ValueError(f"groups of {dtype.group_size} do not divide its shape {shape}")
     groups, tables = dtype.group_count(rows, columns), ["scales"]
+    if "exponents" in parts:
+        expected["exponents"], tables = ((groups,), "uint8"), []
     if dtype.zero != "symmetric":
         tables.append("offsets" if "offsets" in parts else "zeros")
     for name in tables:
@@ -238,19 +288,35 @@ def unrounded(marker: Node) -> Node:
 def retyped(node: Node, dtype: DType) -> Node | None:
     """A quantized matrix, or a view of one, unpacked straight into `dtype`. Otherwise None."""
     views, inner = under_views(node)
+    if inner.op is Op.ROUNDS_INPUT:
+        node = through_views(views, inner := inner.sources[0])
     if inner.op not in (Op.UNPACKED, Op.REORDERED):
         return None
-    if dtype is node.dtype or not dtype.is_float:
+    if dtype is node.dtype or dtype not in dtypes.floats:
         return node
     marker, order = inner.sources[1:] if inner.op is Op.REORDERED else (inner, None)
     return through_views(views, _marked(unrounded(marker), dtype, order, inner.shape))
 
 
+def as_input(x: Node, axis: int, weight: Node) -> Node:
+    """`x` as `weight` has it in a product that sums along `axis`."""
+    marker = under_views(weight)[1]
+    if marker.op is not Op.ROUNDS_INPUT or x.dtype not in dtypes.floats or not x.size:
+        return x
+    (inputs, size), axis = marker.arg, axis % len(x.shape)
+    if inputs == "static":
+        return fp8.rounded(x, marker.sources[1].reshape(()))
+    if inputs == "tensor":
+        return fp8.rounded(x, fp8.scales_for(x, range(len(x.shape))))
+    return fp8.rounded_runs(x, axis, size if inputs == "group" else x.shape[axis])
+
+
 def operands(left: Node, right: Node) -> tuple[Node, Node]:
     """Those of a matrix product, arranged to suit one that is quantized.
 
-    It takes the other's float type, and act-order permutes the other in its stead.
+    It takes the other's float type. Act-order permutes the other in its stead, and FP8 rounds it.
     """
+    left, right = as_input(left, -1, right), as_input(right, max(len(right.shape) - 2, 0), left)
     if weight := retyped(right, left.dtype):
         if weight.op is Op.PERMUTE and weight.sources[0].op is Op.REORDERED:
             _, stored, order = weight.sources[0].sources

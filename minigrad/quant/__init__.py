@@ -2,6 +2,7 @@
 
 from minigrad.ir.packed import QuantizedDType
 from minigrad.quant.api import quantize_
+from minigrad.quant.floats import FP8Config, MXFP4Config, NF4Config
 from minigrad.quant.formats import from_awq, from_gptq, to_gptq
 from minigrad.quant.gptq import GPTQConfig, Int4WeightOnlyGPTQQuantizer
 from minigrad.quant.hqq import HqqConfig
@@ -11,13 +12,16 @@ from minigrad.quant.recorder import MultiTensor, MultiTensorInputRecorder
 from minigrad.quant.rounding import Int4WeightOnlyConfig, Int8WeightOnlyConfig, RoundingConfig
 
 __all__ = [
+    "FP8Config",
     "GPTQConfig",
     "HqqConfig",
     "Int4WeightOnlyConfig",
     "Int4WeightOnlyGPTQQuantizer",
     "Int8WeightOnlyConfig",
+    "MXFP4Config",
     "MultiTensor",
     "MultiTensorInputRecorder",
+    "NF4Config",
     "QuantizedDType",
     "RoundingConfig",
     "add_lora",

@@ -6,11 +6,16 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from minigrad.quant.floats import FP8Config, MXFP4Config, NF4Config
 from minigrad.quant.hqq import HqqConfig
 from minigrad.quant.layers import Config, Report, chosen_layers
 from minigrad.quant.rounding import Int4WeightOnlyConfig, Int8WeightOnlyConfig, RoundingConfig
 
-_SPEC = re.compile(r"(int|rtn|hqq)[-:_]?(\d[\d.]*)?(?:[-:_,]?g?(\d+))?((?:[:,]\w+=[\w.+]*)*)")
+_FLOATS = {"fp8": FP8Config, "nf4": NF4Config, "mxfp4": MXFP4Config}
+_SPEC = re.compile(
+    r"(?:(int|rtn|hqq)[-:_]?(\d[\d.]*)?|(fp8|nf4|mxfp4))"
+    r"(?:[-:_,]?g?(\d+))?((?:[:,]\w+=[\w.+]*)*)"
+)
 _WORDS = {"true": True, "false": False, "none": None}
 
 
@@ -28,10 +33,11 @@ def to_config(config: Config | str) -> Config:
         raise TypeError(f"expected a quantization config or text such as 'int4', not {config!r}")
     if not (match := _SPEC.fullmatch(config.strip()) or _SPEC.fullmatch(config.lower())):
         raise ValueError(
-            f"cannot read the quantization {config!r}; write int4, int8, rtn or hqq, then any "
-            "bits, group size and settings, as in hqq3:g32:axis=1. GPTQ needs `minigrad quantize`"
+            f"cannot read the quantization {config!r}; write int4, int8, fp8, nf4, mxfp4, rtn or "
+            "hqq, then any bits, group size and settings, as in hqq3:g32:axis=1. GPTQ needs "
+            "`minigrad quantize`"
         )
-    method, bits, group_size, more = match.groups()
+    method, bits, floats, group_size, more = match.groups()
     settings: dict[str, Any] = {
         key: text.split("+") if key == "skip_modules" and text else _value(text)
         for key, text in re.findall(r"(\w+)=([\w.+]*)", more)
@@ -40,6 +46,8 @@ def to_config(config: Config | str) -> Config:
         settings["group_size"] = int(group_size)
     named: dict[Any, Any] = {"4": Int4WeightOnlyConfig, "8": Int8WeightOnlyConfig}
     try:
+        if floats:
+            return _FLOATS[floats](**settings)
         if method == "hqq":
             return HqqConfig(_value(bits or "4"), **settings)
         if method == "int" and bits in named:

@@ -40,7 +40,7 @@ from minigrad.quant.recorder import (
     leaves_of,
     split_calls,
 )
-from minigrad.quant.rounding import Format, RoundingConfig, check_format
+from minigrad.quant.rounding import Format, RoundingConfig, check_format, checked_group_size
 from minigrad.tensor import Tensor
 
 
@@ -64,12 +64,12 @@ class GPTQConfig(Config):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_format(self.bits, self.group_size, self.zero)
+        check_format(self.bits, self.zero)
         check_count("block_size", self.block_size)
         check_switches(act_order=self.act_order, clip=self.clip, fit_float=self.fit_float)
         if not isinstance(self.damping, int | float) or not 0 <= self.damping < math.inf:
             raise ValueError(f"damping must be a number that is not negative, not {self.damping!r}")
-        self.group_size = None if self.group_size == -1 else self.group_size
+        self.group_size = checked_group_size(self.group_size)
 
     def quantize(self, weight: Tensor, name: str = "") -> Tensor:
         """Without inputs to go by, as for an embedding, the best that can be done is to round."""

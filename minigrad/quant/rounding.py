@@ -125,10 +125,16 @@ class Format:
         return tables
 
 
-def check_format(bits: Any, group_size: Any, zero: Any) -> None:
+def checked_group_size(size: Any) -> int | None:
+    """None for a whole row, which -1 also means."""
+    if size in (None, -1):
+        return None
+    check_count("group_size", size)
+    return size
+
+
+def check_format(bits: Any, zero: Any) -> None:
     check_bits(bits)
-    if group_size not in (None, -1):
-        check_count("group_size", group_size)
     check_choice("zero", zero, ZEROS)
     if (bits, zero) == (1, "symmetric"):
         raise ValueError("1 bit cannot be symmetric: one of its two values would be zero")
@@ -146,10 +152,10 @@ class RoundingConfig(Config):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_format(self.bits, self.group_size, self.zero)
+        check_format(self.bits, self.zero)
         check_choice("axis", self.axis, (0, 1))
         check_switches(clip=self.clip)
-        self.group_size = None if self.group_size == -1 else self.group_size
+        self.group_size = checked_group_size(self.group_size)
 
     def quantize(self, weight: Tensor, name: str = "") -> Tensor:
         groups = Groups(weight.shape, self.group_size, self.axis)

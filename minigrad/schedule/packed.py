@@ -16,7 +16,7 @@ from minigrad.ir.index import number
 from minigrad.ir.lower import Lowering
 from minigrad.ir.node import Node, accumulator, toposort
 from minigrad.ir.ops import ELEMENTWISE, VIEWS, Op
-from minigrad.ir.packed import RUN, through_views, under_views, unrounded
+from minigrad.ir.packed import LEVELS, RUN, through_views, under_views, unrounded
 from minigrad.schedule.target import Target
 from minigrad.schedule.tiles import Dot, hopper_tiles
 
@@ -30,11 +30,20 @@ _MOST_TRITON_ROWS, _MOST_HOPPER_ROWS = 256, 2047
 def _shares_loads(weight: Node, axis: int) -> bool:
     """Whether neighbours along an axis have their words and scales in common."""
     plain = ELEMENTWISE | VIEWS | {Op.UNPACKED, Op.CONSTANT, Op.IOTA}
-    nodes = toposort([weight], lambda node: node.sources if node.op in plain else ())
-    lowering = Lowering({node: place for place, node in enumerate(nodes) if node.op not in plain})
+
+    def below(node: Node) -> Sequence[Node]:
+        looks_up = node.op is Op.GATHER and node.sources[0].shape == (LEVELS,)
+        return node.sources if node.op in plain or looks_up else ()
+
+    ends = [node for node in toposort([weight], below) if node.op not in plain and not below(node)]
+    lowering = Lowering({node: place for place, node in enumerate(ends)})
     for step in range(min(8, weight.shape[axis])):
         lowering.value(weight, [number(step * (each == axis)) for each in range(len(weight.shape))])
-    return len(lowering.loads) <= len(lowering.parameters) + 1
+    # Each weight has an FP8 code of its own, and its own place in a table of levels.
+    shared = [
+        node for node, _ in lowering.loads if node.shape != (LEVELS,) and not node.dtype.is_fp8
+    ]
+    return len(shared) <= len(set(shared)) + 1
 
 
 def _kernel(weight: Node, other: Node, axes: Sequence[int], target: Target) -> str:

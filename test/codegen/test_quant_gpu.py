@@ -12,7 +12,7 @@ from support.quant import gguf_blocks, gptq_layer, normal, values
 
 from minigrad import Context, Device, Tensor, TinyJit, dtypes, nn
 from minigrad.engine.realize import Schedule
-from minigrad.formats.gguf_file import BLOCKS, from_blocks
+from minigrad.formats.gguf_blocks import BLOCKS, from_blocks
 from minigrad.formats.lazy_array import LazyArray
 from minigrad.quant import Int4WeightOnlyConfig, from_gptq
 from minigrad.quant.api import to_config
@@ -41,6 +41,7 @@ def case(*settings, slow=False):
 
 
 SPECS = "int4 int8 rtn1 rtn2 rtn3:g32 rtn5 rtn6:g24 hqq4:g8 act-order Q4_K Q5_K Q6_K".split()
+SPECS += "Q2_K Q3_K IQ4_NL IQ4_XS MXFP4 nf4 fp8:inputs=float fp8:g128:inputs=float".split()
 CASES = [
     case("int4", "float16", 1, 40, 256),
     case("rtn3:g32", "bfloat16", 1, 17, 96),
@@ -50,6 +51,10 @@ CASES = [
     case("rtn5", "float16", 20, 40, 192),
     case("act-order", "bfloat16", 35, 40, 160),
     case("rtn4", "float16", 70, 40, 256),
+    case("nf4", "bfloat16", 1, 17, 96),
+    case("MXFP4", "float16", 3, 24, 96),
+    case("IQ4_XS", "bfloat16", 70, 40, 256),
+    case("fp8:g32:inputs=float", "float16", 1, 17, 96),
     *(
         case(spec, dtype, rows, 24, 512, slow=True)
         for spec in SPECS

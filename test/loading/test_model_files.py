@@ -57,7 +57,9 @@ def test_a_gguf_model_in_parts(tmp_path):
         load(first.rename(tmp_path / "m.gguf"))
 
 
-@pytest.mark.parametrize("block, at", [("Q4_0", 0), ("Q5_1", 2), ("Q4_K", 2), ("Q6_K", 208)])
+@pytest.mark.parametrize(
+    "block, at", [("Q4_0", 0), ("Q5_1", 2), ("Q4_K", 2), ("Q6_K", 208), ("Q2_K", 82)]
+)
 def test_a_gguf_block_whose_scale_is_not_a_number(tmp_path, block, at):
     blocks = gguf_blocks(block, 3, 256)[0]
     blocks[2, at : at + 2] = np.float16([np.nan]).view(np.uint8)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from support.llama import edit_json, reference_model, save_as_meta
 from support.quant import (  # noqa: F401
+    BLOCK_TYPES,
     awq_layer,
     gguf_blocks,
     gptq_layer,
@@ -28,7 +29,7 @@ from minigrad.formats.lazy_array import CheckpointError, OpenFile
 from minigrad.formats.safetensors_file import read_safetensors, safe_save
 from minigrad.formats.torch_file import read_torch
 from minigrad.nn.state import get_state_dict
-from minigrad.quant import HqqConfig, RoundingConfig, from_gptq
+from minigrad.quant import FP8Config, HqqConfig, NF4Config, RoundingConfig, from_gptq
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 load = LlamaForCausalLM.from_pretrained
@@ -145,19 +146,21 @@ def test_awq_is_cut_through_its_words(tmp_path, bytes_read):
     assert bytes_read() == 48 * 16 + 4 * (16 + 64)
 
 
-@pytest.mark.parametrize("name", "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q4_K Q5_K Q6_K".split())
+@pytest.mark.parametrize("name", BLOCK_TYPES)
 def test_gguf_is_cut_through_its_blocks(name, tmp_path, bytes_read):
     blocks, _ = gguf_blocks(name, 6, 768)
     entry = read_gguf(write_gguf(tmp_path / "a.gguf", {"w": (name, blocks)}))[1]["w"]
     array, size = entry.array(), entry.block.weights
-    whole, nbytes = array.read(), array.tensor().nbytes()
+    whole, shared = array.read(), 4 * len(entry.block.levels)
+    nbytes = array.tensor().nbytes() - shared
     assert bytes_read() == blocks.nbytes
-    assert check_run(array, whole, 0, 1, 4).nbytes() == nbytes // 2
+    assert check_run(array, whole, 0, 1, 4).nbytes() == nbytes // 2 + shared
     assert bytes_read() == blocks.nbytes // 2
     for start, stop in ((256, 768), (384, 768), (0, 384), (96, 288), (288, 320)):
         part = check_run(array, whole, 1, start, stop)
         assert bytes_read() == 6 * entry.block.nbytes * (-(-stop // size) - start // size)
-        assert part.nbytes() < 1.2 * nbytes * (stop - start) / 768
+        room = 1.3 if name == "Q2_K" else 1.2  # a cut block's two steps are repeated
+        assert part.nbytes() - shared < room * nbytes * (stop - start) / 768
     with pytest.raises(ValueError, match="cannot be cut to columns 8 to 63"):
         array.run(1, range(8, 64))
 
@@ -176,6 +179,8 @@ def stored(folder, config, *shape):
         RoundingConfig(2, 8, axis=0),
         HqqConfig(group_size=16, quant_scale=True),
         HqqConfig(3, 16, axis=1, offload_meta=True),
+        NF4Config(16),
+        FP8Config(),
     ],
 )
 def test_our_own_format_is_cut_with_its_tables(config, tmp_path):

@@ -20,6 +20,7 @@ from support.llama import (
     train_sentencepiece,
 )
 from support.quant import (  # noqa: F401
+    BLOCK_TYPES,
     awq_layer,
     bit_stream,
     gguf_blocks,
@@ -192,7 +193,7 @@ def test_a_symmetric_checkpoint_labelled_as_the_other_version(bits, version, tmp
         LlamaForCausalLM.from_pretrained(tmp_path)
 
 
-@pytest.mark.parametrize("name", "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q4_K Q5_K Q6_K".split())
+@pytest.mark.parametrize("name", BLOCK_TYPES)
 def test_gguf_blocks_match_the_gguf_package(name, tmp_path):
     blocks, expected = gguf_blocks(name, 6, 512)
     path = write_gguf(tmp_path / "a.gguf", {"w": (name, blocks)}, {"words": ["a", "é"], "n": 2.5})
@@ -200,12 +201,14 @@ def test_gguf_blocks_match_the_gguf_package(name, tmp_path):
         metadata, tensors = gguf_load(source)
         assert metadata == {"general.architecture": "llama", "words": ["a", "é"], "n": 2.5}
         assert_close(tensors["w"], expected, 1e-6)
-        assert tensors["w"].nbytes() < 1.03 * blocks.nbytes
+        # Scales of 4 or 6 bits take a byte each, and a table of levels takes 64.
+        levels = 64 * (tensors["w"].dtype.code == "table")
+        assert tensors["w"].nbytes() - levels < (1.2 if name == "Q2_K" else 1.03) * blocks.nbytes
 
 
 def test_damaged_and_unsupported_gguf_files(tmp_path):
-    path = write_gguf(tmp_path / "a.gguf", {"w": ("Q2_K", np.zeros((1, 84), np.uint8))})
-    with pytest.raises(CheckpointError, match="w has the type Q2_K"):
+    path = write_gguf(tmp_path / "a.gguf", {"w": ("IQ2_XS", np.zeros((1, 74), np.uint8))})
+    with pytest.raises(CheckpointError, match="w has the type IQ2_XS"):
         gguf_load(path)
     whole = write_gguf(path, {"w": np.ones(8, np.float32)}, {"words": ["a"]}).read_bytes()
     for length in range(len(whole)):

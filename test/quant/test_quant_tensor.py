@@ -339,7 +339,7 @@ def test_lora_refuses_a_bad_alpha_before_it_changes_anything():
         (lambda: HqqConfig(skip_modules=["down"]), "'down'.*embed, blocks.up, lm_head"),
         (lambda: HqqConfig(dynamic_config={"down": {}}), "'down'.*embed, blocks.up, lm_head"),
         (lambda: HqqConfig(dynamic_config={"blocks.up": {"bitz": 4}}), "bitz"),
-        (lambda: "nf4", "cannot read the quantization 'nf4'"),
+        (lambda: "nf5", "cannot read the quantization 'nf5'"),
         (lambda: "int4:colour=red", "colour"),
         (lambda: "rtn4:clip=no", "clip='no'"),
         (lambda: "int4:embeddings=off", "embeddings='off'"),

@@ -5,6 +5,8 @@ import pytest
 
 from minigrad import Context, Device, Tensor, dtypes, nn
 
+BLOCK_TYPES = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4".split()
+
 
 @pytest.fixture
 def uncompiled():
@@ -73,9 +75,17 @@ def gguf_blocks(name, outputs, inputs, seed=0):
     kind, random = gguf.GGMLQuantizationType[name], np.random.default_rng(seed)
     weights, nbytes = gguf.GGML_QUANT_SIZES[kind]
     blocks = random.integers(0, 256, (outputs * inputs // weights, nbytes), np.uint8)
-    halves = [104] if name == "Q6_K" else [0] if name.endswith("_0") else [0, 1]
-    size = 2.0 ** -int(name[1]) / inputs**0.5 / (32 if name.endswith("K") else 1)
-    blocks.view(np.float16)[:, halves] = random.uniform(size, 2 * size, (len(blocks), len(halves)))
+    halves = {"Q2_K": [40, 41], "Q3_K": [54], "Q6_K": [104]}.get(name, [0, 1])
+    halves = [0] if name.endswith("_0") or name.startswith("I") else halves
+    size = (
+        2.0 ** -(int(name[1]) if name[0] == "Q" else 8) / inputs**0.5 / (32 if weights > 32 else 1)
+    )
+    if name == "MXFP4":
+        blocks[:, 0] = random.integers(119, 123, len(blocks))
+    else:
+        blocks.view(np.float16)[:, halves] = random.uniform(
+            size, 2 * size, (len(blocks), len(halves))
+        )
     blocks = blocks.reshape(outputs, -1)
     return blocks, gguf.dequantize(blocks, kind)
 

@@ -122,6 +122,18 @@ INLINE Floats look_up(Floats table, Words places) {
     return chosen;
 }
 
+// The same for a table of 16 in memory.
+INLINE Floats pick_level(const f32 *levels, Words places) {
+    Floats chosen = look_up(*(const Floats *)levels, places);
+#if LANES == 8 && defined(HALF)
+    Floats high = look_up(*(const Floats *)(levels + 8), places);
+    __asm__("vblendvps %2, %1, %0, %0" : "+x"(chosen) : "x"(high), "x"(places << 28));
+#elif LANES < 16
+    for (int lane = 0; lane < LANES; lane++) chosen[lane] = levels[places[lane] % 16];
+#endif
+    return chosen;
+}
+
 // Reads LANES rows of `count` floats from `count` vectors, and writes each column as a vector.
 INLINE void transpose(f32 *to, i64 to_stride, const f32 *from, i64 from_stride, int count) {
     Floats vectors[32], next[32];

@@ -11,11 +11,13 @@ from typing import NamedTuple
 
 from minigrad.codegen.c_printer import c_type
 from minigrad.codegen.cpu.printer import SIMD, CPUPrinter
+from minigrad.codegen.unpacking import table_code
 from minigrad.dtype import dtypes
 from minigrad.helpers import next_power_of_two, round_up
 from minigrad.ir.index import TRUE, Expr, keeps_value, linear, stride_of, terms_of, variable
 from minigrad.ir.node import toposort
 from minigrad.ir.ops import Op
+from minigrad.ir.packed import LEVELS
 from minigrad.ir.scalar import convert
 
 _ON_FLOATS = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/"}
@@ -92,11 +94,19 @@ class Lanes:
             return None
         return index - varying + first, [each - first for each in offsets], span
 
+    def _table_place(self, expr: Expr) -> Expr | None:
+        """For a load from a table of levels, a word whose low bits are the place in it."""
+        nodes, code = self.out.kernel.parameters, table_code(expr)
+        whole = code and expr.arg < len(nodes) and nodes[expr.arg].size >= LEVELS
+        return code.sources[0] if code and whole and code.dtype is dtypes.uint32 else None
+
     def _operands(self, expr: Expr) -> Sequence[Expr] | None:
         """The vectors that `expr` is made from, or None if it has no direct form."""
         op, sources = expr.op, expr.sources
         if op is Op.LOAD and expr.dtype is not dtypes.bool and self.nearby(expr):
             return ()
+        if "lane" in expr.names and (place := self._table_place(expr)):
+            return (place,)
         if op is Op.CAST and sources[0].dtype.is_narrow:  # even for one value: it is the fast way
             return sources
         if "lane" not in expr.names or expr.dtype.is_int and self.table(expr):
@@ -120,7 +130,7 @@ class Lanes:
     def loads_directly(self, expr: Expr) -> bool:
         """Whether none of the loads under `expr` needs an access for each lane."""
         loads = (each for each in toposort([expr]) if each.op is Op.LOAD and "lane" in each.names)
-        return all(map(self.nearby, loads))
+        return all(self.nearby(load) or self._table_place(load) for load in loads)
 
     def streams(self, values: Sequence[Expr]) -> list[tuple[str, Expr, int]]:
         """The name, start and item size of each parameter that `values` load in one access."""
@@ -199,6 +209,8 @@ class Lanes:
             return f"{self._scalar(expr)} - ({_kind(expr)}){{0}}"  # adding would lose a zero's sign
         if code := _code(expr):
             return self._decoded(*code)
+        if place := self._table_place(expr):
+            return f"pick_level({self.out.parameters[expr.arg]}, {self(place)})"
         values = [self(source) for source in sources]
         if op is Op.CAST and expr.dtype.is_half:
             return f"round_to_{c_type(expr.dtype)}({values[0]})"

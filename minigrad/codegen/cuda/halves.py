@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from minigrad.codegen.cuda.printer import CUDAPrinter
-from minigrad.codegen.unpacking import cheaper_weight, paired_weights
+from minigrad.codegen.unpacking import paired_weights, warp_weight
 from minigrad.dtype import dtypes
 from minigrad.ir.index import Expr
 from minigrad.ir.ops import Op
@@ -22,7 +22,7 @@ def pair(out: CUDAPrinter, low: Expr, high: Expr) -> str:
 def weight_pair(out: CUDAPrinter, low: Expr, high: Expr) -> str:
     """Of quantized weights, which may be unpacked together."""
     if not (paired := paired_weights(low, high)):
-        return pair(out, cheaper_weight(low), cheaper_weight(high))
+        return pair(out, warp_weight(low), warp_weight(high))
     text = out(paired[0])
     for factor, addend in paired[1]:
         text = f"scale_pair<{_brain(low)}>({text}, {out(factor)}, {out(addend)})"

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from minigrad.codegen.c_printer import c_type
 from minigrad.codegen.cuda.printer import CUDAPrinter
+from minigrad.codegen.unpacking import table_code
 from minigrad.ir.index import TRUE, Expr, alignment, terms_of
 from minigrad.ir.node import toposort
 from minigrad.ir.ops import Op
@@ -15,7 +16,7 @@ from minigrad.ir.ops import Op
 def _packs(values: Sequence[Expr]) -> list[list[Expr]]:
     """The loads under `values`, in runs that one aligned access can fetch."""
     runs: dict[object, dict[int, Expr]] = defaultdict(dict)
-    for load in (expr for expr in toposort(values) if expr.op is Op.LOAD):
+    for load in (expr for expr in toposort(values) if expr.op is Op.LOAD and not table_code(expr)):
         offset = terms_of(load.sources[0])[1]
         runs[load.arg, load.sources[0] - offset, load.sources[1]][offset] = load
     packs = []

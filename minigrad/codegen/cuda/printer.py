@@ -64,6 +64,10 @@ class CUDAPrinter(CPrinter):
         return None if start is None else (start, mask)
 
     def formula(self, expr: Expr) -> str:
+        if expr.op is Op.IOTA:  # this and GATHER come from codegen/unpacking.py
+            return f"threadIdx.x % {expr.arg}"
+        if expr.op is Op.GATHER:
+            return f"__shfl_sync(~0u, {', '.join(map(self, expr.sources))})"
         if operands := _and_or(expr):
             return f"and_or({', '.join(map(self, operands))})"
         return super().formula(expr)

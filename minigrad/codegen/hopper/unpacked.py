@@ -60,8 +60,8 @@ class Unpacked:
         self.stream.start("0", early=False)
 
     def _prefetch(self) -> None:
-        words = [e for e in toposort(self.values) if e.op is Op.LOAD and e.dtype is dtypes.uint32]
-        loads.prefetch(self.out, words)
+        found = (each for each in toposort(self.values) if each.op is Op.LOAD)
+        loads.prefetch(self.out, [e for e in found if e.dtype is dtypes.uint32 or e.dtype.is_fp8])
 
     def advance(self, turn: str) -> None:
         out = self.out
