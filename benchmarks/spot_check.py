@@ -23,7 +23,7 @@ from minigrad.ir.ops import ELEMENTWISE, MARKERS, Op
 from minigrad.schedule.kernel import Kernel
 
 _ROWS, _COLUMNS = 8, 32
-_MOVES = (Op.PERMUTE, Op.EXPAND, Op.SLICE, Op.PAD, Op.WINDOW, Op.GATHER)
+_MOVES = (Op.PERMUTE, Op.EXPAND, Op.SLICE, Op.PAD, Op.WINDOW, Op.TAKE, Op.GATHER)
 
 
 class WrongValues(ArithmeticError):
@@ -70,7 +70,8 @@ class _Sampler:
         if op in MARKERS or op is Op.RESHAPE:
             return self.at(sources[0], index)
         if op is Op.EXTENT:
-            used = np.unravel_index(index, node.shape)[node.arg.axis] < self.known[sources[1]]
+            at = np.unravel_index(index, node.shape)
+            used = at[node.arg.axis] < self.at(sources[1], at[0] * bool(sources[1].shape))
             values = self.at(sources[0], index)
             return np.where(used, values, np.zeros((), values.dtype)) if node.arg.zeros else values
         if op is Op.ATTENTION:
@@ -100,6 +101,8 @@ class _Sampler:
         elif node.op is Op.WINDOW:
             (axis, stride, dilation), place = node.arg, at.pop()
             at[axis] = at[axis] * stride + place * dilation
+        elif node.op is Op.TAKE:
+            at[0] = self.at(node.sources[1], at[0])
         elif node.op is Op.GATHER:
             at = [self.at(each, index).astype(np.int64) for each in node.sources[1:]]
         values = self.at(source, _flat(at, source.shape))

@@ -16,8 +16,6 @@ import numpy as np
 
 from minigrad import Tensor, dtypes, nn
 from minigrad.formats.lazy_array import CheckpointError, LazyArray
-from minigrad.helpers import next_power_of_two
-from minigrad.ir.shape import capacity
 
 from ..loading.arrays import as_matrix, concatenate
 from .activations import ACTIVATIONS
@@ -25,18 +23,10 @@ from .checks import require_positive, require_switch
 from .layers import widened
 from .llama import LlamaConfig
 
-# With up to this many choices for each expert, every choice reads its own matrix where it lies.
-_MOST_UNGROUPED = 4
-_SHORTEST_BLOCK = 16
 # While a loss wants them, each router's probabilities and choices.
 _routings: ContextVar[list[tuple[Tensor, Tensor]] | None] = ContextVar("routings", default=None)
 _ONE = re.compile(r"(.*\.experts)\.(\d+)\.(\w+\.\w+)")
 _STACK = re.compile(r"(.*\.experts)\.(\w+)\.(\w+)")
-
-
-def indexed_product(x: Tensor, stack: Tensor, ids: Tensor) -> Tensor:
-    """Rows `x` [..., rows, inputs] by the matrices `ids` of `stack` [n, outputs, inputs]."""
-    return x @ stack[ids].transpose(-1, -2)
 
 
 class StackedLinear(nn.Linear):
@@ -49,30 +39,11 @@ class StackedLinear(nn.Linear):
         self.bias, self.sections = None, [outputs] * experts
 
     def __call__(self, x: Tensor, ids: Tensor) -> Tensor:  # type: ignore[override]
+        """Rows `x` [..., rows, inputs] by the matrices `ids` [...]."""
         experts = len(self.sections)
-        result = indexed_product(x, self.weight.reshape(experts, -1, self.weight.shape[1]), ids)
+        stack = self.weight.reshape(experts, -1, self.weight.shape[1])
+        result = x @ stack[ids].transpose(-1, -2)
         return result if self.bias is None else result + self.bias.reshape(experts, 1, -1)[ids]
-
-
-def group_by_expert(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Arranges the choices `ids` [tokens, k] in blocks of rows that each have one expert.
-
-    Gives each row's token [blocks, rows], which is `tokens` for a row that fills out a block, each
-    block's expert [blocks], and each choice's row [tokens, k].
-    """
-    (tokens, k), kind = ids.shape, dict[str, Any](dtype=dtypes.int32, device=ids.device)
-    # About half an expert's share: longer blocks waste rows, and shorter ones read more weights.
-    rows = max(next_power_of_two(capacity(tokens) * k // experts) // 2, _SHORTEST_BLOCK)
-    blocks = (tokens * k + experts * (rows - 1)) // rows
-    chosen = (ids == Tensor.arange(experts, **kind).reshape(-1, 1, 1)).any(2).cast(dtypes.int32)
-    so_far = chosen.cumsum(1).contiguous()  # [experts, tokens]
-    sizes = (so_far[:, -1] + rows - 1) // rows
-    ends = sizes.cumsum(0).contiguous()
-    places = (((ends - sizes) * rows - 1).unsqueeze(0) + so_far.T).gather(1, ids).contiguous()
-    token = Tensor.arange(tokens, **kind).unsqueeze(1).expand(tokens, k).flatten()
-    sources = Tensor.full((blocks * rows,), tokens, **kind).scatter(0, places.flatten(), token)
-    owners = (Tensor.arange(blocks, **kind).unsqueeze(1) >= ends[:-1]).sum(1).cast(dtypes.int32)
-    return sources.reshape(blocks, rows).contiguous(), owners.contiguous(), places
 
 
 class Experts:
@@ -82,26 +53,28 @@ class Experts:
         self.down_proj = StackedLinear(config, experts, width, config.hidden_size)
         self.activation = config.hidden_act
 
-    def _apply(self, x: Tensor, ids: Tensor) -> Tensor:
-        activate = ACTIVATIONS[self.activation]
-        return self.down_proj(activate(self.gate_proj(x, ids)) * self.up_proj(x, ids), ids)
-
     def __call__(self, x: Tensor, ids: Tensor) -> Tensor:
         """For tokens `x` [tokens, size], the results [tokens, k, size] of the experts `ids`."""
-        experts = len(self.gate_proj.sections)
-        if ids.numel() <= _MOST_UNGROUPED * experts:
-            return self._apply(x[:, None, None], ids)[:, :, 0]
-        sources, owners, places = group_by_expert(ids, experts)
-        return self._apply(x.pad(((0, 1), None))[sources], owners).flatten(0, 1)[places]
+        x, activate = x[:, None, None], ACTIVATIONS[self.activation]
+        results = self.down_proj(activate(self.gate_proj(x, ids)) * self.up_proj(x, ids), ids)
+        return results.squeeze(2)
 
 
-def largest(scores: Tensor, count: int) -> Tensor:
-    """`scores.topk(count)[1]` of short rows, in two kernels. Of equal scores the earlier wins."""
-    places = Tensor.arange(scores.shape[1], dtype=dtypes.int32, device=scores.device)
-    scores = scores.contiguous()
-    own, other = scores[:, :, None], scores[:, None, :]
-    ranks = (places < places[:, None]).where(other >= own, other > own).sum(2).contiguous()
-    return (ranks[:, None, :] == places[:count, None]).where(places, 0).max(2).contiguous()
+def largest(chances: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`chances.topk(count)[1]`, and a mask of those columns. Of equal chances the earlier wins.
+
+    Each is a maximum along the row, so that they share one kernel with the softmax.
+    """
+    places = Tensor.arange(chances.shape[1], dtype=dtypes.int32, device=chances.device)
+    # Floats that are not negative are in the order of their bits. No two keys are equal.
+    bits = chances.detach().float().bitcast(dtypes.int32).cast(dtypes.int64)
+    keys = (bits << 32) - places
+    last = keys.max(1, keepdim=True)
+    ranked = (-last).cast(dtypes.int32)
+    for rank in range(1, count):
+        last = (keys < last).where(keys, dtypes.int64.min).max(1, keepdim=True)
+        ranked = (places < rank).where(ranked, (-last).cast(dtypes.int32))
+    return ranked.expand(chances.shape).contiguous()[:, :count], keys >= last
 
 
 class Router:
@@ -114,11 +87,12 @@ class Router:
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The experts' shares and their ids, each [tokens, k]."""
         chances = widened(x.linear(self.weight.T)).softmax(-1)
-        ids = largest(chances.detach(), self.top_k)
-        shares = chances.gather(1, ids)
+        ids, chosen = largest(chances, self.top_k)
         if (routings := _routings.get()) is not None:
             routings.append((chances, ids))
-        return shares / shares.sum(-1, keepdim=True) if self.normalize else shares, ids
+        if self.normalize:
+            chances = chances / chosen.where(chances, 0).sum(-1, keepdim=True)
+        return chances.contiguous().gather(1, ids), ids
 
 
 class Mixture:

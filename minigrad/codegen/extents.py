@@ -5,11 +5,13 @@ Results are right without any of this, because masks are part of what a kernel c
 
 from __future__ import annotations
 
+import math
+
 from minigrad.codegen.printer import Printer
 from minigrad.ir.index import TRUE, Expr, stride_of, terms_of
 from minigrad.ir.node import toposort
 from minigrad.ir.ops import Op
-from minigrad.ir.scalar import conjuncts, is_index
+from minigrad.ir.scalar import conjuncts, is_index, nearest
 from minigrad.schedule.kernel import Kernel
 
 
@@ -19,11 +21,29 @@ def is_loaded(expr: Expr) -> bool:
 
 
 def live_count(kernel: Kernel, unit: int = 1) -> Expr | None:
-    """How many runs of `unit` elements are needed in each period, as in each matrix of a dot."""
-    if kernel.live is None:
+    """How many runs of `unit` elements are needed in each period."""
+    if (live := kernel.live) is None:
         return None
-    extent = kernel.lowering().value(kernel.live.extent, ())
-    return (extent * kernel.live.stride + (unit - 1)) // unit
+    extent = nearest(kernel.lowering().value(live.extent, ()), live.period // live.stride)
+    return (extent * live.stride + (unit - 1)) // unit
+
+
+def _counts_batches(kernel: Kernel) -> bool:
+    return bool(kernel.live and kernel.live.period > _matrix_size(kernel))
+
+
+def _matrix_size(kernel: Kernel) -> int:
+    return math.prod(kernel.stages_of(Op.MATMUL)[0].shape[1:])
+
+
+def live_rows(kernel: Kernel, rows: int = 1) -> Expr | None:
+    """How many strips of `rows` are needed in each of a dot's matrices."""
+    return None if _counts_batches(kernel) else live_count(kernel, rows * (kernel.columns or 1))
+
+
+def live_batches(kernel: Kernel) -> Expr | None:
+    """How many of a dot's matrices are needed."""
+    return live_count(kernel, _matrix_size(kernel)) if _counts_batches(kernel) else None
 
 
 def read_variables(out: Printer, kernel: Kernel) -> None:

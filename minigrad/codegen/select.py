@@ -18,6 +18,7 @@ from minigrad.codegen.cpu import vector as cpu_vector
 from minigrad.codegen.cuda import rows as cuda_rows
 from minigrad.codegen.cuda import thin_dot
 from minigrad.codegen.cuda import vector as cuda_vector
+from minigrad.codegen.extents import live_rows
 from minigrad.codegen.hopper import backward, forward
 from minigrad.codegen.hopper import dot as hopper_dot
 from minigrad.codegen.program import Program, Target
@@ -28,7 +29,7 @@ from minigrad.ir.attention import kernel_of
 from minigrad.ir.node import accumulator
 from minigrad.ir.ops import Op
 from minigrad.schedule import tiles
-from minigrad.schedule.kernel import Kernel
+from minigrad.schedule.kernel import Kernel, usual_depth
 from minigrad.schedule.lines import SIDE_BY_SIDE
 from minigrad.schedule.packed import dot_of
 
@@ -85,8 +86,8 @@ def _gpu_dot(kernel: Kernel, options: list[Any], target: Target, copies: int) ->
     )
     # If the rows are counted at run time, a tile must suit any number of them, and not only
     # the round ones that fill its waves.
-    batch, rows, columns, depth = dot.shape
-    counts = [ceil_div(rows * n, 128) for n in range(35, 128, 6)] if kernel.live else [rows]
+    (batch, rows, columns, _), depth = dot.shape, usual_depth(kernel.stages_of(Op.MATMUL)[0])
+    counts = [ceil_div(rows * n, 128) for n in range(35, 128, 6)] if live_rows(kernel) else [rows]
     dots = [dot._replace(shape=(batch, count, columns, depth)) for count in counts]
     return tiles.fastest_tile(own, dots, target)
 

@@ -15,7 +15,7 @@ from minigrad.engine import stored_plans
 from minigrad.engine.clock import spent_on
 from minigrad.engine.execute import Step, observers
 from minigrad.engine.tuning import render_tuned
-from minigrad.helpers import ALLOW_TF32, BEAM, FUSE, QUANT_KERNEL
+from minigrad.helpers import ALLOW_TF32, BEAM, CHECK_KERNELS, CHECK_NAN, FUSE, QUANT_KERNEL
 from minigrad.ir.node import Node
 from minigrad.ir.ops import Op
 from minigrad.runtime.devices import Device
@@ -158,7 +158,8 @@ def _build(outline: Outline, settings: tuple[Any, ...]) -> Plan:
 def _key(outline: Outline) -> tuple[Any, ...]:
     devices = dict.fromkeys(entry[5] for entry in outline.entries)
     # With labels on, kernels also say why they store their results.
-    return outline, tuple(map(_settings, devices)), Node.labeller is None, bool(observers)
+    watched = Node.labeller is None, bool(observers), bool(CHECK_KERNELS or CHECK_NAN)
+    return outline, tuple(map(_settings, devices)), watched
 
 
 def known_plan(outline: Outline) -> Plan | None:

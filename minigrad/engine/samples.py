@@ -25,10 +25,11 @@ def _index_limits(kernel: Kernel) -> dict[Node, int | None]:
     limits: dict[Node, int | None] = {}
     inputs = set(kernel.inputs)
     for node in kernel.body:
-        if node.op not in (Op.GATHER, Op.SCATTER) or node in inputs:
+        if node.op not in (Op.GATHER, Op.SCATTER, Op.TAKE) or node in inputs:
             continue
         table, overwrites = node.sources[0], node.op is Op.SCATTER and node.arg is None
-        for index, size in zip(node.sources[::-1], table.shape[::-1], strict=False):
+        sizes = table.shape[:1] if node.op is Op.TAKE else table.shape[::-1]
+        for index, size in zip(node.sources[::-1], sizes, strict=False):
             below = toposort([index], lambda each: () if each in inputs else each.sources)
             for source in inputs.intersection(below):
                 known = limits.get(source, size)
@@ -60,6 +61,8 @@ class Sample:
         count = min(node.size, _PERIOD)
         if node.op is Op.VARIABLE:  # at its largest, so that no part of a result is left unwritten
             return np.array([node.arg[1].high])
+        if self.kernel.live and node is self.kernel.live.extent:
+            return np.array([node.dtype.max])
         if node.dtype.is_float:
             values = random.standard_normal(count, np.float32) / 2
             wary = self.kernel.skeleton == "rows" and any(

@@ -190,9 +190,12 @@ def _steps(trail: _Trail) -> list[_Trail]:
 
 
 def _matmul_operands(node: Node) -> tuple[Node, Node] | None:
-    if node.op is not Op.RESHAPE or node.sources[0].op is not Op.DOT:
+    if node.op is not Op.RESHAPE:
         return None
     dot = node.sources[0]
+    dot = dot.sources[1] if dot.op is Op.SHORTCUT else dot  # as written, with keys from a stack
+    if dot.op is not Op.DOT:
+        return None
     left, right = dot.sources
     if dot.arg != (len(node.shape) - 1,) or not same_shape(
         dot.shape[:-2] + dot.shape[-1:], node.shape

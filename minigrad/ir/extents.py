@@ -233,6 +233,19 @@ class _Lowering:
         sources = (self.operand(node.sources[0], shape), values, first, *rest)
         return Node(Op.SCATTER, node.dtype, self.room(shape), sources, node.arg)
 
+    def indexed(self, node: Node, shape: Shape) -> Node:
+        """Choices past the extent get no id, and so no work."""
+        left, right, ids = (self.settled(source.shape) for source in node.sources)
+        if node.op is Op.GATHER_DOT:
+            shapes = [left if is_one(left[0]) else (*ids, *left[1:]), (*right[:2], left[2])]
+            zeroed = [(2,), (0, 2)]
+        else:
+            shapes, zeroed = [(*ids, left[1], own[2]) for own in (left, right)], [(1,), (1,)]
+        parts = zip(node.sources, shapes, zeroed, strict=False)
+        sources = [self.marked(self.operand(x, own), own, axes) for x, own, axes in parts]
+        sources.append(self.inside(ids, [0], node.device).where(self.done[node.sources[2]], -1))
+        return Node(node.op, node.dtype, self.room(shape), tuple(sources))
+
     def attention(self, node: Node, shape: Shape) -> Node:
         scores = self.settled(node.sources[3].shape)
         *batch, queries, keys = scores
@@ -304,6 +317,8 @@ class _Lowering:
             return x.expand([room[axis] for axis in order]).permute(inverse(order))
         if op in (Op.DOT, Op.SCATTER, Op.ATTENTION):
             return getattr(self, op.name.lower())(node, shape)
+        if op in (Op.GATHER_DOT, Op.SCATTER_DOT):
+            return self.indexed(node, shape)
         x, old = self.done[sources[0]], self.settled(sources[0].shape)
         if op is Op.RESHAPE:
             return self.reshaped(x, old, shape)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 
 from minigrad.dtype import dtypes, least_upper_dtype
 from minigrad.helpers import ceil_div
-from minigrad.ir import attention, composite
+from minigrad.ir import attention, composite, indexed
 from minigrad.ir.node import Node, inverse, positions, resized, toposort
 from minigrad.ir.ops import VIEWS, Op
 from minigrad.ir.shape import Run, identical, stretches
@@ -204,6 +204,8 @@ RULES: dict[Op, Callable[..., Gradients]] = {
     Op.GATHER: lambda g, node, table, *index: [table.like(0).scatter(index, g, Op.ADD)],
     Op.SCATTER: _scatter,
     Op.DOT: _dot,
+    Op.GATHER_DOT: indexed.gradients,
+    Op.SCATTER_DOT: indexed.gradients,
     Op.ATTENTION: lambda g, node, *sources: attention.gradients(node, g),
     Op.COPY: lambda g, node, x: [g.to(x.device)],
     Op.CALL: lambda g, node, *sources: node.arg.gradient(node, g),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.dtype import DType, dtypes
-from minigrad.ir import attention
+from minigrad.ir import attention, indexed
 from minigrad.ir.node import Node, accumulator, identity_of, inverse, needed_sources, toposort
 from minigrad.ir.ops import COMPARISONS, ELEMENTWISE, MARKERS, Op
 
@@ -173,21 +174,23 @@ def _pad(node: Node, x: np.ndarray) -> np.ndarray:
 
 def _window(node: Node, x: np.ndarray) -> np.ndarray:
     axis, stride, dilation = node.arg
-    places = np.arange(node.shape[axis])[:, None] * stride + np.arange(node.shape[-1]) * dilation
-    return np.moveaxis(x.take(places, axis), axis + 1, -1)
+    strides = [*x.strides, x.strides[axis] * dilation]
+    strides[axis] *= stride
+    return np.lib.stride_tricks.as_strided(x, node.shape, strides, writeable=False)
 
 
 def _extent(node: Node, x: np.ndarray, extent: np.ndarray) -> np.ndarray:
     """What may be anything is made as harmful as it can be."""
-    result, harmful = x.copy(), math.nan if node.dtype.is_float else node.dtype.max
-    np.moveaxis(result, node.arg.axis, 0)[int(extent) :] = 0 if node.arg.zeros else harmful
-    return result
+    harmful = math.nan if node.dtype.is_float else node.dtype.max
+    places = np.indices(node.shape, sparse=True)[node.arg.axis]
+    used = places < extent.reshape(extent.shape + (1,) * (x.ndim - extent.ndim))
+    return np.where(used, x, np.array(0 if node.arg.zeros else harmful, x.dtype))
 
 
-def _attention(node: Node, *sources: np.ndarray) -> np.ndarray:
+def _in_plain_ops(plain: Callable[[Node], Node], node: Node, *sources: np.ndarray) -> np.ndarray:
     stand_ins = [Node(Op.BUFFER, s.dtype, s.shape, device=s.device) for s in node.sources]
     known = dict(zip(stand_ins, sources, strict=True))
-    return evaluate([attention.plain(node.replace(*stand_ins))], known)[0]
+    return evaluate([plain(node.replace(*stand_ins))], known)[0]
 
 
 _RULES: dict[Op, Callable[..., np.ndarray]] = {
@@ -200,6 +203,7 @@ _RULES: dict[Op, Callable[..., np.ndarray]] = {
     Op.SLICE: _slice,
     Op.PAD: _pad,
     Op.WINDOW: _window,
+    Op.TAKE: lambda node, x, ids: x[ids.clip(0, len(x) - 1)],
     Op.EXTENT: _extent,
     Op.REDUCE: lambda node, x: _reduce(node.arg[0], node.dtype, x, node.arg[1]),
     Op.CHUNK: _chunk,
@@ -209,7 +213,9 @@ _RULES: dict[Op, Callable[..., np.ndarray]] = {
     Op.SCATTER: _scatter,
     Op.DOT: _dot,
     Op.MATMUL: _matmul,
-    Op.ATTENTION: _attention,
+    Op.GATHER_DOT: functools.partial(_in_plain_ops, indexed.plain),
+    Op.SCATTER_DOT: functools.partial(_in_plain_ops, indexed.plain),
+    Op.ATTENTION: functools.partial(_in_plain_ops, attention.plain),
     Op.COPY: lambda node, x: x,
     Op.CALL: lambda node, *inputs: node.arg.evaluate(*inputs),
 }

@@ -94,11 +94,15 @@ class Lowering:
             tests = scalar.conjuncts(value.sources[1]) if value.op is Op.LOAD else None
             masked = tests is not None and set(tests).issuperset(scalar.conjuncts(mask))
             return value if masked else scalar.where(inside, value, zero)
+        if op is Op.TAKE:  # with no mask of its own, its loads can be as wide as the table's
+            place = scalar.nearest((yield node.sources[1], at[:1], valid), source.shape[0] - 1)
+            return (yield source, (place if source.shape[0] > 1 else ZERO, *at[1:]), valid)
         if op is Op.EXTENT:
             value = yield source, at, valid
             if not node.arg.zeros:
                 return value
-            inside = scalar.negative(at[node.arg.axis] - (yield node.sources[1], (), TRUE))
+            extent = yield node.sources[1], at[: len(node.sources[1].shape)], TRUE
+            inside = scalar.negative(at[node.arg.axis] - extent)
             if inside in self.granted:
                 return value
             if value.op is Op.LOAD and value.sources[0] is not ZERO:

@@ -60,7 +60,10 @@ class Op(IntEnum):
     SLICE = auto()  # arg: (start, step) for each axis
     PAD = auto()  # arg: how many zeros come first on each axis
     WINDOW = auto()  # arg: (axis, stride, dilation); the place within a window is a new last axis
-    EXTENT = auto()  # (x, a VARIABLE); arg: Extent. Only that many places of one axis hold x
+    TAKE = auto()  # (table, int32 ids [n]): those of its first axis, or the nearest that exist
+    # (x, an integer, or one for each place of the first axis); arg: Extent. Only that many places
+    # of one axis hold x.
+    EXTENT = auto()
 
     # Markers: the value of their first source.
     IDENTITY = auto()
@@ -80,6 +83,8 @@ class Op(IntEnum):
     GATHER = auto()  # (table, an index for each of its axes); out of range reads 0
     SCATTER = auto()  # (base, values, an index for each axis); arg: ADD, MAX or None to overwrite
     DOT = auto()  # (left, right) of equal rank; arg: axes over which their product is summed
+    GATHER_DOT = auto()  # see ir/indexed.py
+    SCATTER_DOT = auto()
     ATTENTION = auto()  # see ir/attention.py
     COPY = auto()  # its source, on this node's device
     CALL = auto()  # arg: External

@@ -120,6 +120,12 @@ def clamp(index: Expr, size: int) -> Expr:
     return make(Op.WHERE, dtype, inside.sources, None, (0, size - 1))
 
 
+def nearest(index: Expr, most: int) -> Expr:
+    """The value from 0 to `most` that is nearest to `index`."""
+    raised = apply(Op.MAX, index, literal(0, index.dtype))
+    return apply(Op.MIN, raised, literal(most, raised.dtype))
+
+
 def is_index(expr: Expr) -> bool:
     return expr.dtype.is_int and -_INDEX_LIMIT < expr.low and expr.high < _INDEX_LIMIT
 

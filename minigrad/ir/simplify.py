@@ -56,6 +56,21 @@ def rewrite(roots: Sequence[Node], rule: Rule | None = None) -> list[Node]:
     return [final[root] for root in roots]
 
 
+def rebuild(
+    roots: Sequence[Node], build: Callable[[Node], Node], done: dict[Node, Node]
+) -> list[Node]:
+    """Fills `done` with what `build` makes of each node, in order and under that node's label."""
+    labeller = Node.labeller
+    try:
+        for node in in_order(roots):
+            if labeller:
+                Node.labeller = lambda label=node.label: label  # type: ignore[misc]
+            done[node] = build(node)
+    finally:
+        Node.labeller = labeller
+    return [done[root] for root in roots]
+
+
 def without_reshapes(node: Node) -> Node:
     while node.op is Op.RESHAPE:
         node = node.sources[0]

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 
 from minigrad.ir.node import Node, Shape, inverse, toposort
 from minigrad.ir.ops import ELEMENTWISE, VIEWS, Op
-from minigrad.ir.simplify import in_order, rewrite, without_reshapes
+from minigrad.ir.simplify import in_order, rebuild, rewrite, without_reshapes
 from minigrad.schedule.columns import ColumnSums
 from minigrad.schedule.target import Target
 
@@ -141,15 +141,12 @@ def follow_channels(roots: Sequence[Node], target_of: Callable[[str], Target]) -
     if not any(map(concerned, toposort(roots))):
         return roots
     roots = rewrite(roots)
-    order, labeller = in_order(roots), Node.labeller
-    follower = _Follower(order, target_of)
-    try:
-        for node in order:
-            if labeller:
-                Node.labeller = lambda label=node.label: label  # type: ignore[misc]
-            follower.rebuilt[node] = follower.rebuild(node)
-            if node.op is Op.CONTIGUOUS and node in follower.channels:  # so it is stored only once
-                follower.rebuilt[node.sources[0]] = follower.rebuilt[node]
-    finally:
-        Node.labeller = labeller
-    return [follower.rebuilt[root] for root in roots]
+    follower = _Follower(in_order(roots), target_of)
+
+    def build(node: Node) -> Node:
+        result = follower.rebuild(node)
+        if node.op is Op.CONTIGUOUS and node in follower.channels:  # so it is stored only once
+            follower.rebuilt[node.sources[0]] = result
+        return result
+
+    return rebuild(roots, build, follower.rebuilt)

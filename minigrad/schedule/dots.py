@@ -32,13 +32,14 @@ def slices(node: Node, axis: int) -> list[Node]:
 
 def _strides(node: Node) -> list[int | None]:
     """How far apart each axis's elements are in whatever `node` is a view of."""
-    inner = node
+    inner, loaded = node, []
     while inner.op in VIEWS or inner.op is Op.CAST:
-        inner = inner.sources[0]
-    lowering = Lowering({inner: 0})
+        inner, *numbers = inner.sources
+        loaded += [each for each in numbers if each.op is not Op.VARIABLE]
+    lowering = Lowering({each: place for place, each in enumerate([inner, *loaded])})
     axes = [variable(f"axis{axis}", size) for axis, size in enumerate(node.shape)]
     lowering.value(node, axes)
-    index = next((index for _, index in lowering.loads), None)
+    index = next((index for source, index in lowering.loads if source is inner), None)
     return [None if index is None else stride_of(index, axis) for axis in axes]
 
 

@@ -23,6 +23,11 @@ class _Limit(NamedTuple):
     capacity: int
 
 
+def _is_limit(node: Node) -> bool:
+    """Whether it is an EXTENT that is the same for every batch."""
+    return node.op is Op.EXTENT and not node.sources[1].shape
+
+
 def _own_limit(node: Node) -> _Limit:
     axis = node.arg.axis
     return _Limit(node.sources[1], math.prod(node.shape[axis + 1 :]), node.shape[axis])
@@ -57,7 +62,7 @@ def _passed_on(node: Node, place: int, limit: _Limit) -> _Limit | None:
 def _stated(node: Node, zeros: bool) -> set[_Limit]:
     """Past these `node` is all zeros, or else may be anything."""
     found = set()
-    while node.op in (Op.RESHAPE, Op.EXTENT):
+    while node.op is Op.RESHAPE or _is_limit(node):
         if node.op is Op.EXTENT:
             if node.arg.zeros == zeros:
                 found.add(_own_limit(node))
@@ -75,7 +80,7 @@ def _limits(order: Sequence[Node], outputs: Sequence[Node]) -> dict[Node, set[_L
     for node in reversed(order):
         for place, source in enumerate(node.sources):
             passed = {new for old in limits[node] if (new := _passed_on(node, place, old))}
-            if node.op is Op.EXTENT and place == 0:
+            if _is_limit(node) and place == 0:
                 passed.add(_own_limit(node))
             limits[source] = limits.get(source, passed) & passed
     return limits
@@ -112,7 +117,10 @@ def limit_kernels(
             stages = [stage for stage in stages if stage.arg.part != "query"]
         shared = set.intersection(*(_live(kernel, stage, limits[stage]) for stage in stages))
         for dot in kernel.stages_of(Op.MATMUL):
-            shared = {live for live in shared if live.period == math.prod(dot.shape[1:])}
+            matrix = math.prod(dot.shape[1:])
+            batches = {live for live in shared if live.period == dot.size}
+            batches = {live for live in batches if live.stride % matrix == 0}
+            shared = {live for live in shared if live.period == matrix} or batches
         if shared:
             kernel.live = max(shared, key=lambda live: (live.period, live.extent.serial))
             if kernel.live.extent not in kernel.inputs:

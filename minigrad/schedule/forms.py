@@ -23,6 +23,7 @@ from minigrad.schedule.attention import attention_form, laid_out
 from minigrad.schedule.channels import follow_channels
 from minigrad.schedule.columns import padded_for
 from minigrad.schedule.dots import LONG_ROW, to_matmul
+from minigrad.schedule.indexed import indexed_forms
 from minigrad.schedule.lines import rounded_scan, scan_form, sort_form
 from minigrad.schedule.order import MOST_BATCH_DOTS
 from minigrad.schedule.packed import place_unpacking
@@ -49,7 +50,7 @@ def to_forms(roots: Sequence[Node], target_of: Callable[[str], Target]) -> list[
             return _few_rows(node)
         return lift_dot(node, original) or rounded_scan(node)
 
-    roots = rewrite(follow_channels(roots, target_of), expand)
+    roots = rewrite(indexed_forms(follow_channels(roots, target_of), target_of), expand)
     consumers, siblings = defaultdict(list), Counter[Hashable]()
     for node in toposort(roots):
         siblings.update(_shared_operands(node))

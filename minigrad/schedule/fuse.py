@@ -83,7 +83,8 @@ class _Fuser(Grouping):
         if any(stage.op in unfit or stage in self.victims for stage in members - {dot}):
             return False
         streams = [n for n in buffers if n.size >= dot.size and n not in self.reads[dot]]
-        moved = sum(node.dtype.itemsize for node in streams)
+        # A larger result is likely to be read whole, as by a sum over a short axis.
+        moved = sum(n.dtype.itemsize * (n.size // dot.size if n.sources else 1) for n in streams)
         return moved <= _MOST_EPILOGUE_STREAMS * dot.dtype.itemsize
 
     def merge(self, first: Node, second: Node) -> None:

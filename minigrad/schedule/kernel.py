@@ -6,10 +6,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from minigrad.helpers import ceil_div
 from minigrad.ir.attention import BASE
 from minigrad.ir.lower import Lowering
 from minigrad.ir.node import Node, toposort
 from minigrad.ir.ops import ELEMENTWISE, Op
+from minigrad.ir.packed import under_views
 from minigrad.schedule.stages import LEAVES
 
 
@@ -25,6 +27,13 @@ def loop_size(stage: Node) -> int:
     if stage.op in (Op.REDUCE, Op.CHUNK, Op.SCATTER):
         return read_sources(stage)[0].size
     return stage.size
+
+
+def usual_depth(dot: Node) -> int:
+    """A MATMUL's K. Batches that each have an extent of their own share it between them."""
+    left = dot.sources[0]
+    shared = any(view.op is Op.EXTENT and view.sources[1].shape for view in under_views(left)[0])
+    return ceil_div(left.shape[2], left.shape[0] if shared else 1)
 
 
 def body_of(members: Sequence[Node], stages: Collection[Node]) -> tuple[list[Node], list[Node]]:
@@ -55,10 +64,11 @@ def structure_of(body: Sequence[Node], inputs: Collection[Node]) -> tuple[Any, .
 class Live(NamedTuple):
     """Of each `period` elements of a loop, only the first `extent * stride` are needed.
 
-    A dot's period is one matrix. Attention's is the rows that its blocks hold.
+    A dot's period is one matrix, or else its stride is whole ones. Attention's period is the rows
+    that its blocks hold.
     """
 
-    extent: Node  # a VARIABLE among the kernel's inputs
+    extent: Node  # an integer among the kernel's inputs
     stride: int
     period: int
 
@@ -127,7 +137,7 @@ class Kernel:
         total = 0
         for node in set(self.body).difference(self.inputs):
             if node.op is Op.MATMUL:
-                total += 2 * node.size * node.sources[0].shape[-1]
+                total += 2 * node.size * usual_depth(node)
             elif node.op is Op.ATTENTION:
                 # The products that the result needs, not those that a kernel repeats to get them.
                 depth, width = node.sources[0].shape[-1], node.sources[2].shape[-1]
@@ -147,11 +157,13 @@ class Kernel:
     def nbytes(self) -> int:
         """Each element read or written counts once."""
         written = sum(min(n.size, loop_size(n)) * n.dtype.itemsize for n in self.outputs)
-        wanted = dict.fromkeys(self.body, 0)
+        wanted, share = dict.fromkeys(self.body, 0), dict.fromkeys(self.body, 1.0)
         for node in reversed(self.body):
             tiled = node.op in (Op.MATMUL, Op.ATTENTION)
             for source in read_sources(node) if node not in self.inputs else ():
                 more = loop_size(node) if node in self.stages else wanted[node]
                 more = source.size if tiled else more
-                wanted[source] = min(source.size, wanted[source] + more)
+                taken = node.op is Op.TAKE and source is node.sources[0]
+                share[source] = share[node] * (min(node.size / source.size, 1) if taken else 1)
+                wanted[source] = min(int(source.size * share[source]), wanted[source] + more)
         return written + sum(wanted[node] * node.dtype.itemsize for node in self.inputs)

@@ -21,6 +21,7 @@ _SLOW = frozenset(
 )
 _SLOW_COST = 8
 _LARGEST_INLINE = 96  # operations and loads
+_FEW_BYTES = 2048  # reading them twice costs less than the launch that storing a result may take
 
 # What computing one element takes: for each operation or load, its cost and the bytes behind it.
 Work = dict[int, tuple[int, int]]
@@ -59,7 +60,7 @@ def choose_stages(order: Sequence[Node], outputs: Sequence[Node]) -> set[Node]:
             spreads = node.op in (Op.EXPAND, Op.WINDOW, Op.GATHER) and node.size > source.size
             if spreads or (passes and node in repeated):
                 repeated.add(source)
-        tiled.update(node.sources if passes and node in tiled else _tile_operands(node))
+        tiled.update(node.sources[:1] if passes and node in tiled else _tile_operands(node))
         if node.op in (Op.CALL, Op.COPY):
             required.update(map(without_reshapes, node.sources))
 
@@ -89,7 +90,7 @@ def choose_stages(order: Sequence[Node], outputs: Sequence[Node]) -> set[Node]:
                 or node in tiled
                 or len(own) > _LARGEST_INLINE
                 or (node in repeated and (cost >= _SLOW_COST or (wasteful and cost > 0)))
-                or (uses[node] > 1 and wasteful and node.size > 1)
+                or (uses[node] > 1 and wasteful and node.size > 1 and nbytes > _FEW_BYTES)
             )
         if stored and node.op not in LEAVES:
             stages.add(node)

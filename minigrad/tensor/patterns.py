@@ -14,6 +14,7 @@ from minigrad.tensor.checks import OperandError, describe, dtype_or, integers, t
 from minigrad.tensor.operands import Topic
 from minigrad.tensor.products import factors
 from minigrad.tensor.reductions import total_dtype
+from minigrad.tensor.stacks import recognise
 
 Name = str | int  # the axes that an ellipsis stands for are numbered backwards from -1
 
@@ -111,7 +112,10 @@ class Patterns(Topic):
             alone = [a for a in done if a not in shared]
             last = result if place == len(nodes) else node.dtype
             total, node = total.sum(*alone), node.sum(*alone)
-            total = total.dot(node, shared, last) if shared else total.cast(last) * node.cast(last)
+            if shared:
+                total = recognise(total.dot(node, shared, last))
+            else:
+                total = total.cast(last) * node.cast(last)
         total = total.cast(result).sum(*summed).cast(wanted)
         return cls._computed(total.reshape(total.shape[: len(output)]))
 

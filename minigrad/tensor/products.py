@@ -11,6 +11,7 @@ from minigrad.ir.node import Node, accumulator, broadcast_shape
 from minigrad.tensor.arithmetic import as_operator, in_place
 from minigrad.tensor.checks import OperandError, broadcasts_to, check_tensors, describe, dtype_or
 from minigrad.tensor.operands import Operand, Topic
+from minigrad.tensor.stacks import recognise
 
 
 def factors(nodes: Sequence[Node], dtype: DTypeLike | None) -> tuple[list[Node], DType, DType]:
@@ -47,7 +48,8 @@ class Products(Topic):
         (left, right), result, wanted = factors(packed.operands(left, right), dtype)
         right = right.reshape((*right.shape, 1)) if len(second) == 1 else right
         left, right = with_rank(left, len(batch) + 2), with_rank(right, len(batch) + 2)
-        product = attention.recognise(left, right, left.matmul(right, result))
+        product = left.matmul(right, result)
+        product = attention.recognise(left, right, product.replace(recognise(product.sources[0])))
         columns = second[-1:] if len(second) > 1 else ()
         return self._computed(product.reshape((*batch, *first[-2:-1], *columns)).cast(wanted))
 

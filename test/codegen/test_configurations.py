@@ -35,15 +35,16 @@ class Case(NamedTuple):
     dtype: str
     every: int  # only so many-th options are run
     settings: dict
+    form: object  # of its indexed dots, whatever else is tried
 
 
 CASES = {}
 
 
-def case(device, decisions, *sizes, dtype="float16", every=1, **settings):
+def case(device, decisions, *sizes, dtype="float16", every=1, form=None, **settings):
     def register(function):
         name = "-".join(map(str, (device, function.__name__, *sizes, dtype, *settings.values())))
-        CASES[name] = Case(device, decisions, function, sizes, dtype, every, settings)
+        CASES[name] = Case(device, decisions, function, sizes, dtype, every, settings, form)
         return function
 
     return register
@@ -108,6 +109,29 @@ def quantized(new, rows, columns, depth, spec):
     with Context(DEV="NUMPY"):
         weight = to_config(spec).quantize(new(columns, depth)).realize()
     return [new(rows, depth) @ weight.to(Device.DEFAULT).realize().T + new(columns)]
+
+
+@case("GPU", "indexed", 75, 5, 72, 136)
+@case("GPU", "dot", 300, 3, 72, 136, dtype="bfloat16", every=9, form=64)
+@case("GPU", "dot", 75, 5, 40, 24, dtype="float32", every=4, form=16)
+@case("CPU", "indexed", 75, 5, 21, 37, dtype="float32")
+def indexed(new, rows, count, columns, depth):
+    """The last matrix is never chosen, and some ids are out of range."""
+    x, stack = new(rows, 1, depth), new(count, columns, depth)
+    ids = Tensor(np.random.default_rng(0).integers(0, count - 1, rows) + 9 * (np.arange(rows) < 2))
+    return with_gradients(new, x @ stack[ids].transpose(1, 2), x, stack)
+
+
+@case("GPU", "indexed", 37, 72, 128, "int4")
+@case("GPU", "indexed", 3, 40, 96, "rtn3:g32", dtype="bfloat16", every=3)
+@case("GPU", "vector", 1, 44, 256, "rtn4:g32")
+@case("CPU", "indexed", 37, 24, 64, "rtn4:g32", dtype="float32", every=2)
+def indexed_quantized(new, tokens, columns, depth, spec):
+    with Context(DEV="NUMPY"):
+        weight = to_config(spec).quantize(new(5 * columns, depth)).realize()
+    stack = weight.to(Device.DEFAULT).realize().reshape(5, columns, depth)
+    ids = Tensor(np.random.default_rng(0).integers(0, 5, (tokens, 2)))
+    return [new(tokens, 1, 1, depth) @ stack[ids].transpose(2, 3)]
 
 
 @case("GPU", "vector", 268, 520)
@@ -198,10 +222,12 @@ def kind_of(decision):
 class Chooser:
     """Picks `forced` wherever a decision that fits the pattern offers it."""
 
-    def __init__(self, pattern, forced=()):
-        self.pattern, self.forced, self.offered = pattern, forced, {}
+    def __init__(self, pattern, forced=(), form=None):
+        self.pattern, self.forced, self.form, self.offered = pattern, forced, form, {}
 
     def __call__(self, decision, options, preferred):
+        if decision == "indexed" and self.form:
+            return self.form
         if not re.fullmatch(rf"({self.pattern})(_queries|_keys)?", kind := kind_of(decision)):
             return preferred
         self.offered |= dict.fromkeys((kind, option) for option in options)
@@ -223,7 +249,7 @@ def small_target(device):
 
 
 def offered(case, device):
-    chooser = Chooser(case.decisions)
+    chooser = Chooser(case.decisions, form=case.form)
     with targeting(device, dataclasses.replace(small_target(device), chooser=chooser)):
         with Context(**case.settings):
             Schedule([result._cell for result in build(case)])
@@ -239,7 +265,7 @@ def test_every_option(name, request):
     tolerance = TOLERANCE["float16" if case.settings.get("ALLOW_TF32") else case.dtype]
     for option in options:
         target = dataclasses.replace(
-            small_target(device), chooser=Chooser(case.decisions, [option])
+            small_target(device), chooser=Chooser(case.decisions, [option], case.form)
         )
         with targeting(device, target), Context(**case.settings):
             results = build(case)

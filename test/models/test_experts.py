@@ -1,4 +1,4 @@
-"""Mixtures of experts: both ways of multiplying, their memory, and capture."""
+"""Mixtures of experts: values, memory and capture."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ from support.decoders import small_model
 from support.llama import assert_close, random_ids, reference_logits
 from support.quant import normal, uncompiled  # noqa: F401
 
-from extra.models.experts import Experts, Mixture, group_by_expert, largest
+from extra.models.experts import Experts, Mixture, largest
 from extra.models.llama import LlamaConfig, LlamaForCausalLM
 from minigrad import Context, Tensor, TinyJit, nn
 from minigrad.quant import quantize_
@@ -18,18 +18,7 @@ def choices(tokens, experts, k, skew=0.0):
     return scores.argsort(1)[:, :k].astype(np.int32)
 
 
-@pytest.mark.usefixtures("uncompiled")
-@pytest.mark.parametrize("tokens, experts, k", [(1, 1, 1), (17, 3, 3), (97, 5, 2), (333, 7, 1)])
-@pytest.mark.parametrize("skew", [0, 0.2, -9])
-def test_every_choice_gets_a_row_in_a_block_of_its_expert(tokens, experts, k, skew):
-    ids = choices(tokens, experts, k, skew)
-    sources, owners, places = (each.numpy() for each in group_by_expert(Tensor(ids), experts))
-    assert (sources.flat[places] == np.arange(tokens)[:, None]).all()
-    assert (owners[places // sources.shape[1]] == ids).all() and owners.max() < experts
-    assert (sources < tokens).sum() == ids.size
-
-
-@pytest.mark.parametrize("tokens", [1, 10, 11, 75])  # choices are grouped from 11 tokens on
+@pytest.mark.parametrize("tokens", [1, 10, 375])  # only the last has its choices grouped
 def test_compiled_values_and_gradients(tokens):
     layer = Experts(
         LlamaConfig(hidden_size=24, num_attention_heads=2, initializer_range=0.3), 5, 20
@@ -74,7 +63,9 @@ def test_a_replay_routes_anew_and_stacked_files_load(tmp_path, kind):
 def test_the_largest_scores_with_ties(shape):
     scores = np.random.default_rng(0).integers(0, 9, shape[:2]).astype(np.float32)
     expected = np.argsort(-scores, 1, kind="stable")[:, : shape[2]]
-    assert largest(Tensor(scores), shape[2]).tolist() == expected.tolist()
+    ids, chosen = largest(Tensor(scores), shape[2])
+    assert ids.tolist() == expected.tolist()
+    assert (chosen.numpy() == (expected[..., None] == np.arange(shape[1])).any(1)).all()
 
 
 @pytest.mark.slow

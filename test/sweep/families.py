@@ -6,9 +6,10 @@ from . import extents, operations, whole_models
 
 # Cases in each hundred. Those that compile many kernels are few.
 SHARES = {
-    operations.dot: 24,
+    operations.dot: 21,
     operations.batched_dot: 5,
-    operations.rows: 20,
+    operations.indexed_dot: 5,
+    operations.rows: 18,
     operations.quantized: 13,
     operations.attention: 12,
     operations.convolution: 6,

@@ -72,6 +72,42 @@ def batched_dot(trial):
     trial.compare(*functions, *specs, gradients=gradients)
 
 
+def indexed_dot(trial):
+    """Each token's rows meet a few matrices of a stack, as in a mixture of experts."""
+    count, picks = trial.pick((8, 2), (128, 8), (60, 4), (3, 1))
+    count, picks = (min(count, 5), min(picks, 2)) if trial.small else (count, picks)
+    depth, columns = map(trial.size, trial.pick((2048, 768), (768, 2048), (1408, 1000), (72, 136)))
+    while count * depth * columns > _MOST_ELEMENTS:
+        count //= 2
+    rows, spec = trial.pick(1, 1, 1, 3, 70), trial.pick(None, None, None, "int4", "rtn5:g32")
+    tokens = trial.count(trial.pick(2, 64, 16384 // picks, 16384 // picks) // rows + 1)
+    layers, uneven, gradients = trial.pick(1, 2), trial.chance(0.3), trial.chance(0.5)
+    trial.describe(
+        f"{tokens}x{picks}x{rows} rows by {count} of {depth}x{columns} in {spec}, {layers=}, "
+        f"{uneven=}, {gradients=}"
+    )
+
+    def by_each_matrix(x, stack, ids):
+        x, result = x.expand(tokens, picks, rows, -1), x.new_zeros(*ids.shape, rows, stack.shape[2])
+        for number, matrix in enumerate(stack):
+            result[ids == number] = x[ids == number] @ matrix
+        return result
+
+    def spelled(product):
+        def function(x, weight, ids):
+            stack = weight.reshape(count, columns, depth)
+            ids = ids * ids * ids // count**2 if uneven else ids  # some get none
+            result = product(x, stack.transpose(1, 2), ids)
+            return product(result.tanh(), stack, ids).sum(1) if layers == 2 else result
+
+        return function
+
+    weight = Input((count * columns, depth), depth**-0.5, quantized=spec)
+    specs = normal(tokens, 1, rows, depth), weight, Input((tokens, picks), below=count)
+    products = lambda x, stack, ids: x @ stack[ids], by_each_matrix
+    trial.compare(*map(spelled, products), *specs, gradients=gradients)
+
+
 def quantized(trial):
     depth, columns = _layer(trial, head=False)
     whole = "int4 int4 int8 rtn3 rtn4:g32 rtn2:g16 rtn5 rtn6:g32 rtn4:axis=0".split()

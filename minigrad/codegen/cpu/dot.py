@@ -16,7 +16,7 @@ from minigrad.codegen import edges
 from minigrad.codegen.c_printer import c_type
 from minigrad.codegen.cpu.lanes import ROWS, Lanes
 from minigrad.codegen.cpu.printer import CPUPrinter
-from minigrad.codegen.extents import live_count, live_depth
+from minigrad.codegen.extents import live_batches, live_depth, live_rows
 from minigrad.codegen.program import Program, Target
 from minigrad.codegen.work import Work
 from minigrad.dtype import dtypes
@@ -216,7 +216,9 @@ class _Dot:
                 edges.stop("bottom", "top", tall, rows),
                 edges.stop("right", "left", wide, columns),
             )
-            if strips := live_count(self.kernel, columns * strip):
+            if batches := live_batches(self.kernel):
+                out.line(f"if (batch >= {out(batches)}) continue;")
+            if strips := live_rows(self.kernel, strip):
                 end = out(strips * strip)
                 out.line(f"if (top >= {end}) continue;", f"if (bottom > {end}) bottom = {end};")
             yield

@@ -12,6 +12,8 @@ from minigrad.ir.index import TRUE, Expr, alignment, terms_of
 from minigrad.ir.node import toposort
 from minigrad.ir.ops import Op
 
+_Held = tuple[list[Expr], str, str]  # a pack, with its type and its name as a stream holds it
+
 
 def _packs(values: Sequence[Expr]) -> list[list[Expr]]:
     """The loads under `values`, in runs that one aligned access can fetch."""
@@ -77,25 +79,31 @@ class Stream:
         self, out: CUDAPrinter, values: Sequence[Expr], name: str, room: int = 256
     ) -> None:
         self.out, self.name, self.words = out, name, 0
-        self.packs: list[tuple[list[Expr], str, str]] = []  # each with its type and name as held
+        self.packs: list[_Held] = []
         for pack in _packs(values):
-            if name in pack[0].names and _is_direct(pack[0]) and self.words < room:
+            if name in pack[0].names and pack[0].sources[1] is TRUE and self.words < room:
                 words, rest = divmod(len(pack) * pack[0].dtype.itemsize, 4)
                 kind = _type(pack) if rest else f"Pack<u32, {words}>"
                 self.packs.append((pack, kind, out.fresh("next")))
                 self.words += words + bool(rest)
 
     def start(self, first: str, early: bool = True) -> None:
-        """Makes the first turn's loads. If `early`, before the wait for the previous kernel."""
+        """Makes the first turn's loads. If `early`, before the wait for the previous kernel, which
+        leaves to `resume` those whose addresses are loaded."""
         self.out.line(*(f"{kind} {own};" for _, kind, own in self.packs))
-        self.out.early_reads.update(pack[0].arg for pack, _, _ in self.packs if early)
-        self._request("", first)
+        now = [each for each in self.packs if not early or _is_direct(each[0][0])]
+        self.out.early_reads.update(pack[0].arg for pack, _, _ in now if early)
+        self._request("", first, now)
 
-    def _request(self, header: str, value: str) -> None:
+    def resume(self, first: str) -> None:
+        if indirect := [each for each in self.packs if not _is_direct(each[0][0])]:
+            self._request("", first, indirect)
+
+    def _request(self, header: str, value: str, packs: list[_Held]) -> None:
         out = self.out
         with out.block(header):
             out.define(self.name, f"int {self.name} = {value};")
-            for (load, *_), kind, own in self.packs:
+            for (load, *_), kind, own in packs:
                 out.line(f"{own} = *(const {kind} *)({_address(out, load)});")
 
     def advance(self, following: str, limit: int) -> None:
@@ -107,5 +115,5 @@ class Stream:
             out.line(f"{_type(pack)} {name} = reinterpret<{_type(pack)}>({own});")
             values |= {load: f"{name}.at[{i}]" for i, load in enumerate(pack)}
         if limit:
-            self._request(f"if ({following} < {limit})", following)
+            self._request(f"if ({following} < {limit})", following, self.packs)
         out.scopes[-1].values |= values

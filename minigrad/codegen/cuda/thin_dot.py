@@ -13,6 +13,7 @@ from minigrad.codegen import edges
 from minigrad.codegen.cuda.halves import pair, weight_pair
 from minigrad.codegen.cuda.loads import Stream, fetch
 from minigrad.codegen.cuda.printer import CUDAPrinter
+from minigrad.codegen.extents import live_batches
 from minigrad.codegen.program import Program, Target
 from minigrad.codegen.work import Work
 from minigrad.dtype import dtypes
@@ -73,8 +74,12 @@ def render(kernel: Kernel, strip: Strip, name: str, target: Target, copies: int)
 
     inputs, weights = runs_of(0, "row", "top", tall), runs_of(1, "column", "left", wide)
     stream = Stream(out, flatten(weights), "run")
-    stream.start(edges.clamped(edges.steps("warp", warps) * 4 + edges.steps("t", 4), runs))
+    first = edges.clamped(edges.steps("warp", warps) * 4 + edges.steps("t", 4), runs)
+    stream.start(first)
     out.line("wait_for_previous();", f"f32 sums[{wide // 16}][{tall // 8}][4] = {{}};")
+    if needed := live_batches(kernel):
+        out.line(f"if (batch >= {out(needed)}) return;")
+    stream.resume(first)
     loop = f"for (int first = 4 * warp; first < {runs}; first += {4 * warps})"
     with out.block(f"#pragma unroll 1\n{loop}"):
         stream.advance(f"first + {4 * warps} + t", runs if runs > 4 * warps else 0)

@@ -61,7 +61,10 @@ def _hoisted(totals: list[_Total]) -> int:
 
 
 def element_bytes(kernel: Kernel) -> float:
-    return max(node.nbytes for node in kernel.inputs) / kernel.size
+    """For each weight of the matrix, or of the stack that its rows are taken from."""
+    taken = [node for node in kernel.body if node.op is Op.TAKE and node.size == kernel.size]
+    weights = max((node.sources[0].size for node in taken), default=kernel.size)
+    return max(node.nbytes for node in kernel.inputs) / weights
 
 
 def extents(kernel: Kernel) -> tuple[int, int, int, int]:
@@ -212,6 +215,7 @@ class _Vector:
         with out.block("if (blockIdx.x == 0)"):
             prefetch(out, products + _values(early))  # such as a norm's gain
         out.line("wait_for_previous();")
+        stream.resume("blockIdx.x")
         out.define("band", f"int band = group / {self.distance};")
         out.define("offset", f"int offset = group % {self.distance};")
         fetch(out, products + _values(early) + epilogue)

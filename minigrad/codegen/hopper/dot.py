@@ -11,7 +11,7 @@ import contextlib
 import functools
 from collections.abc import Iterator
 
-from minigrad.codegen.extents import live_count, live_depth, read_variables
+from minigrad.codegen.extents import live_batches, live_depth, live_rows, read_variables
 from minigrad.codegen.hopper.copied import Copies, Runs, runs_of
 from minigrad.codegen.hopper.epilogue import write_epilogue
 from minigrad.codegen.hopper.operands import Boxes, Matrix, descriptor, matrix_of, slice_offset
@@ -19,7 +19,7 @@ from minigrad.codegen.hopper.printer import GROUP, LINE, HopperPrinter, kind_of
 from minigrad.codegen.hopper.unpacked import Unpacked
 from minigrad.codegen.program import Program, Target
 from minigrad.helpers import ceil_div
-from minigrad.ir.index import Expr, variable
+from minigrad.ir.index import Expr, number, variable
 from minigrad.ir.ops import Op
 from minigrad.schedule.kernel import Kernel
 from minigrad.schedule.packed import dot_of
@@ -81,7 +81,6 @@ class _Dot:
             weight_at = functools.partial(_value, kernel, 1)
             self.unpacked = Unpacked(out, weight_at, (columns, self.depth), self.span)
         self.copied = any(isinstance(feed, Copies) for feed in self.feeds)
-        self.live = live_count(kernel, columns * tile.rows)
         self.end = live_depth(
             *((_value(kernel, s, *_axes(kernel, s)), _axes(kernel, s)[1]) for s in (0, 1))
         )
@@ -126,13 +125,13 @@ class _Dot:
             out.barrier("ready", self.warps)
             out.barrier("taken", self.helpers)
 
-    def locate(self, number: str) -> None:
+    def locate(self, serial: str) -> None:
         """From a tile's number to its batch, top and left. One that would cross an edge is moved
         back from it, which spares the copy engine making up lines."""
         out, tile, band = self.out, self.tile, _BAND // self.tile.rows
-        out.define("batch", f"int batch = {number} / (down * {self.across});")
+        out.define("batch", f"int batch = {serial} / (down * {self.across});")
         out.line(
-            f"u32 at = {number} % (down * {self.across}), within = at % {band * self.across};",
+            f"u32 at = {serial} % (down * {self.across}), within = at % {band * self.across};",
             f"u32 above = at / {band * self.across} * {band}, tall = min(down - above, {band}u);",
             f"int top = (above + within % tall) * {tile.rows};",
             f"int left = within / tall * {tile.columns};",
@@ -272,9 +271,10 @@ class _Dot:
         out.open_channels()
         self.prefetch_weights()
         out.line("wait_for_previous();")
-        if self.live:
-            out.line(f"down = {out(self.live)};")
-        out.line(f"u32 tiles = down * {self.tiles // self.down};")
+        if strips := live_rows(self.kernel, self.tile.rows):
+            out.line(f"down = {out(strips)};")
+        batches = live_batches(self.kernel) or number(self.dot.shape[0])
+        out.line(f"u32 tiles = down * {out(batches * self.across)};")
         out.roles(warps, self.consume, self.serve, self.lends)
         return out.launch(name, self.blocks, 32 * (warps + self.feeders + self.helpers), target)
 

@@ -10,7 +10,7 @@ from minigrad.codegen.program import TensorMap
 from minigrad.dtype import DType
 from minigrad.helpers import ceil_div, round_up
 from minigrad.ir import scalar
-from minigrad.ir.index import TRUE, Expr, alignment, stride_of
+from minigrad.ir.index import TRUE, ZERO, Expr, alignment, number, stride_of
 from minigrad.ir.ops import Op
 
 T = TypeVar("T")
@@ -32,11 +32,12 @@ class Matrix(NamedTuple):
     start: Expr
     present: Expr  # otherwise it is all zeros
     limits: tuple[list[Expr], list[Expr]]  # on each axis, run-time places where it turns to zeros
+    first_line: Expr = ZERO  # of the taller matrix that `sizes` and `start` describe
 
     @property
     def is_indirect(self) -> bool:
         """Whether finding it takes a load."""
-        return is_loaded(self.start) or is_loaded(self.present)
+        return any(map(is_loaded, (self.start, self.present, self.first_line)))
 
 
 def matrix_of(value: Expr, axes: tuple[Expr, Expr], sizes: tuple[int, int]) -> Matrix | None:
@@ -62,7 +63,27 @@ def matrix_of(value: Expr, axes: tuple[Expr, Expr], sizes: tuple[int, int]) -> M
     if max(first, second) % unit or alignment(start) % unit or start.low < 0:
         return None
     stride, whole = max(first, second), (ends[0], ends[1])
-    return Matrix(value.arg, value.dtype, second != 1, whole, stride, start, present, limits)
+    matrix = Matrix(value.arg, value.dtype, second != 1, whole, stride, start, present, limits)
+    return _within_table(matrix)
+
+
+def _within_table(matrix: Matrix) -> Matrix:
+    """Lines that start at a run-time place and stop where their table does. The copy engine is
+    given the table, so that it reads nothing past the end."""
+    axis = int(matrix.transposed)
+    for limit in matrix.limits[axis]:
+        end, height = matrix.start + limit * matrix.stride, matrix.sizes[axis]
+        if end.op is Op.CONSTANT and end.arg > 0 and end.arg % matrix.stride == 0:
+            lines = end.arg // matrix.stride
+            others = [each for each in matrix.limits[axis] if each is not limit]
+            others += [number(height)] * (height < lines)
+            return matrix._replace(
+                sizes=as_stored((lines, matrix.sizes[1 - axis]), matrix.transposed),
+                start=ZERO,
+                limits=as_stored((others, matrix.limits[1 - axis]), matrix.transposed),
+                first_line=number(lines) - limit,
+            )
+    return matrix
 
 
 class Boxes:
@@ -89,6 +110,8 @@ class Boxes:
     def _boxes(self, first: str, second: str) -> list[str]:
         out, start, present = self.out, self.matrix.start, self.matrix.present
         line, along = as_stored((first, second), self.transposed)
+        if self.matrix.first_line is not ZERO:
+            line += f" + (int){out(self.matrix.first_line)}"
         layer = out(start // self.unit)
         layer = layer if present is TRUE else f"{out(present)} ? {layer} : -1"
         return [

@@ -4,7 +4,7 @@ operands that Hopper's skeleton cannot fetch. A block has one tile, and loads th
 from __future__ import annotations
 
 from minigrad.codegen import edges
-from minigrad.codegen.extents import live_count, live_depth
+from minigrad.codegen.extents import live_batches, live_depth, live_rows
 from minigrad.codegen.program import Program, Target
 from minigrad.codegen.triton.printer import TritonPrinter, precision
 from minigrad.codegen.triton.unpack import unpacked_tile
@@ -52,9 +52,10 @@ class _Dot:
         band = f"tile % {down * across} // {group * across}"
         out.line(f"top = ({band} * {group} + tile % {group}) * {tile.rows}")
         out.line(f"left = tile // {group} % {across} * {tile.columns}")
-        if needed := live_count(self.kernel, self.shape[2]):
-            with out.block(f"if top >= {out(needed)}"):
-                out.line("return")
+        for place, needed in ("batch", live_batches(self.kernel)), ("top", live_rows(self.kernel)):
+            if needed:
+                with out.block(f"if {place} >= {out(needed)}"):
+                    out.line("return")
 
     def multiply(self, row: Expr) -> None:
         out, tile, lowering = self.out, self.tile, self.kernel.lowering()
