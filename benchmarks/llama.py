@@ -24,6 +24,7 @@ from llama_cases import Case
 
 from extra.generation import Job
 from extra.generation.sampling import Sampler
+from extra.models.experts import MixtureConfig
 from extra.models.llama import LlamaForCausalLM
 from minigrad import Context, Device, GlobalCounters, getenv, nn
 from minigrad.engine.cell import stored_cells
@@ -135,6 +136,10 @@ def report_decoding(model: LlamaForCausalLM, case: Case, peer: float | None, int
     per_position = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
     per_position *= case.batch * model.dtype.itemsize
     unread = 0 if model.lm_head.weight is embedding else embedding.nbytes()
+    if isinstance(config, MixtureConfig):  # on average, if tokens choose at random
+        idle = (1 - config.num_experts_per_tok / config.experts) ** case.batch
+        state = nn.state.get_state_dict(model).items()
+        unread += int(idle * sum(each.nbytes() for name, each in state if ".experts." in name))
     ours = measure_decoding(model, case)
     flow = (weights - unread + per_position * (case.prompt + case.steps / 2)) / ours["seconds"]
     share = f", {flow / peak:.0%} of bandwidth" if (peak := peak_bandwidth()) else ""
@@ -167,7 +172,7 @@ def main() -> bool:
     with Context(DEFAULT_FLOAT="FLOAT32"):
         start, model = time.perf_counter(), load(dtype, getenv("QUANT", ""))
         took = time.perf_counter() - start
-        kind = model.model.layers[0].mlp.up_proj.weight.dtype.name
+        kind = model.model.layers[0].self_attn.o_proj.weight.dtype.name
         print(f"{llama_cases.model_name()}: {kind} on {model.device}, loaded in {took:.1f} s")
         for case in cases:
             report_decoding(model, case, peer.get(str(case)), int4)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import workloads
 
 from extra.loading.checkpoint import open_checkpoint
+from extra.models.experts import MixtureConfig
 from extra.models.llama import LlamaConfig
 from minigrad import getenv
 from minigrad.helpers import SettingError
@@ -23,6 +24,13 @@ SIZES = {
     "7B": (4096, 11008, 32, 32, 32, 32000),
     "8B": (4096, 14336, 32, 32, 8, 128256),
     "13B": (5120, 13824, 40, 40, 40, 32000),
+    "QWEN3-8B": (4096, 12288, 36, 32, 8, 151936),
+    "QWEN3-30B-A3B": (2048, 6144, 48, 32, 4, 151936),
+}
+# Where they are no Llama. The mixture's own sizes are its config's defaults.
+_ARCHITECTURES = {
+    "QWEN3-8B": {"model_type": "qwen3"},
+    "QWEN3-30B-A3B": {"model_type": "qwen3_moe", "head_dim": 128, "norm_topk_prob": True},
 }
 
 
@@ -49,6 +57,7 @@ def config() -> LlamaConfig:
     if model_name().upper() not in SIZES:
         return open_checkpoint(model_name()).config
     sizes: dict[str, Any] = dict(zip(_FIELDS, SIZES[model_name().upper()], strict=True))
+    sizes |= _ARCHITECTURES.get(model_name().upper(), {})
     whole = LlamaConfig(**sizes, max_position_embeddings=1 << 17)
     layers = workloads.count("LAYERS", whole.num_hidden_layers)
     return dataclasses.replace(whole, num_hidden_layers=layers)
@@ -83,8 +92,10 @@ def prefill_lengths() -> list[int]:
 
 
 def peer_is_quantized(on_gpu: bool, dtype: str) -> bool:
-    """PyTorch has a kernel for this one format. Beside any other, the peer keeps its floats."""
-    if (quantized := getenv("QUANT", "").lower() == "int4") and on_gpu and dtype != "bfloat16":
+    """PyTorch has a kernel for this one format, and none for experts. Otherwise the peer keeps its
+    floats."""
+    quantized = getenv("QUANT", "").lower() == "int4" and not isinstance(config(), MixtureConfig)
+    if quantized and on_gpu and dtype != "bfloat16":
         raise SettingError(f"DEFAULT_FLOAT: on a GPU the int4 peer takes bfloat16, not {dtype}")
     return quantized
 

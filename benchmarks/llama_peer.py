@@ -25,6 +25,7 @@ from llama_cases import Case
 from torch import nn
 
 from extra.models.llama import LlamaConfig
+from extra.models.qwen3 import Qwen3Config, Qwen3MoeConfig
 from minigrad.helpers import round_up
 
 # Inductor's own code for attention wins on short caches, and PyTorch's kernels on long ones.
@@ -56,16 +57,47 @@ class Int4Linear(nn.Module):
         return self.multiply(x, self.codes, self.group, self.grids)
 
 
-class Block(nn.Module):
+class Dense(nn.Module):
     def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
         size, width = config.hidden_size, config.intermediate_size
+        self.gate, self.up = (nn.Linear(size, width, bias=False) for _ in range(2))
+        self.down = nn.Linear(width, size, bias=False)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.down(nn.functional.silu(self.gate(x)) * self.up(x))
+
+
+class Routed(nn.Module):
+    """Written as sums of products, into which Inductor fuses the choice of matrices."""
+
+    def __init__(self, config: Qwen3MoeConfig) -> None:
+        super().__init__()
+        size, width = config.hidden_size, config.moe_intermediate_size
+        self.chosen = config.num_experts_per_tok
+        self.router, self.gate, self.up, self.down = (
+            nn.Parameter(torch.randn(config.experts, *shape) * 0.02)
+            for shape in ((size,), (width, size), (width, size), (size, width))
+        )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        shares, ids = (x @ self.router.T).float().softmax(-1).topk(self.chosen)
+        gate, up = ((stack[ids] * x[:, None, None]).sum(-1) for stack in (self.gate, self.up))
+        results = (self.down[ids] * (nn.functional.silu(gate) * up)[:, :, None]).sum(-1)
+        return (results * (shares / shares.sum(-1, keepdim=True))[..., None]).sum(1).to(x.dtype)
+
+
+class Block(nn.Module):
+    def __init__(self, config: LlamaConfig) -> None:
+        super().__init__()
+        size = config.hidden_size
         self.heads, self.shared = config.num_attention_heads, config.num_key_value_heads
         self.size, self.eps = config.head_dim, config.rms_norm_eps
         self.qkv = nn.Linear(size, (self.heads + 2 * self.shared) * self.size, bias=False)
         self.out = nn.Linear(self.heads * self.size, size, bias=False)
-        self.gate, self.up = (nn.Linear(size, width, bias=False) for _ in range(2))
-        self.down = nn.Linear(width, size, bias=False)
+        self.mlp = Routed(config) if isinstance(config, Qwen3MoeConfig) else Dense(config)
+        normed = isinstance(config, Qwen3Config)
+        self.head_gains = nn.Parameter(torch.ones(2, self.size)) if normed else None
         self.first_gain, self.second_gain = (nn.Parameter(torch.ones(size)) for _ in range(2))
 
     def forward(
@@ -83,6 +115,9 @@ class Block(nn.Module):
             batch, -1, 1, self.size
         )
         query, key, value = joined.split([self.heads, self.shared, self.shared], 1)
+        if self.head_gains is not None:
+            query = normalize(query, self.head_gains[0], self.eps)
+            key = normalize(key, self.head_gains[1], self.eps)
         query = rotate(query, turn)
         keys[:, :, position], values[:, :, position] = rotate(key, turn), value
         # The queries that share a head of keys stand in for a sequence, so nothing is repeated.
@@ -93,8 +128,7 @@ class Block(nn.Module):
             scores = (query @ keys.transpose(2, 3)).float() * self.size**-0.5
             mixed = scores.masked_fill(~allowed, -torch.inf).softmax(-1).to(values.dtype) @ values
         hidden = hidden + self.out(mixed.reshape(batch, -1))
-        inner = normalize(hidden, self.second_gain, self.eps)
-        return hidden + self.down(nn.functional.silu(self.gate(inner)) * self.up(inner))
+        return hidden + self.mlp(normalize(hidden, self.second_gain, self.eps))
 
 
 def normalize(x: torch.Tensor, gain: torch.Tensor, eps: float) -> torch.Tensor:
@@ -120,9 +154,10 @@ class Decoder(nn.Module):
 
     def quantize_(self) -> None:
         """The head stays float, as ours does."""
-        for block in self.blocks:
-            for name, layer in list(block.named_children()):
-                setattr(block, name, Int4Linear(layer.weight))
+        for owner in list(self.blocks.modules()):
+            for name, layer in list(owner.named_children()):
+                if isinstance(layer, nn.Linear):
+                    setattr(owner, name, Int4Linear(layer.weight))
 
     def choose(self, hidden: torch.Tensor) -> torch.Tensor:
         return self.head(normalize(hidden, self.gain, self.config.rms_norm_eps)).argmax(-1)

@@ -11,7 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from spot_check import WrongValues
@@ -47,6 +47,20 @@ def bert_shape() -> tuple[int, int]:
 
 def gpt2_shape() -> tuple[int, int]:
     return count("BS", 8), count("SEQ_LEN", 1024, GPT2["positions"])
+
+
+class ExpertSizes(NamedTuple):
+    tokens: int
+    experts: int
+    chosen: int
+    size: int
+    width: int
+
+
+def expert_sizes() -> ExpertSizes:
+    tokens, experts = count("TOKENS", 8192), count("EXPERTS", 128)
+    chosen = count("CHOSEN", min(8, experts), experts)
+    return ExpertSizes(tokens, experts, chosen, count("SIZE", 2048), count("WIDTH", 768))
 
 
 def dropout() -> float:

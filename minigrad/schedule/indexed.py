@@ -128,7 +128,7 @@ def _form(node: Node, target: Target) -> str | int:
             form = COPIED  # side by side, narrow matrices make one wide dot
         elif rows >= _TALL or not worth:
             form = DIRECT
-    options = [COPIED, *[DIRECT] * (node.op is Op.GATHER_DOT), *_BLOCKS]
+    options: list[str | int] = [COPIED, *[DIRECT] * (node.op is Op.GATHER_DOT), *_BLOCKS]
     return target.choose("indexed", options, form)
 
 

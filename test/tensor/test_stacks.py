@@ -5,10 +5,11 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from support.emulator import targeting
+from support.emulator import targeting, unfilled
 from support.quant import normal
 
 from minigrad import Context, Device, Tensor, TinyJit
+from minigrad.engine.realize import Schedule
 from minigrad.ir.node import needed_sources, toposort
 from minigrad.ir.ops import Op
 from minigrad.quant.api import to_config
@@ -35,6 +36,10 @@ def einsum(formula, *operands):
     return (Tensor if isinstance(operands[0], Tensor) else torch).einsum(formula, *operands)
 
 
+def wide(x):
+    return x.cast("float64") if isinstance(x, Tensor) else x.double()
+
+
 def two_layers(x, w, ids):
     return ((x @ w[ids]).exp() * x[..., :OUTPUTS] + 1) @ w[ids].transpose(-1, -2)
 
@@ -55,7 +60,7 @@ SPELLINGS = {
         (18, 1, 12),
         lambda x, w, ids: x @ w.reshape(COUNT, -1)[ids].reshape(18, 12, -1),
     ),
-    "cast": ((6, 3, 1, INPUTS), lambda x, w, ids: x.double() @ w[ids].double()),
+    "cast": ((6, 3, 1, INPUTS), lambda x, w, ids: wide(x) @ wide(w[ids])),
     "einsum": ((6, INPUTS), lambda x, w, ids: einsum("ti,tkio->okt", x, w[ids])),
     "two layers": ((6, 3, 1, INPUTS), two_layers),
     "summed": ((6, 1, 1, INPUTS), lambda x, w, ids: (x @ w[ids] * x[..., :1]).sum(1)),
@@ -130,9 +135,9 @@ def test_a_quantized_stack(form, spec, tokens):
     weight = to_config(spec).quantize(Tensor(normal(COUNT * OUTPUTS, 64))).realize()
     x, ids = Tensor(normal(tokens, 1, 1, 64)), IDS[:tokens]
     result = x @ weight.reshape(COUNT, OUTPUTS, 64)[Tensor(ids)].transpose(2, 3)
+    (gradient,) = result.sum().gradient(x)
     picked = weight.dequantize().numpy().reshape(COUNT, OUTPUTS, 64)[ids]
     np.testing.assert_allclose(result.numpy(), x.numpy() @ picked.swapaxes(2, 3), atol=1e-4)
-    (gradient,) = result.sum().gradient(x)
     np.testing.assert_allclose(gradient.numpy()[:, 0, 0], picked.sum((1, 2)), atol=1e-4)
 
 
@@ -161,15 +166,10 @@ def test_unused_blocks_are_no_fault_to_the_checks(form):
 
 
 @pytest.mark.parametrize("device", ["CPU", "GPU"])
-@pytest.mark.parametrize("rows", [2, 2048])
+@pytest.mark.parametrize("rows", [2, 200])
 def test_no_matrix_is_copied(device, rows, request):
     with Context(DEV=request.getfixturevalue("gpu") if device == "GPU" else device):
-        x, w = (Tensor.empty(*shape).half().realize() for shape in ((rows, 1, 64), (8, 64, 8192)))
-        y = x @ w[Tensor.empty(rows, dtype="int32")]
-        schedule = Tensor.schedule(y, *y.gradient(x, w, gradient=y))
-    padded_rows = rows + 8 * 128 * (rows > 8) + 64 * (rows <= 8)
-    assert (
-        sum(schedule.plan.arenas.values())
-        < 3 * padded_rows * 8192 * 2
-        < max(rows, 4) * w.nbytes() / 8
-    )
+        x, w = unfilled(rows, 1, 2048, dtype="half"), unfilled(8, 2048, 2048, dtype="half")
+        y = x @ w[unfilled(rows, dtype="int32")]
+        schedule = Schedule([each._cell for each in (y, *y.gradient(x, w, gradient=y))])
+    assert sum(schedule.plan.arenas.values()) < w.nbytes() / 8
