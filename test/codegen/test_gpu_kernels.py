@@ -7,7 +7,7 @@ import re
 
 import numpy as np
 import pytest
-from support.emulator import A100, H100, Emulator, targeting
+from support.emulator import A100, H100, Emulator, targeting, unfilled
 from support.hazards import overwritten_operands
 
 from minigrad import Context, Device, Tensor, TinyJit, Variable, dtypes
@@ -16,6 +16,7 @@ from minigrad.helpers import round_up
 from minigrad.ir.interpreter import evaluate
 from minigrad.runtime.cuda.backend import check_resources
 from minigrad.runtime.cuda.compiler import compile_cubins
+from minigrad.runtime.cuda.triton_worker import unpair_integers
 from minigrad.schedule.tiles import Dot, fastest_tile, hopper_tiles
 
 TOLERANCE = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}  # of the largest element
@@ -194,6 +195,17 @@ def test_compiles(gpu, name, dtype, target):
             assert (
                 "wgmma" in cubin.ptx or CASES[name][0] not in ("dot", "attention") or target is A100
             )
+
+
+def test_small_indices_are_not_added_in_pairs(gpu):
+    """Triton 3.6 pairs those of this mask, and its ptxas then gets them wrong."""
+    with targeting(gpu, H100):
+        images = unfilled(50, 256, 14, 14, dtype="float32")
+        result = images.conv2d(unfilled(256, 256, 3, 3, dtype="float32"), padding=1)
+        (dot,) = (step.program for step in Schedule([result._cell]) if "dot" in step.name)
+    assert "16x2" not in compile_cubins([dot], H100.capability)[0].ptx
+    unpaired = unpair_integers("add.s16x2 %r3, %r1, %r2; fma.rn.f16x2 %r4, %r1, %r2, %r3;")
+    assert unpaired.count("add.s16 ") == 2 and "s16x2" not in unpaired and "f16x2" in unpaired
 
 
 def test_rows_that_overflow_the_registers_are_loaded_in_their_turn(gpu):

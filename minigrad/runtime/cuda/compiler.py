@@ -231,7 +231,7 @@ class CUDACompiler:
         else:
             settings = nvrtc_version(), _nvrtc_options(self.capability), program.scratch_bytes
         launch = self.capability, program.name, program.threads, program.resident
-        return f"cubin 2\n{settings}\n{launch}\n{program.source}"
+        return f"cubin 3\n{settings}\n{launch}\n{program.source}"
 
     def compile(self, program: Program) -> bytes:
         build = _compile_triton if program.language == "triton" else _compile_cuda

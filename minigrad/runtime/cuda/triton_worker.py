@@ -23,6 +23,12 @@ from typing import Any
 _IDLE_SECONDS = 60  # a worker holds a lot of memory, so it leaves when there is nothing to do
 _FED_BY_REGISTERS = re.compile(r"wgmma\.mma_async[^;]*\},\s*\{")
 _LAST_WAIT = re.compile(r"(.*wgmma\.wait_group\.sync\.aligned )\d+", re.DOTALL)
+_PAIRED = re.compile(r"\b(\w+\.[su]16)x2\s+(%\w+),\s*([^,;]+),\s*([^,;]+);")
+_UNPAIRED = (
+    r"{ .reg .b32 pair<2>; .reg .b16 half<4>; mov.b32 pair0, \3; mov.b32 pair1, \4; "
+    r"mov.b32 {half0, half1}, pair0; mov.b32 {half2, half3}, pair1; "
+    r"\1 half0, half0, half2; \1 half1, half1, half3; mov.b32 \2, {half0, half1}; }"
+)
 
 
 def finish_products(ptx: str) -> str:
@@ -38,6 +44,15 @@ def finish_products(ptx: str) -> str:
     return "".join(blocks)
 
 
+def unpair_integers(ptx: str) -> str:
+    """Spells arithmetic on two 16-bit integers as two instructions.
+
+    LLVM pairs any indices that it knows to be small, and CUDA 12's ptxas can then drop a constant
+    operand. A convolution's mask lost its -1 that way.
+    """
+    return _PAIRED.sub(_UNPAIRED, ptx)
+
+
 @functools.cache
 def _amend_triton() -> None:
     import triton.runtime.cache
@@ -46,7 +61,7 @@ def _amend_triton() -> None:
     # Triton's own cache lasts for one compile, so it need not hash its installation for the key.
     triton.runtime.cache.triton_key = str
     make_ptx = CUDABackend.make_ptx
-    CUDABackend.make_ptx = lambda *arguments: finish_products(make_ptx(*arguments))
+    CUDABackend.make_ptx = lambda *arguments: unpair_integers(finish_products(make_ptx(*arguments)))
 
 
 def compile_source(
