@@ -9,7 +9,7 @@ from minigrad import Tensor, dtypes
 from minigrad.ir.symbol import Symbol
 
 from .decoder_config import DecoderConfig
-from .layers import linear, soft_cap, widened
+from .layers import linear
 from .packing import together
 
 
@@ -29,20 +29,12 @@ def attend(
 ) -> Tensor:
     """Takes [batch, heads, length, size], and gives the heads joined: [batch, length, width].
 
-    Keys and values may have fewer heads. With `softcap`, the mask must be boolean.
+    Keys and values may have fewer heads.
     """
-    batch, heads, length, size = query.shape
-    if softcap is None:
-        mixed = query.scaled_dot_product_attention(
-            key, value, mask, dropout, scale=scale, enable_gqa=True
-        )
-    else:  # the fused kernel has no place for a function of the scores
-        shared = (batch, key.shape[1], -1)
-        scores = widened(query).reshape(*shared, size) @ widened(key).transpose(2, 3)
-        scores = soft_cap(scores.reshape(batch, heads, length, -1) * (scale or size**-0.5), softcap)
-        weights = (scores if mask is None else mask.where(scores, -1e30)).softmax(-1)
-        weights = weights.dropout(dropout).cast(value.dtype).reshape(*shared, key.shape[2])
-        mixed = (weights @ value).reshape(query.shape)
+    batch, _, length, _ = query.shape
+    mixed = query.scaled_dot_product_attention(
+        key, value, mask, dropout, scale=scale, enable_gqa=True, softcap=softcap
+    )
     return mixed.transpose(1, 2).reshape(batch, length, -1)
 
 

@@ -101,7 +101,7 @@ def _gpu_attention(kernel: Kernel, options: list[Any], target: Target, copies: i
     for own in (
         forward.Forward(128 if looped > 64 else 64),
         forward.Forward(64),
-        backward.Backward(),
+        *map(backward.Backward, (False, True)),
     ):
         if own in options and held > 32:
             return own

@@ -42,6 +42,7 @@ def attention(
     keep: Node | None = None,
     keep_scale: float = 1.0,
     empty: str = "zero",
+    squeeze: float = 0.0,
 ) -> Node:
     wide, device = accumulator(query.dtype), query.device
     everything = constant(True, dtypes.bool, device)
@@ -53,7 +54,7 @@ def attention(
         *(node.expand(batch + node.shape[-2:]) for node in (query, key, value)),
         *(node.expand(scores) for node in holes),
     )
-    arg = Attention("output", scale, keep_scale, empty)
+    arg = Attention("output", scale, keep_scale, empty, squeeze)
     return Node(Op.ATTENTION, query.dtype, (*scores[:-1], value.shape[-1]), sources, arg)
 
 
@@ -79,9 +80,13 @@ def gradients(node: Node, gradient: Node) -> list[Node | None]:
     return [*parts, None, _plain_backward(sources, node.arg)[1], None]
 
 
+def _products(sources: tuple[Node, ...], arg: Attention) -> Node:
+    products = sources[0].matmul(sources[1].swap(), sources[4].dtype)
+    return (products * arg.squeeze).apply(Op.TANH) if arg.squeeze else products
+
+
 def _scores(sources: tuple[Node, ...], arg: Attention) -> Node:
-    query, key, _, allowed, bias = sources[:5]
-    return allowed.where(query.matmul(key.swap(), bias.dtype) * arg.scale + bias, -math.inf)
+    return sources[3].where(_products(sources, arg) * arg.scale + sources[4], -math.inf)
 
 
 def _plain_backward(sources: tuple[Node, ...], arg: Attention) -> tuple[Node, Node]:
@@ -136,6 +141,9 @@ def _plain(node: Node) -> Node:
     weights, scores = _plain_backward(node.sources, arg)
     if arg.part == "value":
         return _for_queries(weights.cast(value.dtype), node).swap().matmul(node.sources[6])
+    if arg.squeeze:
+        capped = allowed.where(_products(node.sources, arg), 0)
+        scores = scores * (capped * capped - 1) * -arg.squeeze
     scores = _for_queries((scores * arg.scale).cast(query.dtype), node)
     return scores.matmul(key, node.dtype) if arg.part == "query" else scores.swap().matmul(query)
 
@@ -148,9 +156,15 @@ class _Trail(NamedTuple):
     scale: float = 1.0
     biases: tuple[tuple[Node, float], ...] = ()
     conditions: tuple[tuple[Node, bool], ...] = ()
+    squeeze: float = 0.0  # the scale below a tanh, once one has been passed
+
+    def scaled(self, inner: Node, factor: float) -> _Trail:
+        if self.squeeze:
+            return self._replace(node=inner, squeeze=self.squeeze * factor)
+        return self._replace(node=inner, scale=self.scale * factor)
 
 
-_LONGEST_TRAIL = 12
+_LONGEST_TRAIL = 20
 
 
 def _number(node: Node) -> float | None:
@@ -169,7 +183,9 @@ def _steps(trail: _Trail) -> list[_Trail]:
     trail = trail._replace(passed=(*trail.passed, node.serial))
     if node.op in (Op.CAST, Op.IDENTITY):
         return [trail._replace(node=node.sources[0])]
-    if node.op not in (Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.WHERE):
+    if node.op is Op.TANH and not trail.squeeze:
+        return [trail._replace(node=node.sources[0], squeeze=1.0)]
+    if node.op not in (Op.MUL, Op.DIV) + (Op.ADD, Op.SUB, Op.WHERE) * (not trail.squeeze):
         return []
     left, right = node.sources[-2:]
     steps = []
@@ -183,9 +199,9 @@ def _steps(trail: _Trail) -> list[_Trail]:
             steps.append(trail._replace(node=inner, biases=(*trail.biases, (other, factor))))
         elif number is not None and 0 < number < math.inf:
             if node.op is Op.MUL:
-                steps.append(trail._replace(node=inner, scale=trail.scale * number))
+                steps.append(trail.scaled(inner, number))
             elif node.op is Op.DIV and first:
-                steps.append(trail._replace(node=inner, scale=trail.scale / number))
+                steps.append(trail.scaled(inner, 1 / number))
     return steps
 
 
@@ -243,4 +259,5 @@ def _fuse(
     for term, factor in trail.biases:
         term = term.cast(accumulator(query.dtype)) * factor
         bias = term if bias is None else bias + term
-    return attention(query, key, value, trail.scale, allowed, bias, keep, keep_scale, "nan")
+    holes = allowed, bias, keep, keep_scale
+    return attention(query, key, value, trail.scale, *holes, "nan", trail.squeeze)

@@ -130,7 +130,13 @@ class Attention(NamedTuple):
     scale: float  # of the scores
     keep_scale: float  # of the weights that dropout keeps
     empty: str  # "zero" or "nan": the output of a row with no key allowed
+    squeeze: float = 0.0  # for a soft cap: if not 0, a product p is scaled as tanh(p * squeeze)
     order: tuple[int, ...] | None = None  # the scheduler may have the result stored permuted
+
+    @property
+    def slope_scale(self) -> float:
+        """The constant factors of the products' gradient."""
+        return self.scale * self.keep_scale * (self.squeeze or 1)
 
 
 class External:

@@ -34,8 +34,8 @@ def laid_out(node: Node, order: list[int], target: Target) -> Node:
 def _has_one_backward_kernel(node: Node, target: Target) -> bool:
     """That saves two of seven products, but adds to the queries' gradient in memory."""
     query, key, value = node.sources[:3]
-    narrow = all(each.shape[-1] <= 128 and each.shape[-1] % 8 == 0 for each in (query, value))
-    if target.capability != 90 or not (query.dtype.is_half and narrow):
+    in_packs = all(each.shape[-1] % 8 == 0 for each in (query, value))
+    if target.capability != 90 or not (query.dtype.is_half and in_packs):
         return False
     return target.choose("backward kernels", [1, 2], 1 if key.shape[-2] > 128 else 2) == 1
 

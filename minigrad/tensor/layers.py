@@ -88,11 +88,13 @@ class Layers(Topic):
         is_causal: bool = False,
         scale: float | None = None,
         enable_gqa: bool = False,
+        softcap: float | None = None,
     ) -> Self:
         """`softmax(self @ key.T * scale + mask) @ value` over the last two axes.
 
         A boolean mask is true where attention is allowed; a row that allows nothing gives zeros.
-        With `enable_gqa`, each head of keys and values serves a group of query heads.
+        With `enable_gqa`, each head of keys and values serves a group of query heads. With
+        `softcap`, a score s becomes `softcap * tanh(s / softcap)` before the mask.
         """
         name = "scaled_dot_product_attention"
         given = [self.node, self._operand(name, key), self._operand(name, value)]
@@ -133,5 +135,11 @@ class Layers(Topic):
             scores = wide
         keep, keep_scale = self._kept(name, scores, dropout_p)
         scale = max(query.shape[-1], 1) ** -0.5 if scale is None else float(scale)
-        mixed = attention.attention(query, keys, values, scale, allowed, bias, keep, keep_scale)
+        squeeze = 0.0
+        if softcap is not None and not 0 < softcap < math.inf:
+            raise OperandError(f"{name}: softcap must be positive and finite, not {softcap}")
+        if softcap and scale:
+            scale, squeeze = float(softcap), scale / float(softcap)
+        holes = allowed, bias, keep, keep_scale
+        mixed = attention.attention(query, keys, values, scale, *holes, squeeze=squeeze)
         return self._computed(mixed.cast(dtype))

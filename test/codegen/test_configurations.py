@@ -151,6 +151,17 @@ def attention(new, queries, keys, depth):
     return with_gradients(new, Tensor.scaled_dot_product_attention(*inputs), *inputs)
 
 
+@case("GPU", "attention", 70, 139, 24, 24, every=3)
+@case("GPU", "backward kernels", 133, 150, 200, 136, dtype="bfloat16")
+@case("GPU", "backward kernels", 70, 139, 256, 64)
+@case("CPU", "attention", 3, 70, 16, 16, dtype="float32")
+def capped_attention(new, queries, keys, depth, width):
+    inputs = [new(2, queries, depth), new(2, keys, depth), new(2, keys, width)]
+    with Tensor.train():
+        mixed = Tensor.scaled_dot_product_attention(*inputs, None, 0.1, True, softcap=1.5)
+    return with_gradients(new, mixed, *inputs)
+
+
 @case("GPU", "attention", 277, 16, dtype="bfloat16")
 def windowed_attention(new, length, depth):
     inputs, places = [new(1, length, depth) for _ in range(3)], Tensor.arange(length)

@@ -39,6 +39,8 @@ template <class T> void pin(T &) {}
 template <int> void give_registers() {}
 template <int> void take_registers() {}
 inline float two_to(float x) { return exp2f(x); }
+inline float quick_tanh(float x) { return tanhf(x); }
+inline void add_pair(float *to, float x, float y) { atomicAdd(to, x), atomicAdd(to + 1, y); }
 
 inline void copy_run(char *to, const void *from, bool present) {
     *(uint4 *)to = present ? *(const uint4 *)from : uint4{};

@@ -132,10 +132,9 @@ def attention(trial):
     batch, head = trial.count(min(2 if trial.small else 32, room)), trial.size(model.head)
     mask = trial.pick("none", "causal", "causal", "window", "padding", "bias")
     gradients, rate = trial.chance(0.35), 0.1 * trial.chance(0.2)
-    window = trial.count(keys)
-    trial.describe(
-        f"{batch}x{heads}/{key_heads}x{queries}x{keys}x{head}, {mask=}, {rate=}, {gradients=}"
-    )
+    window, cap = trial.count(keys), trial.pick(None, None, None, None, 2.0, 50.0)
+    sizes = f"{batch}x{heads}/{key_heads}x{queries}x{keys}x{head}"
+    trial.describe(f"{sizes}, {mask=}, {rate=}, {cap=}, {gradients=}")
 
     def seen(arange, lengths):
         key, query = arange(keys), arange(queries)[:, None] + (keys - queries)
@@ -147,13 +146,16 @@ def attention(trial):
         given = None if mask == "none" else bias / 50 if mask == "bias" else None
         given = given if mask in ("none", "bias") else seen(Tensor.arange, lengths)
         query, key, value = (each.transpose(1, 2) for each in (query, key, value))
-        mixed = query.scaled_dot_product_attention(key, value, given, rate, enable_gqa=True)
+        mixed = query.scaled_dot_product_attention(
+            key, value, given, rate, enable_gqa=True, softcap=cap
+        )
         return mixed.transpose(1, 2).flatten(2)
 
     def theirs(query, key, value, lengths, bias):
         key, value = (each.repeat_interleave(heads // key_heads, 2) for each in (key, value))
         query, key, value = (each.transpose(1, 2) for each in (query, key, value))
         scores = query @ key.transpose(2, 3) / math.sqrt(head)
+        scores = (scores / cap).tanh() * cap if cap else scores
         if mask == "bias":
             scores = scores + bias.to(scores) / 50
         elif mask != "none":

@@ -162,6 +162,22 @@ def test_attention_written_out_is_recognised(dtype):
         assert Op.ATTENTION in ops(scores.softmax().dropout(0.1) @ x)
 
 
+@pytest.mark.parametrize("written_out", [False, True])
+def test_attention_with_a_soft_cap(written_out):
+    def spelled(query, key, value, bias):
+        return ((query @ key.transpose(1, 2) * 0.7 / 1.5).tanh() * 1.5 + bias).softmax(-1) @ value
+
+    def fused(*inputs):
+        return Tensor.scaled_dot_product_attention(*inputs, scale=0.7, softcap=1.5)
+
+    shapes, ours = [(2, 3, 8), (2, 5, 8), (2, 5, 6), (3, 5)], spelled if written_out else fused
+    check(shapes, ours, spelled)
+    inputs = [Tensor.ones(shape) for shape in shapes]
+    assert Op.ATTENTION in ops(ours(*inputs))
+    with pytest.raises(ValueError, match="softcap must be positive and finite, not 0"):
+        Tensor.scaled_dot_product_attention(*inputs, softcap=0)
+
+
 def test_class_losses():
     check(
         [(2, 3, 5), [[1, 4, 2], [-100, 0, 2]]],

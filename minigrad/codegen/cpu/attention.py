@@ -73,7 +73,10 @@ def render(kernel: Kernel, _: None, name: str, target: Target, copies: int) -> P
         out.line(f"f32 largest = {number(float(np.finfo(np.float32).min))}, total = 0;")
         # A NaN may be missed here, but it reaches the total.
         with out.block("#pragma omp simd reduction(max: largest)\n" + _KEYS, "key"):
-            score = f"scores[key] * {number(arg.scale)} + {out(bias)}"
+            score = (
+                f"tanh_f32(scores[key] * {number(arg.squeeze)})" if arg.squeeze else "scores[key]"
+            )
+            score += f" * {number(arg.scale)} + {out(bias)}"
             out.line(f"scores[key] = {out(allowed)} ? {score} : {number(-math.inf)};")
             out.line("largest = scores[key] > largest ? scores[key] : largest;")
         with out.block("#pragma omp simd reduction(+: total)\n" + _KEYS, "key"):

@@ -1,8 +1,8 @@
 """What attention's two passes have in common on Hopper.
 
-A block holds 128 rows, 64 for each of two warpgroups, and loops over the other operand's. One warp
-feeds them: it takes the next tile from a counter that all blocks share, finds which columns the
-mask leaves open, and has the copy engine fetch them.
+A block's two warpgroups hold 64 rows each, and loop over the other operand's. One warp feeds them:
+it takes the next tile from a counter that all blocks share, finds which columns the mask leaves
+open, and has the copy engine fetch them.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from minigrad.schedule.kernel import Kernel
 
 QUERY, KEY, VALUE, ALLOWED, BIAS, KEEP, GRADIENT, LARGEST, LOG2_SUM, ROW_SUM = range(10)
 LOG2_E = math.log2(math.e)
-HELD, WARPS = 128, 8
+WARPS, ROW_ROOM = 8, 16 * 144  # for the second, see store_rows
 _CACHED_BYTES = 16 << 20  # heads are worked through together while what they loop over is this much
 
 
@@ -62,6 +62,7 @@ class Stream(NamedTuple):
 
 
 class Attention:
+    height = 128  # of a block's tile; with 64, its warpgroups hold the same rows
     held_stream: Stream
     streams: list[Stream]
 
@@ -76,7 +77,7 @@ class Attention:
         self.batch = unflatten(variable("batch", self.batches), batch)
         self.held, self.looped = (keys, queries) if by_key else (queries, keys)
         self.depth, self.width = (self.sources[place].shape[-1] for place in (QUERY, VALUE))
-        self.down = ceil_div(self.held, HELD)
+        self.down = ceil_div(self.held, self.height)
         self.tiles = self.batches * self.down
         self.blocks = min(self.tiles, target.processors)
         # Without a bias, scaling and the change to base two fold into one multiply-add.
@@ -106,14 +107,22 @@ class Attention:
         node, place = self.results[part][1], (*self.batch, row, feature)
         return flatten([place[axis] for axis in node.arg.order], node.shape)
 
-    def store(self, part: str, sums: str, room: str) -> None:
-        """A warp's rows of a result."""
-        if part in self.results:
-            out, (place, node), row = self.out, self.results[part], variable("row", HELD)
+    def store(self, part: str, sums: str, room: str, features: range = range(256)) -> None:
+        """A warp's rows of a result, or those of their `features` that there are."""
+        if part not in self.results:
+            return
+        out, (place, node), row = self.out, self.results[part], variable("row", self.height)
+        if (count := min(node.shape[-1], features.stop) - features.start) > 0:
             stride = stride_of(self.index(part, row, ZERO), row)
-            first = f"out{place} + {out(self.index(part, ZERO, ZERO))} + (i64)own_top * {stride}"
-            store = f"store_rows<{kind_of(self.dtype)}, {node.shape[-1]}>"
+            corner = out(self.index(part, ZERO, ZERO) + features.start)
+            first = f"out{place} + {corner} + (i64)own_top * {stride}"
+            store = f"store_rows<{kind_of(self.dtype)}, {count}>"
             out.line(f"{store}({first}, {stride}, {self.held} - own_top, {room}, {sums});")
+
+    def cap(self) -> None:
+        if self.arg.squeeze:
+            squeezed = f"scores[i] * {self.out.real(self.arg.squeeze)}"
+            self.out.line(f"EACH(i, {self.step // 2}) scores[i] = quick_tanh({squeezed});")
 
     def locate(self) -> None:
         """From `tile` to its batch and top. Under a causal mask, the longest come first."""
@@ -126,7 +135,7 @@ class Attention:
         )
         out.define("batch", "int batch = before + at % together;")
         block = "at / together" if self.by_key else f"{self.down - 1} - at / together"
-        out.line(f"int top = ({block}) * {HELD};")
+        out.line(f"int top = ({block}) * {self.height};")
 
     def _fill(self, stream: Stream, first: str) -> None:
         out, arrival = self.out, f"{stream.name}.arrival()"
@@ -149,7 +158,7 @@ class Attention:
             needed, adds = live_count(out.kernel), "query" in self.results
             if needed and not adds:
                 out.line(f"if (top >= {out(needed)}) continue;")
-            self.holes.bound_loop(HELD)
+            self.holes.bound_loop(self.height)
             if needed and adds:
                 out.line(f"if (top >= {out(needed)} && !end) continue;")
             out.line(
@@ -191,7 +200,9 @@ class Attention:
                 "batch",
                 "int batch = job.at[0], top = job.at[1], start = job.at[2], end = job.at[3];",
             )
-            out.line("if (batch < 0) break;", "int own_top = top + 16 * warp;")
+            out.line(
+                "if (batch < 0) break;", f"int own_top = top + 16 * (warp % {self.height // 16});"
+            )
             for place, boxes in enumerate(self.held_stream.operands):
                 boxes.clear_rest(self.held_stream.tile(place), "top", "0")
             for number, row in enumerate(self.holes.rows):

@@ -12,10 +12,10 @@ import numpy as np
 
 from minigrad.codegen.extents import is_loaded
 from minigrad.codegen.hopper.attention import (
-    HELD,
     KEY,
     LOG2_E,
     QUERY,
+    ROW_ROOM,
     VALUE,
     WARPS,
     Attention,
@@ -28,8 +28,6 @@ from minigrad.helpers import ceil_div, round_up
 from minigrad.ir.attention import EMPTY_SUM, STATISTICS, kernel_of
 from minigrad.ir.index import TRUE, ZERO, variable
 from minigrad.schedule.kernel import Kernel
-
-_ROW_ROOM = 16 * 144  # see store_rows
 
 
 @dataclass(frozen=True)
@@ -52,12 +50,12 @@ class _Forward(Attention):
         query, key, value = matrices(kernel, target, QUERY, KEY, VALUE)
         strips = ceil_div(max(self.depth, self.width), 64)
         self.stages = 3 if strips * self.step <= 128 else 2
-        self.held_stream = self.stream("queries", [query], HELD, 2 if strips <= 2 else 1)
+        self.held_stream = self.stream("queries", [query], self.height, 2 if strips <= 2 else 1)
         self.streams = [
             self.stream(name, [matrix], self.step, self.stages)
             for name, matrix in (("keys", key), ("values", value))
         ]
-        self.out.reserve("row_room", WARPS * _ROW_ROOM, 16)
+        self.out.reserve("row_room", WARPS * ROW_ROOM, 16)
         self.padded = round_up(self.width, 16)
 
     def score(self) -> None:
@@ -92,6 +90,7 @@ class _Forward(Attention):
         out, holes, count = self.out, self.holes, self.step // 2
         out.line("pin(scores), keys.release();")
         self.next_columns()
+        self.cap()
         holes.mask(None if self.folded else self.arg.scale)
         factor = out.real(self.arg.scale * LOG2_E if self.folded else 1)
         change = out.real(1 if self.folded else LOG2_E)
@@ -140,7 +139,7 @@ class _Forward(Attention):
             self.store_statistics()
             out.line("finish_products<0>();", "pin(result), pin(weights), values.release();")
             out.line(f"EACH(i, {count}) result[i] *= total[i / 2 % 2];")
-            self.store("output", "result", f"row_room + warp * {_ROW_ROOM}")
+            self.store("output", "result", f"row_room + warp * {ROW_ROOM}")
 
     def store_statistics(self) -> None:
         """Leaves in `total` what the result is to be multiplied by."""

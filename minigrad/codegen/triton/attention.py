@@ -174,7 +174,10 @@ class _Attention:
     def scores(self, left: str, right: str) -> None:
         out = self.out
         scaled = "" if self.folded else f" * {self.arg.scale} + {out(self.bias)}"
-        out.line(f"scores = {self.product(left, f'{right}.T')}{scaled}")
+        products = self.product(left, f"{right}.T")
+        if self.arg.squeeze:
+            out.line(f"capped = libdevice.tanh({products} * {self.arg.squeeze})")
+        out.line(f"scores = {'capped' if self.arg.squeeze else products}{scaled}")
         tests = [out.mask(["column"])] + [out(self.allowed)] * (self.allowed is not TRUE)
         if test := " & ".join(filter(None, tests)):
             out.line(f'scores = tl.where({test}, scores, float("-inf"))')
@@ -218,7 +221,7 @@ class _Attention:
         self.store("log2_sum", "tl.log2(floored)", ZERO)
 
     def score_gradient(self, query: Expr, spread: str) -> None:
-        """From `scores` to `weights` and `slopes`, which lacks the two scales."""
+        """From `scores` to `weights` and `slopes`, which lack their constant factors."""
         out = self.out
         largest, log2_sum, row_sum = (
             out(self.at(p, query, ZERO)) for p in (_LARGEST, _LOG2_SUM, _ROW_SUM)
@@ -231,6 +234,8 @@ class _Attention:
         out.line(
             f"slopes = weights * ({self.kept(spread)} - {row_sum} * {1 / self.arg.keep_scale})"
         )
+        if self.arg.squeeze:
+            out.line("slopes *= 1.0 - capped * capped")
 
     def query_gradient(self) -> None:
         out = self.out
@@ -243,9 +248,7 @@ class _Attention:
             self.scores("queries", "keys")
             self.score_gradient(self.row, self.product("gradient", "values.T"))
             out.line(f"result = {self.product(self.narrowed('slopes'), 'keys', 'result')}")
-        self.store(
-            "query", f"result * {self.arg.scale * self.arg.keep_scale}", self.feature(_QUERY)
-        )
+        self.store("query", f"result * {self.arg.slope_scale}", self.feature(_QUERY))
 
     def key_gradient(self) -> None:
         out = self.out
@@ -263,7 +266,7 @@ class _Attention:
             out.line(f"for_keys = {self.product(self.narrowed('slopes'), 'queries', 'for_keys')}")
             if "query" in self.results:
                 self.add_query_gradient()
-        self.store("key", f"for_keys * {self.arg.scale * self.arg.keep_scale}", self.feature(_KEY))
+        self.store("key", f"for_keys * {self.arg.slope_scale}", self.feature(_KEY))
         self.store("value", f"for_values * {self.arg.keep_scale}", self.feature(_VALUE))
 
     def add_query_gradient(self) -> None:
@@ -272,7 +275,7 @@ class _Attention:
         index = flatten([place[axis] for axis in node.arg.order], node.shape)
         slopes = f"tl.where({test}, slopes, 0.0)" if (test := out.mask(["row"])) else "slopes"
         share = self.product(f"{self.narrowed(slopes)}.T", "keys")
-        out.store(name, index, f"{share} * {self.arg.scale * self.arg.keep_scale}", "atomic_add")
+        out.store(name, index, f"{share} * {self.arg.slope_scale}", "atomic_add")
 
 
 def render(kernel: Kernel, blocking: Blocking, name: str, target: Target, copies: int) -> Program:
