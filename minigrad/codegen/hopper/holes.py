@@ -65,6 +65,8 @@ class Holes:
         self.column = column = variable("column", max(self.looped, 2))
         names = [variable(name, max(self.held, 2)) for name in ("row0", "row1", "row")]
         *self.rows, self.any_row = (_split(lower(row, column), row, column) for row in names)
+        # A loop that starts where its columns do takes half a step less, on average.
+        self.start_unit = 8 if self.any_row.lows else step
         self.wanted, self.open = wanted(column), self.any_row.open
         roots = [self.open, *self.wanted, *(each for row in self.rows for each in row[-3:])]
 
@@ -115,10 +117,10 @@ class Holes:
                 "first = min(first, __shfl_xor_sync(~0u, first, 1 << i));",
                 "end = max(end, __shfl_xor_sync(~0u, end, 1 << i));",
             )
-        out.line(f"first = first / {self.step} * {self.step};")
+        out.line(f"first = first / {self.start_unit} * {self.start_unit};")
 
     def _define_column(self, offset: Expr) -> None:
-        column = edges.steps("start", self.looped, self.step) + offset
+        column = edges.steps("start", self.looped, self.start_unit) + offset
         self.out.define("column", f"int column = {edges.clamped(column, self.looped)};")
 
     def _array(self, expr: Expr, count: int = 1) -> str:
