@@ -150,6 +150,8 @@ class TinyJit:
         self._misses += 1
         if self._misses == _MISSES_BEFORE_WARNING and not self._warned:
             self._warned, advice = True, "pass a changing number as a Tensor or a Variable"
+            if self._axes.assigns_changing(call):
+                advice = "return a new tensor, since one that is assigned keeps its exact shape"
             _warn(f"cannot replay {self._name}: {self._obstacle or f'{reason} again; {advice}'}")
         return reason
 

@@ -145,6 +145,11 @@ class ChangingAxes:
     def has_run(self, call: Call) -> bool:
         return self._families[call.family].has_run
 
+    def assigns_changing(self, call: Call) -> bool:
+        """Whether the function assigns an argument whose shape has changed."""
+        family = self._families.get(call.family)
+        return bool(family and any(x.changes and x.tensor in family.written for x in family.axes))
+
     def ran(self, call: Call, recording: Recording) -> None:
         self._written.update(recording.written)
         if family := self._families.get(call.family):

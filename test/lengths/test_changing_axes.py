@@ -158,6 +158,13 @@ def test_arguments_that_are_written_or_are_views():
     assert views.captures[0].replays == 4
 
 
+def test_the_warning_for_an_assigned_argument_that_keeps_changing():
+    step = TinyJit(lambda x: x.assign(x + 1))
+    with pytest.warns(RuntimeWarning, match="one that is assigned keeps its exact shape"):
+        for n in range(2, 20):
+            step(Tensor(np.zeros(n, "f"), "NUMPY"))
+
+
 def test_an_argument_is_written_only_at_some_lengths():
     step = TinyJit(lambda x: x.assign(x + 1) if x.shape[0] > 4 else x)
     for n in (3, 4, 6, 7, 6, 6, 2):
