@@ -56,8 +56,12 @@ def model_name() -> str:
 def config() -> LlamaConfig:
     if model_name().upper() not in SIZES:
         return open_checkpoint(model_name()).config
-    sizes: dict[str, Any] = dict(zip(_FIELDS, SIZES[model_name().upper()], strict=True))
-    sizes |= _ARCHITECTURES.get(model_name().upper(), {})
+    return sized(model_name().upper())
+
+
+def sized(size: str) -> LlamaConfig:
+    sizes: dict[str, Any] = dict(zip(_FIELDS, SIZES[size], strict=True))
+    sizes |= _ARCHITECTURES.get(size, {})
     whole = LlamaConfig(**sizes, max_position_embeddings=1 << 17)
     layers = workloads.count("LAYERS", whole.num_hidden_layers)
     return dataclasses.replace(whole, num_hidden_layers=layers)

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import gc
 import json
 import os
@@ -25,7 +26,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from minigrad import getenv
 
 WORKS = (*workloads.LAYER_COUNTS, "bert_train", "gpt2_train", "resnet_train")
-_FASTEST_FIRST = [
+FASTEST_FIRST = [
     *(SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION),
     *(SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH),
 ]
@@ -105,7 +106,7 @@ def model_work(name: str, dtype: torch.dtype, device: str) -> Work:
     return Work(step, refill)
 
 
-def measure(name: str, dtype: torch.dtype, device: str, warm: bool) -> dict[str, float]:
+def measure(build: Callable[[], Work], device: str, warm: bool = False) -> dict[str, float]:
     on_gpu = device == "cuda"
     wait = torch.cuda.synchronize if on_gpu else lambda: None
     torch.compiler.reset()
@@ -115,7 +116,7 @@ def measure(name: str, dtype: torch.dtype, device: str, warm: bool) -> dict[str,
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     start = time.perf_counter()
-    work = (layer_work if name in workloads.LAYER_COUNTS else model_work)(name, dtype, device)
+    work = build()
     work.refill(0)
     wait()
 
@@ -163,8 +164,10 @@ def main() -> bool:
     for name in options.works:
         default = "FLOAT32" if name in workloads.LAYER_COUNTS else "BFLOAT16"
         for dtype in workloads.float_types(default):
-            with sdpa_kernel(_FASTEST_FIRST, set_priority=True):
-                figures = measure(name, getattr(torch, dtype), options.device, options.warm)
+            kind = layer_work if name in workloads.LAYER_COUNTS else model_work
+            build = functools.partial(kind, name, getattr(torch, dtype), options.device)
+            with sdpa_kernel(FASTEST_FIRST, set_priority=True):
+                figures = measure(build, options.device, options.warm)
             print(json.dumps({"work": name, "type": dtype, **figures}), flush=True)
     return True
 

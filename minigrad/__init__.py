@@ -16,6 +16,7 @@ from minigrad.helpers import PROFILE, Context, GlobalCounters, fetch, getenv
 from minigrad.ir.symbol import Variable
 from minigrad.jit import TinyJit
 from minigrad.tensor import Tensor
+from minigrad.tensor.autograd import checkpoint
 
 if TYPE_CHECKING:
     from minigrad import nn
@@ -32,6 +33,7 @@ __all__ = [
     "Tensor",
     "TinyJit",
     "Variable",
+    "checkpoint",
     "dtypes",
     "fetch",
     "getenv",

@@ -61,8 +61,8 @@ class Member(NamedTuple):
 
     @property
     def path(self) -> str:
-        """As in `layers.0.weight`."""
-        return ".".join(map(str, self.keys))
+        """As in `layers.0.weight`. What a decorator has wrapped keeps its name."""
+        return ".".join(str(key) for key in self.keys if key != "__wrapped__")
 
     def holders(self) -> Iterator[Member]:
         """Nearest first."""

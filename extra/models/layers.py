@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
-from minigrad import Tensor, dtypes, nn
+from minigrad import Tensor, checkpoint, dtypes, nn
 from minigrad.dtype import least_upper_dtype
 
 from .activations import ACTIVATIONS
@@ -44,9 +45,20 @@ def soft_cap(x: Tensor, limit: float) -> Tensor:
     return (x / limit).tanh() * limit
 
 
+def _not_kept(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For cheap work, which a backward pass does again on arguments that it has anyway."""
+    return checkpoint(function, keep_results=False)
+
+
+@_not_kept
 def normalize(norm: nn.RMSNorm, hidden: Tensor) -> Tensor:
     """The residual stream may be wider than the weights; what leaves a norm is not."""
     return apply_there(norm, hidden).cast(norm.weight.dtype)
+
+
+@_not_kept
+def gated(activation: str, gate: Tensor, up: Tensor) -> Tensor:
+    return ACTIVATIONS[activation](gate) * up
 
 
 def fused_linear(config: Any, inputs: int, sections: list[int], bias: bool = False) -> Any:
@@ -67,5 +79,4 @@ class MLP:
         self.activation = config.hidden_act
 
     def __call__(self, x: Tensor) -> Tensor:
-        # The gate has no name: GPTQ stops here for every input, and a named tensor would be stored.
-        return self.down_proj(ACTIVATIONS[self.activation](self.gate_proj(x)) * self.up_proj(x))
+        return self.down_proj(gated(self.activation, self.gate_proj(x), self.up_proj(x)))

@@ -10,7 +10,7 @@ import json
 from collections.abc import Callable
 from typing import Any, Self
 
-from minigrad import Tensor, dtypes, nn
+from minigrad import Tensor, checkpoint, dtypes, nn
 from minigrad.distributed import Group
 from minigrad.distributed.placement import DeviceMap, Limits
 from minigrad.distributed.sharding import Shard, Whole
@@ -102,6 +102,7 @@ class DecoderLayer:
 
 class LlamaModel:
     shard = Whole()  # of the vocabulary
+    gradient_checkpointing = False
 
     def __init__(self, config: LlamaConfig) -> None:
         self.config = config
@@ -167,7 +168,8 @@ class LlamaModel:
         hidden = widened(hidden) if self.config.residual_in_fp32 else hidden
         for number, layer in enumerate(self.layers):
             device = getattr(layer, "device", hidden.device)  # a layer may have been wrapped
-            hidden = layer(
+            call = checkpoint(layer) if self.gradient_checkpointing and not caches else layer
+            hidden = call(
                 hidden.to(device), positions.on(device), caches[number] if caches else None
             )
         return hidden
@@ -220,10 +222,10 @@ class LlamaForCausalLM(Pretrained, Generative):
                 "a shard lives on its rank's device: give group or device_map, not both"
             )
         device = home_device(device, device_map)
-        checkpoint = open_checkpoint(fetch_model(source, LlamaConfig, revision), LlamaConfig)
-        wanted = _float_type(dtype or checkpoint.default_dtype(device))
+        stored = open_checkpoint(fetch_model(source, LlamaConfig, revision), LlamaConfig)
+        wanted = _float_type(dtype or stored.default_dtype(device))
         model, arrays = cls._prepare(
-            checkpoint, checkpoint.config, cls, wanted, device, quant, device_map, max_memory
+            stored, stored.config, cls, wanted, device, quant, device_map, max_memory
         )
         load_weights(model, shard_model(model, arrays, Shard(group), quant) if group else arrays)
         if quant is not None:
@@ -248,6 +250,13 @@ class LlamaForCausalLM(Pretrained, Generative):
                 settings["eos_token_id"] = [int(token) for token in self.config.end_tokens]
                 files[name] = json.dumps(settings, indent=2).encode()
         return files
+
+    def gradient_checkpointing_enable(self) -> None:
+        """From now on a backward pass keeps each layer's input, and computes the rest again."""
+        self.model.gradient_checkpointing = True
+
+    def gradient_checkpointing_disable(self) -> None:
+        self.model.gradient_checkpointing = False
 
     @property
     def dtype(self) -> DType:

@@ -10,10 +10,9 @@ from minigrad import Tensor
 
 from ..loading.gguf import GgufModel
 from ..loading.registry import register
-from .activations import ACTIVATIONS
 from .attention import Attention, KVCache, Positions
 from .checks import require_share
-from .layers import fused_linear, linear, normalize
+from .layers import fused_linear, gated, linear, normalize
 from .llama import DecoderLayer, LlamaConfig
 
 _ORIGINAL = "original_max_position_embeddings"
@@ -35,7 +34,7 @@ class Phi3MLP:
 
     def __call__(self, x: Tensor) -> Tensor:
         gate, up = self.gate_up_proj(x).chunk(2, dim=-1)
-        return self.down_proj(ACTIVATIONS[self.activation](gate) * up)
+        return self.down_proj(gated(self.activation, gate, up))
 
 
 class Phi3Layer(DecoderLayer):

@@ -10,6 +10,7 @@ from minigrad.helpers import ceil_div
 from minigrad.ir import attention, composite, indexed
 from minigrad.ir.node import Node, inverse, positions, resized, toposort
 from minigrad.ir.ops import VIEWS, Op
+from minigrad.ir.recompute import Recomputation
 from minigrad.ir.shape import Run, identical, stretches
 
 Gradients = Sequence[Node | None]
@@ -185,6 +186,7 @@ RULES: dict[Op, Callable[..., Gradients]] = {
     Op.MAX: lambda g, node, x, y: [_extreme(g, a < b, x.equals(y)) for a, b in ((x, y), (y, x))],
     Op.MIN: lambda g, node, x, y: [_extreme(g, b < a, x.equals(y)) for a, b in ((x, y), (y, x))],
     Op.WHERE: lambda g, node, condition, x, y: [None, condition.where(g, 0), condition.where(0, g)],
+    Op.AFTER: lambda g, node, x, flag: [g],
     Op.RESHAPE: lambda g, node, x: [g.reshape(x.shape)],
     Op.PERMUTE: lambda g, node, x: [g.permute(inverse(node.arg))],
     Op.EXPAND: lambda g, node, x: [g.sum_to(x.shape)],
@@ -240,6 +242,7 @@ def differentiate(root: Node, seed: Node, targets: Collection[Node]) -> dict[Nod
             reaching.add(node)
 
     found = {root: seed}
+    recomputation = Recomputation()
     labeller = Node.labeller
     try:
         for node in reversed(order):
@@ -252,7 +255,8 @@ def differentiate(root: Node, seed: Node, targets: Collection[Node]) -> dict[Nod
             if node.op is Op.ATTENTION and node.arg.part != "output":
                 results: Gradients = [found[node]]
             else:
-                results = RULES[node.op](found[node], node, *node.sources)
+                own = recomputation.for_rule(node, found[node])
+                results = RULES[node.op](found[node], own, *own.sources)
             for place, source in route.items():
                 if place < len(results) and (result := results[place]) is not None:
                     found[source] = found[source] + result if source in found else result

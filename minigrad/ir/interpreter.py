@@ -56,6 +56,7 @@ _FUNCTIONS: dict[Op, Callable[..., Any]] = {
     Op.LE: np.less_equal,
     Op.EQ: np.equal,
     Op.WHERE: np.where,
+    Op.AFTER: lambda x, flag: x,
     Op.EITHER: np.logical_and,
 }
 

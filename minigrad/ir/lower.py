@@ -111,7 +111,7 @@ class Lowering:
             return scalar.where(inside, value, literal(dtype.hold(0), dtype))
         if op is Op.EITHER:
             return (yield node.sources[self.by_key], at, valid)
-        if op in MARKERS:
+        if op in MARKERS or op is Op.AFTER:
             return (yield source, at, valid)
         if op in _VIEWS:
             return (yield source, _VIEWS[op](node, at), valid)

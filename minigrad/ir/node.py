@@ -36,7 +36,7 @@ class Node:
 
     __slots__ = (
         *("op", "dtype", "shape", "sources", "arg", "device", "serial", "label"),
-        *("buffer", "tracked", "owner", "cell", "users", "__weakref__"),
+        *("buffer", "tracked", "owner", "cell", "users", "region", "__weakref__"),
     )
     # Names the part of the user's program that is making nodes; set while profiling or debugging.
     labeller: Callable[[], Any] | None = None
@@ -57,6 +57,7 @@ class Node:
         self.buffer: Any = None  # storage, once the value is computed
         self.owner: Any = None  # weak: the Tensor that wants this node's gradient
         self.cell: Any = None  # weak: the cell that took this node as its value
+        self.region: Any = None  # the checkpoint whose backward pass computes it again
         self.users: set[weakref.ref[Node]] | None = None
         tracked = False
         for source in sources:

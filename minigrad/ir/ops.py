@@ -51,6 +51,7 @@ class Op(IntEnum):
     LE = auto()
     EQ = auto()
     WHERE = auto()
+    AFTER = auto()  # (x, a flag): x, for work that must not start before the flag is computed
     EITHER = auto()  # two ways to write one mask: by what each query loads, and each key
 
     # Views: they only say which element of their source is meant.

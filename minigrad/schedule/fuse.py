@@ -13,6 +13,7 @@ from minigrad.helpers import FUSE
 from minigrad.ir.attention import BASE, kernel_of
 from minigrad.ir.node import Node
 from minigrad.ir.ops import Op
+from minigrad.ir.recompute import is_signal
 from minigrad.ir.simplify import without_reshapes
 from minigrad.schedule.forms import CHUNK_ROWS
 from minigrad.schedule.groups import FINAL, UNFUSED, Access, Group, Grouping
@@ -130,6 +131,17 @@ class _Fuser(Grouping):
             parents = sorted(group.parents, key=lambda parent: parent.stages[0].serial)
             self.merge_among([parent.stages[0] for parent in parents], both_reduce)
 
+    def merge_recomputed(self) -> None:
+        """What a backward pass computes again joins a dot's epilogue that has the same inputs."""
+        for stage in self.stages:
+            same = [source for source, how in self.reads[stage].items() if how is Access.SAME]
+            if same and any(map(is_signal, self.reads[stage])):
+                for other in self.readers[same[0]]:
+                    group = self.group[other]
+                    shared = all(any(s in self.reads[x] for x in group.stages) for s in same)
+                    if shared and Op.MATMUL in group.ops - self.group[stage].ops:
+                        self.merge(other, stage)
+
     def merge_attention(self) -> None:
         """One kernel gives the output and its statistics, another two or three gradients."""
         first: dict[Any, Node] = {}
@@ -156,6 +168,7 @@ def fuse(stages: list[Node], storage: Storage, target_of: Callable[[str], Target
         fuser.merge_edges(dots=False)
         fuser.merge_edges(dots=False)
         fuser.merge_edges(dots=True)
+        fuser.merge_recomputed()
         fuser.merge_siblings()
         fuser.merge_bases()
     special = vector_kernels(fuser, target_of) if FUSE else {}

@@ -115,6 +115,8 @@ class Grouping:
     def separated(one: Group, other: Group) -> bool:
         """Whether a third group must run between the two. A long search assumes so."""
         early, late = sorted((one, other), key=lambda group: group.rank)
+        if all(child.rank >= late.rank for child in early.children):
+            return False
         stack = [group for group in late.parents if group.rank > early.rank]
         seen = set(stack)
         while stack and len(seen) < _SEARCH_LIMIT:

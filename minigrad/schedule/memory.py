@@ -6,10 +6,13 @@ import bisect
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from minigrad.helpers import round_up
 
 # Below this size nothing is gained by reuse, and the holes would only lengthen every search.
 _NEVER_REUSED = 1 << 12
+_WORTH_SAVING, _MOST_SORTED = 32 << 20, 10_000  # bytes and slots: `_largest_first` is quadratic
 
 
 def pack(
@@ -23,6 +26,36 @@ def pack(
             offsets[slot], total = total, total + round_up(size, alignment)
     sizes = {slot: round_up(size, alignment) for slot, size in sizes.items() if slot not in offsets}
     last_use = {slot: step for step, slots in enumerate(uses) for slot in slots if slot in sizes}
+    places, needed = _in_order(uses, sizes, last_use)
+    if needed > _WORTH_SAVING and len(last_use) <= _MOST_SORTED:
+        other = _largest_first(uses, sizes, last_use)
+        places, needed = other if other[1] + _WORTH_SAVING < needed else (places, needed)
+    return offsets | {slot: total + place for slot, place in places.items()}, total + needed
+
+
+def _largest_first(
+    uses: Sequence[Sequence[int]], sizes: Mapping[int, int], last_use: Mapping[int, int]
+) -> tuple[dict[int, int], int]:
+    """Each takes the lowest place that is free for all its life. Late, large slots then need no
+    room of their own, as they do where earlier ones have cut the free space into pieces."""
+    first_use = {slot: step for step in reversed(range(len(uses))) for slot in uses[step]}
+    slots = sorted(last_use, key=lambda slot: (-sizes[slot], first_use[slot] - last_use[slot]))
+    first, last, size = (np.array([x[s] for s in slots], int) for x in (first_use, last_use, sizes))
+    start = np.zeros_like(size)
+    for i in range(len(slots)):
+        (rivals,) = ((first[:i] <= last[i]) & (last[:i] >= first[i])).nonzero()
+        rivals = rivals[start[rivals].argsort()]
+        free_from = np.maximum.accumulate(np.append(0, start[rivals] + size[rivals]))
+        start[i] = free_from[np.append(start[rivals] - free_from[:-1] >= size[i], True).argmax()]
+    return dict(zip(slots, start.tolist(), strict=True)), int((start + size).max())
+
+
+def _in_order(
+    uses: Sequence[Sequence[int]], sizes: Mapping[int, int], last_use: Mapping[int, int]
+) -> tuple[dict[int, int], int]:
+    """Each takes the smallest hole that it fits when it is first used."""
+    offsets: dict[int, int] = {}
+    total = 0
     ending = defaultdict(list)
     for slot, step in last_use.items():
         ending[step].append(slot)

@@ -78,17 +78,17 @@ class _Orderer:
             elif readers:
                 self.snapshot(victim, readers)
 
-    def prioritise(self) -> None:
-        """Program order, except that small kernels wait until needed, when more can be batched."""
+    def prioritise(self, batching: bool) -> None:
+        """Program order. With `batching`, small kernels wait until needed, when more are ready."""
         end = max(task.kernel.position for task in self.tasks) + 1
         for task in sorted(self.tasks, key=lambda task: -task.kernel.stages[-1].serial):
             task.priority = task.kernel.position
-            if sum(node.nbytes for node in task.kernel.parameters) < _SMALL_BYTES:
+            if batching and sum(node.nbytes for node in task.kernel.parameters) < _SMALL_BYTES:
                 needed = min([each.priority for each in task.waiters], default=end)
                 task.priority = max(task.priority, needed - 1e-3)
 
     def run(self, batch_key: Callable[[Kernel], Hashable]) -> list[list[Task]]:
-        self.prioritise()
+        self.prioritise(any(batch_key(task.kernel) for task in self.tasks))
         number = {task: place for place, task in enumerate(self.tasks)}
         ready: list[tuple[float, int]] = []
         blocked: list[tuple[float, int]] = []  # has its inputs, but waits for readers

@@ -1,18 +1,69 @@
-"""Gradients."""
+"""Gradients, and checkpointing."""
 
 from __future__ import annotations
 
-from typing import Self
+import functools
+import types
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, Self, TypeVar
 
+from minigrad.dtype import dtypes
 from minigrad.engine.cell import Cell, active, lock, recorded_by
 from minigrad.engine.history import detached
 from minigrad.ir.gradient import differentiate
-from minigrad.ir.node import Node, needed_sources, toposort
+from minigrad.ir.node import Node, needed_sources, serials, toposort
 from minigrad.ir.ops import Op
+from minigrad.ir.recompute import Region, mark_region
 from minigrad.schedule.outline import check_present
 from minigrad.tensor.checks import check_tensors
 from minigrad.tensor.core import TensorCore
 from minigrad.tensor.operands import Topic
+from minigrad.walk import WRAPPERS, map_leaves
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def _tensors_in(tree: Any) -> list[TensorCore]:
+    leaves: list[Any] = []
+    map_leaves(leaves.append, tree, records=True)
+    return [leaf for leaf in leaves if isinstance(leaf, TensorCore)]
+
+
+class checkpoint(Generic[Arguments, Result]):
+    """`function`, keeping none of its intermediate values for the backward pass.
+
+    That pass computes them again from the arguments, with the same random draws. The Python runs
+    once. Results and gradients are those of the plain function.
+
+    Without `keep_results`, matrix products do not keep its results either. That suits cheap work
+    whose arguments the backward pass needs in any case, such as a norm.
+    """
+
+    def __init__(self, function: Callable[Arguments, Result], keep_results: bool = True) -> None:
+        if not callable(function):
+            raise TypeError(f"checkpoint: expected a function or a layer, not {function!r}")
+        functools.update_wrapper(self, function, updated=())
+        self.__wrapped__, self.keep_results = function, keep_results
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # a copy asks for these before it has its function
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        kinds = (*dtypes.floats, *dtypes.ints)  # not masks, nor quantized weights
+        given = [each.node for each in _tensors_in((args, kwargs)) if each.dtype in kinds]
+        region, first = Region(frozenset(x.serial for x in given), self.keep_results), next(serials)
+        result = self.__wrapped__(*args, **kwargs)
+        mark_region(region, [each.node for each in _tensors_in(result)], first)
+        return result
+
+
+WRAPPERS[checkpoint] = ("__wrapped__",)
 
 
 class Autograd(Topic):
@@ -100,7 +151,11 @@ class Autograd(Topic):
             raise RuntimeError(f"backward: nothing that led to {self!r} has requires_grad set")
         if active.recording:
             active.recording.before_backward(history)
-        found = differentiate(root, seed, owners)
+        # A named value that fusing bypassed gets its gradient apart, so that the rest stay fused.
+        bypassed = {serial for node in history if node.op is Op.SHORTCUT for serial in node.arg}
+        apart = [x for x, owner in owners.items() if x.serial in bypassed and not owner._is_leaf]
+        found = differentiate(root, seed, [node for node in owners if node not in apart])
+        found |= differentiate(root, seed, apart) if apart else {}
         # Left until it is realized, a gradient that cannot be had would fail other work too.
         wanted = [total for node, total in found.items() if owners[node]._is_leaf]
         for node in toposort(wanted, needed_sources):

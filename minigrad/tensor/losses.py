@@ -11,6 +11,7 @@ from minigrad.ir.node import Node, positions, resized
 from minigrad.ir.ops import Op
 from minigrad.tensor import formulas
 from minigrad.tensor.checks import OperandError, check_tensors, one_of, to_shape
+from minigrad.tensor.chunked_loss import chunked
 from minigrad.tensor.functions import wide_float
 from minigrad.tensor.indexing import as_index
 from minigrad.tensor.movement import all_positions
@@ -126,6 +127,14 @@ class Losses(Topic):
             counted = counted & ~target.equals(ignore_index)
         return target, counted
 
+    def _class_weights(self, operation: str, weight: Self, axis: int, dtype: DType) -> Node:
+        """Shaped to broadcast along `axis`."""
+        check_tensors(operation, weight)
+        if weight.shape != self.shape[axis : axis + 1]:
+            raise OperandError(f"{operation}: the weights {weight!r} do not fit {self!r}")
+        shape = resized((1,) * self.ndim, axis, self.shape[axis])
+        return self._operand(operation, weight).cast(dtype).reshape(shape)
+
     def _class_loss(
         self,
         operation: str,
@@ -134,16 +143,26 @@ class Losses(Topic):
         ignore_index: int | None,
         smoothing: float,
         reduction: str,
+        weight: Self | None = None,
     ) -> Self:
         target, counted = self._targets(operation, labels, axis, ignore_index)
         dtype = least_upper_float(self.dtype)
         logits = self.node.cast(dtype)
         losses = _surprise(logits, target, axis)
+        weights, spread = counted.cast(losses.dtype), None
         if _checked_smoothing(operation, smoothing):
-            spread = composite.log_softmax(logits.widen(), (axis,)).sum(axis) / self.shape[axis]
-            losses = losses * (1 - smoothing) - spread * smoothing
+            spread = composite.log_softmax(logits.widen(), (axis,)) / self.shape[axis]
+        if weight is not None:
+            each = self._class_weights(operation, weight, axis, losses.dtype)
+            own = each.reshape((each.size,)).gather([target])
+            losses, weights = chunked(losses, logits, target, axis, 0) * own, weights * own
+            spread = spread and spread * each
+        if spread:
+            losses = losses * (1 - smoothing) - spread.sum(axis) * smoothing
+        if weight is None:
+            losses = chunked(losses, logits, target, axis, smoothing)
         losses = counted.where(losses, 0).reshape(labels.shape)
-        return self._loss(operation, losses, reduction, dtype, counted.cast(losses.dtype))
+        return self._loss(operation, losses, reduction, dtype, weights)
 
     def sparse_categorical_crossentropy(
         self,
@@ -156,16 +175,31 @@ class Losses(Topic):
         name, axis = "sparse_categorical_crossentropy", max(self.ndim - 1, 0)
         return self._class_loss(name, Y, axis, ignore_index, label_smoothing, reduction)
 
-    def cross_entropy(self, Y: Self, reduction: str = "mean", label_smoothing: float = 0.0) -> Self:
-        """Of logits along axis 1. `Y` holds class indices, or probabilities in the same shape."""
+    def cross_entropy(
+        self,
+        Y: Self,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        weight: Self | None = None,
+        ignore_index: int | None = None,
+    ) -> Self:
+        """Of logits along axis 1. `Y` holds class indices, or probabilities in the same shape.
+
+        `weight` has one entry for each class. Indices that name no class, such as -100, do not
+        count, nor does `ignore_index`.
+        """
         check_tensors("cross_entropy", Y)
         name, axis = "cross_entropy", int(self.ndim > 1)
         if Y.shape != self.shape or not self.ndim:
-            return self._class_loss(name, Y, axis, None, label_smoothing, reduction)
+            return self._class_loss(name, Y, axis, ignore_index, label_smoothing, reduction, weight)
+        if ignore_index is not None and ignore_index >= 0:
+            raise OperandError(f"{name}: ignore_index={ignore_index} needs indices, not {Y!r}")
         logits, target, dtype = self._pair(name, Y, floating=True)
         target = target.widen()
         if _checked_smoothing(name, label_smoothing):
             target = target * (1 - label_smoothing) + label_smoothing / self.shape[axis]
+        if weight is not None:
+            target = target * self._class_weights(name, weight, axis, target.dtype)
         losses = -(composite.log_softmax(logits.widen(), (axis,)) * target).sum(axis)
         losses = losses.reshape(self.shape[:axis] + self.shape[axis + 1 :])
         return self._loss(name, losses, reduction, dtype)
@@ -184,10 +218,8 @@ class Losses(Topic):
         picked = composite.composite("pick", _pick(x, target, axis), [x, target], axis)
         weights = counted.cast(x.dtype)
         if weight is not None:
-            check_tensors("nll_loss", weight)
-            if weight.shape != (self.shape[axis],):
-                raise OperandError(f"nll_loss: the weights {weight!r} do not fit {self!r}")
-            weights = weights * self._operand("nll_loss", weight).gather([target]).cast(x.dtype)
+            each = self._class_weights("nll_loss", weight, axis, x.dtype)
+            weights = weights * each.reshape((each.size,)).gather([target])
         losses = (counted.where(-picked, 0) * weights).reshape(Y.shape)
         return self._loss("nll_loss", losses, reduction, dtype, weights)
 

@@ -31,7 +31,7 @@ def operands(dtype):
 
 def expressions(dtype):
     x, y = operands(dtype)
-    ops = ELEMENTWISE - {Op.CAST, Op.BITCAST, Op.WHERE, Op.EITHER}  # the last is for masks alone
+    ops = ELEMENTWISE - {Op.CAST, Op.BITCAST, Op.WHERE, Op.AFTER, Op.EITHER}
     ops -= BITWISE if dtype.is_float else FLOAT_ONLY
     if dtype is dtypes.bool:
         ops = {Op.NOT, Op.AND, Op.OR, Op.XOR, Op.LT, Op.LE, Op.EQ, Op.MAX, Op.MIN}
