@@ -14,6 +14,7 @@ from minigrad.codegen import scan, sort
 from minigrad.codegen.cpu import attention as cpu_attention
 from minigrad.codegen.cpu import dot as cpu_dot
 from minigrad.codegen.cpu import rows as cpu_rows
+from minigrad.codegen.cpu import tiled_attention
 from minigrad.codegen.cpu import vector as cpu_vector
 from minigrad.codegen.cuda import rows as cuda_rows
 from minigrad.codegen.cuda import thin_dot
@@ -136,9 +137,19 @@ def _cpu_dot(kernel: Kernel, options: list[Any], target: Target, copies: int) ->
             return cpu_dot.Streamed(ceil_div(rows, ceil_div(rows, max(streamed))))
     lanes = target.vector_bytes // accumulator(left.dtype).itemsize
     tallest = max(each.height for each in options if isinstance(each, cpu_dot.Packed))
-    # Three vectors take fewer loads for each product, unless they waste more at the edge.
-    vectors = min((1, 2, 3), key=lambda n: round_up(columns, n * lanes) * (1 + 0.25 / n**2))
-    return cpu_dot.Packed(min(tallest, next_power_of_two(rows)), vectors)
+    return cpu_dot.Packed(min(tallest, next_power_of_two(rows)), _cpu_vectors(columns, lanes))
+
+
+def _cpu_vectors(columns: int, lanes: int) -> int:
+    """Three vectors take fewer loads for each product, unless they waste more at the edge."""
+    return min((1, 2, 3), key=lambda n: round_up(columns, n * lanes) * (1 + 0.25 / n**2))
+
+
+def _cpu_attention(kernel: Kernel, options: list[Any], target: Target, copies: int) -> Any:
+    rows, lanes = tiled_attention.held_rows(kernel), target.vector_bytes // 4
+    if rows <= lanes // 2 and cpu_attention.OneQuery() in options:
+        return cpu_attention.OneQuery()
+    return tiled_attention.Panel(_cpu_vectors(rows, lanes))
 
 
 def _only(kernel: Kernel, options: list[Any], target: Target, copies: int) -> Any:
@@ -155,7 +166,7 @@ _FAMILIES = {
     ("cpu", "rows"): _Family([cpu_rows], _cpu_rows),
     ("cpu", "vector"): _Family([cpu_vector]),
     ("cpu", "matmul"): _Family([cpu_dot], _cpu_dot),
-    ("cpu", "attention"): _Family([cpu_attention]),
+    ("cpu", "attention"): _Family([cpu_attention, tiled_attention], _cpu_attention),
     ("cpu", "scan"): _Family([scan]),
     ("cpu", "sort"): _Family([sort]),
     ("cuda", "rows"): _Family([cuda_rows], _gpu_rows),

@@ -13,9 +13,8 @@ from minigrad.ir.simplify import without_reshapes
 from minigrad.schedule.dots import fold, slices
 from minigrad.schedule.target import Target
 
-_WIDEST_HEAD = 256
+_WIDEST_HEAD = {"cuda": 256, "cpu": 1024}  # in 16-bit elements
 _MOST_KEY_SPLITS = 16
-_MOST_CPU_QUERIES = 8  # with more, packing the keys for a dot pays
 
 
 def laid_out(node: Node, order: list[int], target: Target) -> Node:
@@ -44,12 +43,10 @@ def attention_form(node: Node, target: Target) -> Node | None:
     """None if it suits the device as it is."""
     query, key, value = node.sources[:3]
     widest = max(query.shape[-1], value.shape[-1]) * query.dtype.itemsize // 2
-    if target.kind == "cpu" and query.dtype is not dtypes.float64 and node.arg.part == "output":
-        whole_vectors = math.gcd(query.shape[-1], value.shape[-1]) % (target.vector_bytes // 4) == 0
-        if whole_vectors and query.shape[-2] <= _MOST_CPU_QUERIES and widest <= 4 * _WIDEST_HEAD:
-            return None
-    if target.kind != "cuda" or query.dtype is dtypes.float64 or widest > _WIDEST_HEAD:
+    if query.dtype is dtypes.float64 or widest > _WIDEST_HEAD.get(target.kind, -1):
         return attention.plain(node)
+    if target.kind == "cpu":
+        return None
     if node.arg.part != "output" or node.arg.order or query.shape[-2] > 16:
         return None
     return _grouped_heads(node) or _split_keys(node, target)

@@ -5,7 +5,7 @@ CHUNK      [rows, columns] along runs of rows
 SCAN       [outer, length, inner] along runs of the length, each from a carry if there are several
 SORT       [rows, columns] within runs of columns
 MATMUL     [B, M, K] by [B, N, K]
-ATTENTION  on a GPU, and for a few queries on a CPU; otherwise plain ops
+ATTENTION  as it is, or plain ops where a device has no kernel for it
 """
 
 from __future__ import annotations

@@ -146,6 +146,7 @@ def matrix_vector(new, rows, columns):
 @case("GPU", "attention", 48, 48, 32, dtype="float32")
 @case("GPU", "backward kernels", 133, 290, 80)
 @case("GPU", "attention", 40, 70, 136, every=4)
+@case("CPU", "attention", 71, 139, 24, dtype="float32")
 def attention(new, queries, keys, depth):
     inputs = [new(2, length, depth) for length in (queries, keys, keys)]
     return with_gradients(new, Tensor.scaled_dot_product_attention(*inputs), *inputs)
@@ -163,6 +164,7 @@ def capped_attention(new, queries, keys, depth, width):
 
 
 @case("GPU", "attention", 277, 16, dtype="bfloat16")
+@case("CPU", "attention", 277, 16, dtype="bfloat16", every=8)
 def windowed_attention(new, length, depth):
     inputs, places = [new(1, length, depth) for _ in range(3)], Tensor.arange(length)
     seen = (places <= places[:, None]) & (places > places[:, None] - 140)

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from minigrad.codegen import edges
 from minigrad.codegen.c_printer import c_type
 from minigrad.codegen.cpu.lanes import ROWS, Lanes
+from minigrad.codegen.cpu.multiply import Packed, multiply, tallest
 from minigrad.codegen.cpu.printer import CPUPrinter
 from minigrad.codegen.extents import live_batches, live_depth, live_rows
 from minigrad.codegen.program import Program, Target
@@ -30,34 +31,6 @@ from minigrad.schedule.kernel import Kernel
 _TALLEST, _DEEPEST = 1024, 384
 _BAND = 32  # a tile's height is a multiple of this, and so of every strip's
 _LEFT, _RIGHT = 0, 1
-
-_MULTIPLY = """typedef {T} Vector __attribute__((vector_size({vector_bytes})));
-static void multiply(const {T} *a, const Vector *b, {T} *c, i64 depth, int first) {{
-    Vector sums[{height}][{vectors}];
-#pragma GCC unroll 32
-    for (int n = 0; n < {height} * {vectors}; n++) {{
-        sums[n / {vectors}][n % {vectors}] = (Vector){{0}};
-        __builtin_prefetch((Vector *)(c + n / {vectors} * {wide}) + n % {vectors}, 1);
-    }}
-    for (i64 k = 0; k < depth; k++)
-#pragma GCC unroll 32
-        for (int n = 0; n < {height} * {vectors}; n++) {{
-            int i = n / {vectors}, j = n % {vectors};
-            sums[i][j] += a[i * {row_stride} + k * {k_stride}] * b[k * {vectors} + j];
-        }}
-#pragma GCC unroll 32
-    for (int n = 0; n < {height} * {vectors}; n++) {{
-        Vector *to = (Vector *)(c + n / {vectors} * {wide}) + n % {vectors};
-        *to = sums[n / {vectors}][n % {vectors}] + (first ? (Vector){{0}} : *to);
-    }}
-}}
-"""
-
-
-@dataclass(frozen=True)
-class Packed:
-    height: int  # the rows, and the vectors of columns, whose sums are in registers
-    vectors: int
 
 
 @dataclass(frozen=True)
@@ -99,7 +72,7 @@ def _tiles(shape: tuple[int, ...], depth: int, panel: int, itemsize: int, target
 
 class _Dot:
     def __init__(self, kernel: Kernel, target: Target, vectors: int = 1) -> None:
-        self.kernel, self.lowering = kernel, kernel.lowering()
+        self.kernel, self.lowering, self.target = kernel, kernel.lowering(), target
         (self.dot,) = kernel.stages_of(Op.MATMUL)
         left = self.dot.sources[_LEFT]
         self.depth, self.dtype = left.shape[2], accumulator(left.dtype)
@@ -286,18 +259,12 @@ class _Dot:
                     self.prefetch(strip, by_columns)
                     with out.loop("r", 0, strip, height):
                         sums = f"c + (i + r - {origin}) * {wide} + j"
-                        operands = f"a + r, (Vector *)(b + j * {slab})"
+                        operands = f"a + r, b + j * {slab}"
                         out.line(f"multiply({operands}, {sums}, stop - start, !start);")
                 with out.block(f"if (stop == {end})"):
                     self.finish("i", "below", f"c[(row - {origin}) * {wide} + column - left]")
-        return _MULTIPLY.format(
-            T=c_type(self.dtype),
-            vector_bytes=4 * self.lanes.count,
-            row_stride=1 if by_columns else self.pitch,
-            k_stride=strip if by_columns else 1,
-            wide=wide,
-            **vars(packed),
-        )
+        strides = (1, strip) if by_columns else (self.pitch, 1)
+        return multiply("multiply", packed, self.dtype, strides, wide, self.target)
 
     def write_streamed(self, vector: Expr, height: int) -> None:
         out, count, wide, depth = self.out, self.lanes.count, self.tiling.wide, self.depth
@@ -341,7 +308,7 @@ class _Dot:
 def configurations(kernel: Kernel, target: Target) -> list[Packed | Streamed]:
     """Those whose sums fit in the registers."""
     roomy, dot = target.vector_bytes == 64, _Dot(kernel, target)
-    heights = (1, 2, 4, 8) if roomy else (1, 2, 4)
+    heights = [height for height in (1, 2, 4, 8) if height <= tallest(target)]
     streams = dot.size(_LEFT) <= _BAND and dot.vector(_RIGHT, True) is not None
     return [
         *(Packed(height, vectors) for height in heights for vectors in (1, 2, 3)),

@@ -87,7 +87,7 @@ class Lanes:
         """The start, each lane's offset and the length, if one access gets every lane's element."""
         index, mask = load.sources
         varying = linear({a: k for a, k in terms_of(index)[0].items() if "lane" in a.names}, 0)
-        if mask is not TRUE or not (offsets := self.table(varying)):
+        if "lane" in mask.names or not (offsets := self.table(varying)):
             return None
         first, span = min(offsets), max(offsets) - min(offsets) + 1
         if span > self.count or span != next_power_of_two(span):
@@ -183,6 +183,8 @@ class Lanes:
         address, size = f"{self.out.parameters[load.arg]} + {self.out(start)}", load.dtype.itemsize
         widen = f"({_kind(load)})" if size == 4 else f"widen_{c_type(load.dtype)}"
         text = f"{widen}(first_bytes({address}, {span * size}))"
+        if (mask := load.sources[1]) is not TRUE:
+            text = f"{self.out(mask)} ? {text} : ({_kind(load)}){{0}}"
         if offsets == list(range(self.count)):
             return text
         self.out.line(f"{_kind(load)} {(name := self.out.fresh('lanes'))} = {text};")

@@ -112,7 +112,7 @@ class CPUPrinter(CPrinter):
             "math.h",
             "cpu/math.h",
             "sort.h",
-            *["cpu/lanes.h"] * bool(self.lanes),
+            *["cpu/lanes.h", "cpu/softmax.h"] * bool(self.lanes),
         ]
         source = _lane_macros(self.lanes) + with_prelude(code, *headers)
         kinds = tuple(node.dtype for node in nodes)
