@@ -7,6 +7,7 @@ what it read, element by element. The sample has the first and last rows and col
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -136,12 +137,14 @@ class _Sampler:
             terms = self.at(first, _flat([rows, at[1]], first.shape))
             present = rows < first.shape[0]
         elif node.op is Op.MATMUL:
-            depth, factors = first.shape[2], []
-            for source, line in zip(node.sources, at[1:], strict=True):
+            parts = []
+            for source, line in zip(node.sources, itertools.cycle(at[1:])):
                 lines, which = np.unique(at[0] * source.shape[1] + line, return_inverse=True)
-                factors.append(
+                depth = source.shape[2]
+                parts.append(
                     self.at(source, lines[:, None] * depth + np.arange(depth))[which[:, 0]]
                 )
+            factors = [np.concatenate(parts[side::2], 1) for side in (0, 1)]
         else:
             axes = node.arg[1] if node.op is Op.REDUCE else node.arg
             sizes = [max(source.shape[axis] for source in node.sources) for axis in axes]

@@ -185,7 +185,7 @@ def kernel_name(kernel: Kernel) -> str:
         kind = kernel.stages[0].arg.name
     elif kind == "matmul":
         dot = kernel.stages_of(Op.MATMUL)[0]
-        kind, sizes = "dot", [*dot.shape[dot.shape[0] == 1 :], dot.sources[0].shape[2]]
+        kind, sizes = "dot", [*dot.shape[dot.shape[0] == 1 :], dot_of(dot).shape[3]]
     elif kind == "attention":
         first = kernel.stages[0]
         part = {"query": "_queries", "key": "_keys", "output": ""}[kernel_of(first)]

@@ -133,7 +133,8 @@ def _dot(node: Node, left: np.ndarray, right: np.ndarray) -> np.ndarray:
     return cast(product, node.dtype)
 
 
-def _matmul(node: Node, left: np.ndarray, right: np.ndarray) -> np.ndarray:
+def _matmul(node: Node, *operands: np.ndarray) -> np.ndarray:
+    left, right = (np.concatenate(operands[side::2], 2) for side in (0, 1))
     return cast(_widen(left) @ _widen(right).swapaxes(1, 2), node.dtype)
 
 

@@ -92,7 +92,7 @@ class Op(IntEnum):
 
     # Made by the scheduler.
     CHUNK = auto()  # a [rows, columns] source; arg: (op, n); reduces each run of n rows to one
-    MATMUL = auto()  # [B, M, K] and [B, N, K] give [B, M, N]
+    MATMUL = auto()  # [B, M, K] and [B, N, K] give [B, M, N]; further pairs add their products
 
     # Only in scalar expressions: see ir/index.py.
     LOAD = auto()

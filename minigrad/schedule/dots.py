@@ -43,6 +43,12 @@ def _strides(node: Node) -> list[int | None]:
     return [None if index is None else stride_of(index, axis) for axis in axes]
 
 
+def is_strided(operand: Node) -> bool:
+    """Whether a MATMUL's operand lies in aligned lines, either way round."""
+    strides, unit = _strides(operand), 16 // operand.dtype.itemsize
+    return 1 in strides[1:] and all(n is not None and (n == 1 or n % unit == 0) for n in strides)
+
+
 def _plain_vector(vector: Node) -> Node:
     """The matrix-vector skeleton needs one that is read whole, not cut out of something larger."""
 

@@ -39,7 +39,7 @@ def _source_axis(node: Node, place: int, axis: int) -> int | None:
     if op is Op.PERMUTE:
         return node.arg[axis]
     if op is Op.MATMUL:
-        return {0: 0, 1 + place: 1}.get(axis)
+        return {0: 0, 1 + place % 2: 1}.get(axis)
     kept = op in (Op.EXPAND, Op.PAD, Op.REDUCE) or op is Op.SLICE and node.arg[axis] == (0, 1)
     return axis if kept and source.shape[axis] == node.shape[axis] else None
 

@@ -31,9 +31,11 @@ def loop_size(stage: Node) -> int:
 
 def usual_depth(dot: Node) -> int:
     """A MATMUL's K. Batches that each have an extent of their own share it between them."""
-    left = dot.sources[0]
-    shared = any(view.op is Op.EXTENT and view.sources[1].shape for view in under_views(left)[0])
-    return ceil_div(left.shape[2], left.shape[0] if shared else 1)
+    total = 0
+    for left in dot.sources[::2]:
+        shared = any(v.op is Op.EXTENT and v.sources[1].shape for v in under_views(left)[0])
+        total += ceil_div(left.shape[2], left.shape[0] if shared else 1)
+    return total
 
 
 def body_of(members: Sequence[Node], stages: Collection[Node]) -> tuple[list[Node], list[Node]]:

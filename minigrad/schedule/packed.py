@@ -94,6 +94,6 @@ def unpacking_of(operand: Node) -> str | None:
 
 def dot_of(matmul: Node, copies: int = 1) -> Dot:
     """For so many copies of a MATMUL, which share a launch."""
-    (batch, rows, columns), (left, right) = matmul.shape, matmul.sources
-    shape = batch * copies, rows, columns, left.shape[2]
+    (batch, rows, columns), (left, right, *_) = matmul.shape, matmul.sources
+    shape = batch * copies, rows, columns, sum(each.shape[2] for each in matmul.sources[::2])
     return Dot(shape, left.dtype, unpacking_of(right) == FUSED)

@@ -17,6 +17,7 @@ from minigrad.schedule.order import Task, order_kernels
 from minigrad.schedule.outline import Outline, node_of
 from minigrad.schedule.stages import choose_stages
 from minigrad.schedule.storage import assign_storage
+from minigrad.schedule.sums import join_dots
 from minigrad.schedule.target import Target
 
 _BATCHED = ("rows", "vector", "matmul")
@@ -46,6 +47,8 @@ def schedule(outline: Outline, target_of: Callable[[str], Target]) -> Scheduled:
 
     homes = [home for _, home, _ in wanted if home is not None]
     roots = to_forms([node for node, _, _ in wanted] + homes, target_of)
+    if FUSE:
+        join_dots(roots, target_of)
     renamed = dict(zip(homes, roots[len(wanted) :], strict=True))
     storage = assign_storage(roots[: len(wanted)], [h and renamed[h] for _, h, _ in wanted])
     order = in_order(storage.outputs)

@@ -71,6 +71,14 @@ def dot(new, rows, columns, depth, layout):
     return [x @ weight + new(columns) * new(rows, columns)]
 
 
+@case("GPU", "dot", 136, 200, 72, 8, every=5)
+@case("GPU", "dot", 40, 72, 136, 16, dtype="bfloat16", every=7)
+def sum_of_dots(new, rows, columns, depth, rank):
+    """One kernel, whose terms differ in depth and in how their operands lie."""
+    large = new(rows, depth) @ new(columns, depth).T + new(columns)
+    return [large + new(rows, rank) @ new(rank, columns) + new(24, rows).T @ new(columns, 24).T]
+
+
 @case("GPU", "dot", 70, 40, 24, dtype="float32")
 def broadcast_operands(new, rows, columns, depth):
     """A batch, of operands that are broadcast along it."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator
 
 from minigrad.codegen.extents import live_batches, live_depth, live_rows, read_variables
@@ -43,7 +44,7 @@ def _axes(kernel: Kernel, side: int) -> tuple[Expr, Expr]:
 def _operands(kernel: Kernel) -> list[Matrix | Runs | None]:
     """How each that passes through shared memory lies in memory, if it can be fetched at all."""
     (dot,), found = kernel.stages_of(Op.MATMUL), []
-    for side, source in enumerate(dot.sources[: 2 - dot_of(dot).packed]):
+    for side, source in enumerate(dot.sources[: len(dot.sources) - dot_of(dot).packed]):
         value_at, axes = functools.partial(_value, kernel, side), _axes(kernel, side)
         sizes = source.shape[1], source.shape[2]
         matrix = matrix_of(value_at(*axes), axes, sizes)
@@ -55,7 +56,9 @@ def configurations(kernel: Kernel, target: Target) -> list[HopperTile]:
     dot = dot_of(kernel.stages_of(Op.MATMUL)[0])
     if not hopper_tiles(dot, target) or not all(operands := _operands(kernel)):
         return []
-    flips = [*(bool(each and each.transposed) for each in operands), False]
+    if operands[2:] and not all(isinstance(each, Matrix) for each in operands):
+        return []
+    flips = [any(each and each.transposed for each in operands[side::2]) for side in (0, 1)]
     return hopper_tiles(dot._replace(transposed=(flips[0], flips[1])), target)
 
 
@@ -63,39 +66,58 @@ class _Dot:
     def __init__(self, kernel: Kernel, tile: HopperTile, target: Target, copies: int) -> None:
         self.kernel, self.tile, (self.dot,) = kernel, tile, kernel.stages_of(Op.MATMUL)
         sizes = dot_of(self.dot)
-        (batches, rows, columns, self.depth), self.dtype = sizes.shape, sizes.dtype
+        (batches, rows, columns, _), self.dtype = sizes.shape, sizes.dtype
         self.warps = 4 * tile.groups
         self.out = out = HopperPrinter(kernel, min(columns & -columns, 8), copies)
         self.step, self.sides = LINE // self.dtype.itemsize, (tile.rows, tile.columns)
-        self.feeds: list[Boxes | Copies] = []
-        for side, operand in enumerate(_operands(kernel)):
+        feeds: list[Boxes | Copies] = []
+        for side, operand in zip(itertools.cycle((0, 1)), _operands(kernel)):
             # The copy engine makes up lines past an edge several times slower than it fetches them,
             # so few lines are followed by whatever is next in shared memory. Their sums go unused.
             shape = min(self.sides[side], sizes.shape[1 + side]), self.step
             if isinstance(operand, Matrix):
-                self.feeds.append(Boxes(out, operand, shape))
+                feeds.append(Boxes(out, operand, shape))
             elif operand:
-                self.feeds.append(Copies(out, operand, shape))
+                feeds.append(Copies(out, operand, shape))
+        self.terms = [feeds[place : place + 2] for place in range(0, len(feeds), 2)]
+        self.take_term(0)
         self.unpacked, self.span = None, unpacking_span(sizes) if sizes.packed else self.step
         if sizes.packed:
             weight_at = functools.partial(_value, kernel, 1)
             self.unpacked = Unpacked(out, weight_at, (columns, self.depth), self.span)
         self.copied = any(isinstance(feed, Copies) for feed in self.feeds)
-        self.end = live_depth(
-            *((_value(kernel, s, *_axes(kernel, s)), _axes(kernel, s)[1]) for s in (0, 1))
-        )
         self.down = ceil_div(rows, tile.rows)
         self.across = ceil_div(columns, tile.columns)
         self.tiles = batches * self.down * self.across
         self.share_memory(target, copies)
 
+    def take_term(self, term: int) -> None:
+        """The code that follows is for this pair of operands."""
+        kernel, own = self.kernel, (2 * term, 2 * term + 1)
+        self.term, self.feeds = term, self.terms[term]
+        self.depth = self.dot.sources[own[0]].shape[2]
+        self.end = live_depth(
+            *((_value(kernel, s, *_axes(kernel, s)), _axes(kernel, s)[1]) for s in own)
+        )
+
+    def each_step(self) -> Iterator[None]:
+        """Writes the loop along K of each term."""
+        for term in range(len(self.terms)):
+            self.take_term(term)
+            with self.along_k(self.step):
+                yield
+        self.take_term(0)
+
     def share_memory(self, target: Target, copies: int) -> None:
         """Decides on the blocks, the warps' roles and the stages."""
         out, tile = self.out, self.tile
         self.pitch = (tile.columns + 8) * self.dot.dtype.itemsize  # padded, to spread the banks
-        finished, stage = tile.rows * self.pitch, sum(feed.nbytes for feed in self.feeds)
+        finished = tile.rows * self.pitch
+        stage = max(sum(feed.nbytes for feed in feeds) for feeds in self.terms)
         overrun = max(
-            n * LINE - feed.nbytes for n, feed in zip(self.sides, self.feeds, strict=False)
+            self.sides[side] * LINE - feed.nbytes
+            for feeds in self.terms
+            for side, feed in enumerate(feeds)
         )
         room = target.shared_bytes - _BARRIER_BYTES - max(overrun, 0)
         self.blocks = max(target.processors // copies, 1)
@@ -111,7 +133,7 @@ class _Dot:
         self.helpers = 4 * (tile.width <= 160) if self.copied else 3
         self.helpers *= self.persistent and not self.unpacked
         room = room // 4 if shares else room - finished * self.persistent
-        steps = ceil_div(self.depth, self.step) * ceil_div(self.tiles, self.blocks)
+        steps = ceil_div(dot_of(self.dot).shape[3], self.step) * ceil_div(self.tiles, self.blocks)
         self.stages = max(min(room // stage, _MOST_STAGES, steps), 2)
         ring = self.stages * stage + max(overrun, 0)
         fillers = 1 + GROUP * self.copied
@@ -137,8 +159,9 @@ class _Dot:
             f"int left = within / tall * {tile.columns};",
         )
         for side, own in enumerate(("top", "left")):
-            feed, last = self.feeds[side:][:1], self.dot.shape[1 + side] - self.sides[side]
-            moves = feed and isinstance(feed[0], Boxes) and not feed[0].transposed and last > 0
+            feeds = [feed for feeds in self.terms for feed in feeds[side:][:1]]
+            last = self.dot.shape[1 + side] - self.sides[side]
+            moves = feeds and last > 0 and all(type(x) is Boxes and not x.transposed for x in feeds)
             out.line(f"int {_STARTS[side]} = {f'min({own}, {last})' if moves else own};")
 
     @contextlib.contextmanager
@@ -160,19 +183,23 @@ class _Dot:
         return f"ring.stage() + {self.feeds[0].nbytes * side}"
 
     def feed(self) -> None:
+        with self.each_tile():
+            for _ in self.each_step():
+                self.feed_stage()
+        self.out.line("let_next_start();")
+
+    def feed_stage(self) -> None:
         out, sides = self.out, list(enumerate(self.feeds))
         boxes = [(side, feed) for side, feed in sides if isinstance(feed, Boxes)]
-        with self.each_tile(), self.along_k(self.step):
-            out.line("ring.claim();")
-            with out.block(f"if (threadIdx.x == {32 * self.warps})" * self.copied):
-                out.line(f"arrive_expecting(ring.arrival(), {sum(b.fetched for _, b in boxes)});")
-                for side, each in boxes:
-                    each.fetch(self.in_stage(side), _STARTS[side], "k", "ring.arrival()")
-            for side, feed in sides:
-                if isinstance(feed, Copies):
-                    feed.fetch(self.in_stage(side), _STARTS[side], "k")
-            out.line(*["arrive_after_copies(ring.arrival());"] * self.copied, "ring.advance();")
-        out.line("let_next_start();")
+        out.line("ring.claim();")
+        with out.block(f"if (threadIdx.x == {32 * self.warps})" * self.copied):
+            out.line(f"arrive_expecting(ring.arrival(), {sum(b.fetched for _, b in boxes)});")
+            for side, each in boxes:
+                each.fetch(self.in_stage(side), _STARTS[side], "k", "ring.arrival()")
+        for side, feed in sides:
+            if isinstance(feed, Copies):
+                feed.fetch(self.in_stage(side), _STARTS[side], "k")
+        out.line(*["arrive_after_copies(ring.arrival());"] * self.copied, "ring.advance();")
 
     def multiply_stage(self, offset: int, registers: str = "") -> None:
         """The step `offset` past `k`. Its first operand may be in `registers`."""
@@ -192,7 +219,7 @@ class _Dot:
             f"EACH(i, 4) {product}(sums, {', '.join(operands)}, 1);",
             "commit_products();",
             f"finish_products<{int(self.span > self.step or not registers)}>();",
-            f"if (k + {offset}) ring.release(used);",
+            f"if (k + {offset + self.term}) ring.release(used);",
             "used = ring.slot, ring.advance();",
         )
 
@@ -200,7 +227,7 @@ class _Dot:
         out, count = self.out, self.span // self.step
         out.line(f"f32 sums[{self.tile.width // 2}] = {{}};", "u32 used = 0;", "pin(sums);")
         if not self.unpacked:
-            with self.along_k(self.step):
+            for _ in self.each_step():
                 self.multiply_stage(0)
         else:
             self.unpacked.start("left")

@@ -12,7 +12,7 @@ from minigrad.codegen.work import Work
 from minigrad.dtype import dtypes
 from minigrad.helpers import ceil_div, next_power_of_two
 from minigrad.ir.index import Expr, placeholder, variable
-from minigrad.ir.node import toposort
+from minigrad.ir.node import Node, toposort
 from minigrad.ir.ops import Op
 from minigrad.ir.scalar import convert
 from minigrad.schedule.kernel import Kernel
@@ -58,40 +58,40 @@ class _Dot:
                     out.line("return")
 
     def multiply(self, row: Expr) -> None:
-        out, tile, lowering = self.out, self.tile, self.kernel.lowering()
-        _, rows, columns, depth = self.shape
-        column = variable("column", columns)
-        left_k, right_k = variable("left_k", depth), variable("right_k", depth)
-
-        def right_at(k: Expr) -> Expr:
-            return lowering.value(self.dot.sources[1], (self.batch, column, k))
-
-        left, right = (
-            lowering.value(self.dot.sources[0], (self.batch, row, left_k)),
-            right_at(right_k),
-        )
-        end = str(depth)
-        if limit := live_depth((left, left_k), (right, right_k)):
-            end = f"tl.cast(tl.minimum({out(limit)}, {depth}), tl.int32)"
+        out, tile, (_, rows, columns, _) = self.out, self.tile, self.shape
         out.tile("row", edges.steps("top", rows, tile.rows), tile.rows, 0, rows)
         out.tile("column", self.left, tile.columns, 1, columns)
         # Only the left operand can go from registers straight to the tensor cores.
         shape = (tile.columns, tile.rows) if self.packed else (tile.rows, tile.columns)
         out.line(f"sums = tl.zeros({shape}, tl.float32)")
+        for place in range(0, len(self.dot.sources), 2):
+            self.add_term(row, *self.dot.sources[place : place + 2])
+        if self.packed:
+            out.line("sums = sums.T")
+
+    def add_term(self, row: Expr, *operands: Node) -> None:
+        out, tile, lowering = self.out, self.tile, self.kernel.lowering()
+        column, depth = variable("column", self.shape[2]), operands[0].shape[2]
+        left_k, right_k = variable("left_k", depth), variable("right_k", depth)
+
+        def right_at(k: Expr) -> Expr:
+            return lowering.value(operands[1], (self.batch, column, k))
+
+        def load(value: Expr, k: str, axis: int, shape: tuple[int, int]) -> str:
+            out.tile(k, edges.steps("k", depth, self.step), self.step, axis, depth)
+            return out.operand(value, shape, k)
+
+        left, right = lowering.value(operands[0], (self.batch, row, left_k)), right_at(right_k)
+        end = str(depth)
+        if limit := live_depth((left, left_k), (right, right_k)):
+            end = f"tl.cast(tl.minimum({out(limit)}, {depth}), tl.int32)"
         with out.block(f"for k in range(0, {end}, {self.step})"):
-            first = self.operand(left, "left_k", 1, (tile.rows, self.step))
-            second = unpacked_tile(out, right_at, depth, self.step, tile.columns) or self.operand(
+            first = load(left, "left_k", 1, (tile.rows, self.step))
+            second = unpacked_tile(out, right_at, depth, self.step, tile.columns) or load(
                 right, "right_k", 0, (self.step, tile.columns)
             )
             both = f"{_flipped(second)}, {_flipped(first)}" if self.packed else f"{first}, {second}"
             out.line(f"sums = tl.dot({both}, sums{precision(left.dtype)})")
-        if self.packed:
-            out.line("sums = sums.T")
-
-    def operand(self, value: Expr, k: str, axis: int, shape: tuple[int, int]) -> str:
-        depth = self.shape[3]
-        self.out.tile(k, edges.steps("k", depth, self.step), self.step, axis, depth)
-        return self.out.operand(value, shape, k)
 
     def epilogue(self, row: Expr) -> None:
         out, tile = self.out, self.tile
