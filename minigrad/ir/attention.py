@@ -17,6 +17,7 @@ import numpy as np
 from minigrad.dtype import dtypes
 from minigrad.ir.node import Node, accumulator, broadcast_shape, constant, toposort
 from minigrad.ir.ops import Attention, Extent, Op
+from minigrad.ir.packed import under_views
 from minigrad.ir.shape import is_one, same_shape
 
 # A row's log-sum-exp, in two parts: added up, a mask of -1e30 on every key would swallow the sum.
@@ -30,6 +31,11 @@ def kernel_of(node: Node) -> str:
     if node.arg.part == "value" or node.sources[BASE:]:
         return "key"
     return "output" if node.arg.part in STATISTICS else node.arg.part
+
+
+def is_gathered(operand: Node) -> bool:
+    """Whether keys or values are found through an index, as in a cache of pages."""
+    return under_views(operand)[1].op is Op.GATHER
 
 
 def attention(
@@ -134,7 +140,7 @@ def _plain(node: Node) -> Node:
         if arg.part in STATISTICS:
             return largest if arg.part == "largest" else floored.apply(Op.LOG) * math.log2(math.e)
         weights = weights * (arg.keep_scale / (floored if arg.empty == "zero" else total))
-        if any(each.op is Op.VARIABLE for each in toposort([allowed])):
+        if is_gathered(value) or any(each.op is Op.VARIABLE for each in toposort([allowed])):
             # What lies past a position given at run time may be stale, and 0 times NaN is NaN.
             value = allowed.reduce(Op.MAX, [-2]).swap().where(value, 0)
         return keep.where(weights, 0).cast(value.dtype).matmul(value, node.dtype)

@@ -6,15 +6,16 @@ import math
 import operator
 
 from minigrad.dtype import dtypes
+from minigrad.helpers import ceil_div
 from minigrad.ir import attention
-from minigrad.ir.node import Node, constant, inverse, resized
+from minigrad.ir.node import Node, constant, inverse, positions, resized
 from minigrad.ir.ops import Op
 from minigrad.ir.simplify import without_reshapes
 from minigrad.schedule.dots import fold, slices
 from minigrad.schedule.target import Target
 
 _WIDEST_HEAD = {"cuda": 256, "cpu": 1024}  # in 16-bit elements
-_MOST_KEY_SPLITS = 16
+_MOST_KEY_SPLITS, _KEYS_DEALT = 16, 128
 
 
 def laid_out(node: Node, order: list[int], target: Target) -> Node:
@@ -75,24 +76,31 @@ def _grouped_heads(node: Node) -> Node | None:
 
 
 def _split_keys(node: Node, target: Target) -> Node | None:
-    """Few queries make few blocks, so each block takes a part of the keys."""
+    """Few queries make few blocks, so each block takes a part of the keys.
+
+    They are dealt out in short runs, so that the parts are even however full a cache is.
+    """
     query, key, value = node.sources[:3]
     (*batch, queries, _), keys = query.shape, key.shape[-2]
-    wanted = min(2 * target.processors // math.prod(batch), keys // 256)
-    options = [n for n in range(1, _MOST_KEY_SPLITS + 1) if keys % n == 0]
-    splits = target.choose("split keys", options, max(n for n in options if n <= max(wanted, 1)))
+    wanted = min(2 * target.processors // math.prod(batch), keys // (2 * _KEYS_DEALT))
+    options = range(1, min(_MOST_KEY_SPLITS, ceil_div(keys, _KEYS_DEALT) or 1) + 1)
+    splits = target.choose("split keys", list(options), min(max(wanted, 1), options[-1]))
     if splits == 1:
         return None
-    rank, run = len(batch), keys // splits
-    sources = (
-        query.reshape((*batch, 1, *query.shape[-2:])).expand((*batch, splits, *query.shape[-2:])),
-        *(each.reshape((*batch, splits, run, each.shape[-1])) for each in (key, value)),
-        *(each.reshape((*batch, queries, splits, run)).swap(-3, -2) for each in node.sources[3:]),
+    rank = len(batch)
+    query, key, value, allowed, *holes = (
+        each.reshape((*batch, 1, *each.shape[-2:])).expand((*batch, splits, *each.shape[-2:]))
+        for each in node.sources
     )
+    place, part = (positions(allowed.shape, axis, node.device) for axis in (-1, rank))
+    own = (place / _KEYS_DEALT).apply(Op.MOD, splits).equals(part)
+    sources = (query, key, value, allowed & own, *holes)
     arg = node.arg._replace(empty="zero", order=tuple(range(rank + 3)))
     shape = (*batch, splits, queries)
     parts = Node(Op.ATTENTION, dtypes.float32, (*shape, value.shape[-1]), sources, arg)
-    largest, log2_sums = (slices(each, rank) for each in attention.statistics(sources, arg))
+    # Each element works out its row's weights, which costs less than a launch for them.
+    statistics = (each.expand(parts.shape) for each in attention.statistics(sources, arg))
+    largest, log2_sums = (slices(each, rank) for each in statistics)
     overall = fold(Op.MAX, largest)
     weights = [
         ((each - overall) * math.log2(math.e) + log2_sum).apply(Op.EXP2)

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from minigrad.helpers import FUSE
+from minigrad.ir.attention import STATISTICS, is_gathered
 from minigrad.ir.node import Node
 from minigrad.ir.ops import ELEMENTWISE, VIEWS, Op
 from minigrad.ir.simplify import is_widening, without_reshapes
@@ -22,6 +23,7 @@ _SLOW = frozenset(
 _SLOW_COST = 8
 _LARGEST_INLINE = 96  # operations and loads
 _FEW_BYTES = 2048  # reading them twice costs less than the launch that storing a result may take
+_FEW_QUERIES = 32  # they read each key once, so keys that are gathered are read where they lie
 
 # What computing one element takes: for each operation or load, its cost and the bytes behind it.
 Work = dict[int, tuple[int, int]]
@@ -44,7 +46,9 @@ def _transparent(node: Node) -> bool:
 def _tile_operands(node: Node) -> Sequence[Node]:
     """Sources that are loaded again for each tile, and so should be plain memory."""
     if node.op is Op.ATTENTION:
-        return (*node.sources[:3], *node.sources[6:])
+        few = node.arg.part in ("output", *STATISTICS) and node.sources[0].shape[-2] <= _FEW_QUERIES
+        keys = [each for each in node.sources[1:3] if not (few and is_gathered(each))]
+        return (node.sources[0], *keys, *node.sources[6:])
     return node.sources if node.op is Op.MATMUL else ()
 
 
@@ -55,8 +59,10 @@ def choose_stages(order: Sequence[Node], outputs: Sequence[Node]) -> set[Node]:
     required = set(outputs)
     for node in reversed(order):
         passes = _transparent(node) and node not in required
+        # Attention's statistics come from the loads of its output.
+        own_loads = not (node.op is Op.ATTENTION and node.arg.part in STATISTICS)
         for source in set(node.sources):
-            uses[source] += uses[node] if passes else 1
+            uses[source] += uses[node] if passes else own_loads
             spreads = node.op in (Op.EXPAND, Op.WINDOW, Op.GATHER) and node.size > source.size
             if spreads or (passes and node in repeated):
                 repeated.add(source)

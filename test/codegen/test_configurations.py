@@ -181,9 +181,7 @@ def windowed_attention(new, length, depth):
         return with_gradients(new, Tensor.scaled_dot_product_attention(*inputs, mask, 0.1), *inputs)
 
 
-@case("GPU", "split keys", 360)
-@case("GPU", "split keys", 7 * 16)
-@case("GPU", "split keys", 11 * 13)
+@case("GPU", "split keys", 15 * 128 + 43)
 @case("CPU", "attention", 77, dtype="float32")
 def decoding(new, length):
     seen = Tensor.arange(length) <= Variable("position", 0, length - 1).bind(length - 20)

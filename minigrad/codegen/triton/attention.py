@@ -20,10 +20,12 @@ from minigrad.codegen.program import Program, Target
 from minigrad.codegen.triton.printer import TritonPrinter, precision, triton_type
 from minigrad.helpers import ceil_div, next_power_of_two
 from minigrad.ir import scalar
-from minigrad.ir.attention import EMPTY_SUM, kernel_of
+from minigrad.ir.attention import EMPTY_SUM, is_gathered, kernel_of
 from minigrad.ir.index import TRUE, ZERO, Expr, flatten, stride_of, unflatten, variable
+from minigrad.ir.node import toposort
 from minigrad.ir.ops import Op
 from minigrad.schedule.kernel import Kernel
+from minigrad.schedule.stages import LEAVES
 
 _LOG2_E = math.log2(math.e)
 _QUERY, _KEY, _VALUE, _ALLOWED, _BIAS, _KEEP, _GRADIENT, _LARGEST, _LOG2_SUM, _ROW_SUM = range(10)
@@ -71,6 +73,10 @@ def configurations(kernel: Kernel, target: Target) -> list[Blocking]:
     return found + [DECODING] * (family == "output" and half and size <= 256)
 
 
+def _loads(values: list[Expr]) -> list[Expr]:
+    return [each for each in toposort(values) if each.op is Op.LOAD]
+
+
 class _Attention:
     def __init__(self, kernel: Kernel, blocking: Blocking, target: Target) -> None:
         self.out, self.lowering = TritonPrinter(kernel, target), kernel.lowering()
@@ -88,7 +94,14 @@ class _Attention:
         self.column, self.line = (
             variable(name, max(self.looped, 2)) for name in ("column", "line")
         )
-        pair = (self.column, self.row) if self.by_key else (self.row, self.column)
+        # Counted from the tile's start, gathered keys take one look-up for each page.
+        self.gathered = self.family == "output" and is_gathered(self.sources[_KEY])
+        self.first_line = ZERO
+        if self.gathered:
+            self.line = variable("line", blocking.step)
+            self.first_line = variable("turn", ceil_div(self.looped, blocking.step)) * blocking.step
+        row = self.row if self.held > 1 else ZERO
+        pair = (self.column, row) if self.by_key else (row, self.column)
         self.allowed, self.bias, self.keep = (
             self.at(place, *pair) for place in (_ALLOWED, _BIAS, _KEEP)
         )
@@ -108,10 +121,9 @@ class _Attention:
 
     def vectors(self, name: str, place: int, rows: Expr) -> None:
         count = self.blocking.held if rows is self.row else self.blocking.step
-        feature = self.feature(place)
-        tile = self.out.operand(
-            self.at(place, rows, feature), (count, self.padded(place)), rows.arg, feature.arg
-        )
+        feature, first = self.feature(place), ZERO if rows is self.row else self.first_line
+        value = self.at(place, first + rows, feature)
+        tile = self.out.operand(value, (count, self.padded(place)), rows.arg, feature.arg)
         self.out.line(f"{name} = {tile}")
 
     def product(self, left: str, right: str, total: str = "None") -> str:
@@ -122,7 +134,7 @@ class _Attention:
 
     def start(self) -> None:
         out, size = self.out, self.blocking.held
-        out.wait_for_previous(brief=size < 64)
+        out.let_next_start(brief=size < 64)
         out.define("batch", f"batch = tl.program_id(0) // {self.blocks}")
         # Under a causal mask the last queries have the most keys, so they start first.
         block = f"tl.program_id(0) % {self.blocks}"
@@ -134,11 +146,21 @@ class _Attention:
             out.tile(
                 self.feature(place).arg, ZERO, self.padded(place), 1, self.sources[place].shape[-1]
             )
+        # Bounds and pages that no kernel computes are loaded while the one before finishes.
+        key = self.at(_KEY, self.first_line + self.line, self.feature(_KEY))
+        pages = [each for each in _loads([key]) if each.names <= {"batch"}]
+        early = sorted({each.arg for each in _loads(scalar.linear_limits(self.allowed)) + pages})
+        if late := any(out.kernel.parameters[place].op not in LEAVES for place in early):
+            out.wait_for_previous()
+        self.bounds = self.find_bounds()
+        for page in pages:
+            out(page)
+        if not late:
+            out.wait_for_previous(early)
 
-    @contextlib.contextmanager
-    def loop(self) -> Iterator[None]:
-        """Visits only the tiles that the mask leaves open, by its conditions that are linear in the
-        looped position. A bound that each row loads, as between packed sequences, counts too."""
+    def find_bounds(self) -> tuple[str, str, int | str]:
+        """The loop's start and end, and the end of what may be loaded. They come from the mask's
+        conditions that are linear in the looped position, which may hold what each row loads."""
         out, size, step = self.out, self.blocking.held, self.blocking.step
         top = variable("top", self.blocks * size)
         start, end = "0", str(self.looped)
@@ -165,10 +187,37 @@ class _Attention:
             end = "end"
         if start != "0":
             start = f"tl.cast(tl.minimum({start}, {self.looped}), tl.int32) // {step} * {step}"
+        return start, end, limit
+
+    def dealt(self) -> tuple[int, int, Expr] | None:
+        """If the mask opens one run of columns in every few: its length, how many, and which."""
+        for test in scalar.conjuncts(self.allowed):
+            for digit, which in (test.sources, test.sources[::-1]) if test.op is Op.EQ else ():
+                if digit.op is Op.DIGIT and digit.sources[0] is self.column:
+                    run, count = digit.arg[0], digit.high + 1
+                    known = which.names <= {"batch"} and 0 <= which.low and which.high < count
+                    if known and run % self.blocking.step == 0:
+                        return run, count, which
+        return None
+
+    @contextlib.contextmanager
+    def loop(self) -> Iterator[None]:
+        """Visits only the tiles that the mask leaves open."""
+        out, step, (start, end, limit), place = self.out, self.blocking.step, self.bounds, "first"
+        if dealt := self.dealt():
+            run, period, offset = dealt[0], dealt[0] * dealt[1], out(dealt[2] * dealt[0])
+            start = f"{start} // {period} * {run}"
+            rest = f"tl.maximum({end} - {offset}, 0)"
+            end = f"{rest} // {period} * {run} + tl.minimum({rest} % {period}, {run})"
+            place = f"first // {run} * {period} + {offset} + first % {run}"
         with out.block(f"for first in range({start}, {end}, {step})"):
-            out.line(f"start = tl.multiple_of(tl.cast(first, tl.int32), {step})")
-            for name, axis in (("column", 1), ("line", 0)):
-                out.tile(name, edges.steps("start", self.looped, step), step, axis, limit)
+            out.line(f"start = tl.multiple_of(tl.cast({place}, tl.int32), {step})")
+            first = edges.steps("start", self.looped, step)
+            out.tile("column", first, step, 1, limit)
+            if self.gathered:
+                out.define("turn", f"turn = start // {step}")
+                first, limit = ZERO, f"{limit} - start"
+            out.tile("line", first, step, 0, limit)
             yield
 
     def scores(self, left: str, right: str) -> None:

@@ -124,7 +124,8 @@ class _Dot:
 def render(kernel: Kernel, tile: TritonTile, name: str, target: Target, copies: int) -> Program:
     writer = _Dot(kernel, tile, target)
     blocks, rows = tile.blocks(writer.shape), writer.shape[1]
-    writer.out.wait_for_previous(brief=rows < 128 or blocks * copies <= target.processors)
+    writer.out.let_next_start(brief=rows < 128 or blocks * copies <= target.processors)
+    writer.out.wait_for_previous()
     writer.locate()
     # A lone row needs its variable too, for the mask that leaves out the rest of the tile.
     writer.multiply(row := variable("row", max(rows, 2)))

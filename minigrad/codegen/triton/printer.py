@@ -76,15 +76,21 @@ class TritonPrinter(Printer):
     def __init__(self, kernel: Kernel, target: Target) -> None:
         super().__init__(parameter_names(kernel))
         self.kernel, self.target, self.early_start = kernel, target, False
+        self.early_reads: tuple[int, ...] = ()  # the parameters that are read before the wait
         self.axes: dict[str, int] = {}  # along which axis of a tile each variable runs
         self.whole: set[str] = set()  # variables that are a whole tile
         self.limits: dict[str, int | str] = {}  # for those whose tile may cross an edge
 
-    def wait_for_previous(self, brief: bool) -> None:
+    def let_next_start(self, brief: bool) -> None:
         """Only a `brief` kernel gains by starting early; one that fills the tensor cores loses."""
         self.early_start = brief and self.target.capability >= 90
         if self.early_start:
-            self.line("cuda.gdc_launch_dependents()", "cuda.gdc_wait()")
+            self.line("cuda.gdc_launch_dependents()")
+
+    def wait_for_previous(self, early_reads: Collection[int] = ()) -> None:
+        if self.early_start:
+            self.early_reads = tuple(early_reads)
+            self.line("cuda.gdc_wait()")
 
     def tile(self, name: str, start: Expr, size: int, axis: int, limit: int | str) -> None:
         """Defines `name` as `size` indices from `start`, along one axis of a two-axis tile."""
@@ -214,5 +220,5 @@ class TritonPrinter(Printer):
                         )
         names, kinds = zip(*arguments, strict=True)
         source = f"{_HEADER}def {name}({', '.join(names)}):\n{choices}{self.text()}"
-        launch = (blocks, copies, 1), 32 * warps, stages, 0, self.early_start
+        launch = (blocks, copies, 1), 32 * warps, stages, 0, self.early_start, self.early_reads
         return Program(name, "triton", source, kinds, *launch, resident=resident)
