@@ -22,12 +22,11 @@ import spot_check
 import workloads
 from llama_cases import Case
 
-from extra.generation import Job
-from extra.generation.sampling import Sampler
+from extra.generation import Job, Sampling
+from extra.generation.decoder import load_weights
 from extra.models.experts import MixtureConfig
 from extra.models.llama import LlamaForCausalLM
 from minigrad import Context, Device, GlobalCounters, getenv, nn
-from minigrad.engine.cell import stored_cells
 from minigrad.helpers import SettingError
 from minigrad.quant import quantize_
 
@@ -40,9 +39,7 @@ def load(dtype: str, quant: str) -> LlamaForCausalLM:
         model = LlamaForCausalLM.from_pretrained(llama_cases.model_name(), dtype=dtype)
     if quant:
         quantize_(model, quantized_linear.config(quant))
-    for weight in nn.state.get_parameters(model):
-        for cell in stored_cells(weight.realize()._cell):
-            cell.node.buffer.address  # noqa: B018 (reads it from the disk)
+    load_weights(model)
     Device[model.device].synchronize()
     return model
 
@@ -69,22 +66,17 @@ def random_prompts(model: LlamaForCausalLM, batch: int, length: int) -> np.ndarr
 def measure_decoding(model: LlamaForCausalLM, case: Case) -> dict[str, float]:
     prompts = random_prompts(model, case.batch, case.prompt)
     settings = getenv("TEMPERATURE", 0.0), getenv("TOP_K", 0), getenv("TOP_P", 1.0)
-    sampler, wait = (
-        Sampler.create(model.device, *settings, seed=0),
-        Device[model.device].synchronize,
-    )
+    sampling = Sampling(*settings, seed=0)
 
     def run(streamed: bool) -> tuple[float, float]:
         """Seconds to the first token, and for each later one: `generate`, with a clock inside."""
         start = time.perf_counter()
         job = Job(model, prompts, None, case.steps + 1, [], None)
-        steps = job.stream(sampler, True) if streamed else job.steps(sampler, False, True)
+        steps = job.steps(sampling, graph=True, streamed=streamed)
         next(steps)
-        wait()
         first = time.perf_counter()
         for _ in steps:
             pass
-        job.read()
         return first - start, (time.perf_counter() - first) / case.steps
 
     model.release_cache()

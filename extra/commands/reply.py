@@ -8,8 +8,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..generation import DEFAULT_NEW_TOKENS
-from ..generation.sampling import check_sampling
+from ..generation import DEFAULT_NEW_TOKENS, Sampling
 from ..models.llama import LlamaForCausalLM
 from ..tokenizer import Tokenizer
 
@@ -34,7 +33,7 @@ def sampling_settings(arguments: Namespace) -> dict[str, Any]:
         settings["temperature"] = (
             0.0 if arguments.top_k is None and arguments.top_p is None else 1.0
         )
-    check_sampling(**settings)
+    Sampling(**settings)
     return {"max_new_tokens": count, **settings}
 
 

@@ -1,140 +1,255 @@
-"""The part of generation that runs on the device: a model's caches and its captured steps."""
+"""The part of generation that lives on the device: caches, tokens and captured steps."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import weakref
-from collections.abc import Iterator
-from typing import Any
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from minigrad import Tensor, TinyJit, Variable, dtypes
+import numpy as np
+
+from minigrad import Device, Tensor, TinyJit, Variable, dtypes
+from minigrad.engine.cell import stored_cells
 from minigrad.engine.modes import ModeBlock
-from minigrad.helpers import next_power_of_two, round_up
+from minigrad.helpers import ceil_div, round_up
 from minigrad.ir.symbol import Assumptions
 from minigrad.nn.state import get_parameters
 
-from .sampling import Sampler
+from . import sampling
+from .batch import NOWHERE, Batch, Form, Geometry, columns, pack
+from .cache import KVCache, counting, look_up, store
+from .sampling import MOST_LOGPROBS, Features
 
 Generative = Any  # a model with the methods of generate.py's class, which imports this file
 
-UNKNOWN = -1  # in the table of tokens, one that is still to be chosen, or could not be
-_TOKENS_AT_ONCE = 4096
-# The most tokens of a row that one step reads. A GPU's kernels for few rows are not those for many,
-# so there a short prompt does not take the longest step.
-_GPU_STEPS, _CPU_STEPS = (32, 128, 512, 2048), (512,)
+UNKNOWN = -1  # the token that is chosen from logits that are not finite
+_RESULTS = 1024  # tokens that can wait on the device for the host to read them
+# The sizes that steps are rounded up to. A GPU's kernels for few rows are not those for many, so
+# there a short prompt does not take the longest step. A CPU pays for each row that is not in use.
+_GPU_TOKENS, _GPU_ROWS, _GPU_CHECKED = (32, 128, 512, 2048), (1, 8, 32), (1, 4)
+_CPU_TOKENS, _CPU_ROWS, _CPU_CHECKED = (512,), (1, 2, 4, 8, 16, 32), (1, 2)
+_ROW_STEP = 64  # from those on
 
 
-def capacity_for(model: Generative, batch: int, positions: int) -> int:
-    """Few sizes, so that kernels are reused, but close enough that little memory is wasted."""
-    needed = round_up(positions, 256 if batch <= 2 else 64)
-    latest = _idle.get(model)
-    if not latest or latest.batch != batch or batch > 2 or latest.capacity > 2 * needed:
-        return needed
-    if latest.capacity >= needed:
-        return latest.capacity
-    # A text that has outgrown its cache, as a chat does, will go on growing.
-    context = round_up(model.config.context, 256)
-    return max(needed, min(2 * latest.capacity, context))
+def on_gpu(model: Generative) -> bool:
+    return any(device.startswith("CUDA") for device in model.cache_devices())
 
 
-def _clear(caches: list[Any]) -> None:
-    Tensor.realize(*(tensor.assign(0) for cache in caches for tensor in cache))
+def load_weights(model: Generative) -> None:
+    for weight in get_parameters(model):  # singly, so that making one never needs room for two
+        for cell in stored_cells(weight.realize()._cell):
+            cell.node.buffer.address  # noqa: B018 (reads it from the disk)
 
 
-def _step(
-    caches: list[Any],
-    model: Any,
-    tokens: Tensor,
-    padding: Tensor | None,
-    sampler: Sampler,
-    start: Variable,
-    length: Variable | int,
-    keep_scores: bool,
-    reach: Variable | None,
-) -> Tensor | None:
-    """Reads `length` tokens from `start`, and adds the one that follows them."""
-    ids = tokens[:, start : start + length]
-    logits = model.next_logits(ids, caches, start, length - 1, padding, reach)
-    logits, place = logits.contiguous(), start + length
-    chosen = sampler(logits, Tensor(place, logits.device, dtypes.int32))
-    chosen = logits.max(-1, keepdim=True).isfinite().where(chosen, UNKNOWN)
-    given = tokens[:, place : place + 1]  # by the rest of the prompt, or by a teacher
-    tokens[:, place : place + 1] = (given == UNKNOWN).where(chosen.to(tokens.device), given)
-    return logits.float() if keep_scores else None
+def geometry_for(
+    model: Generative, seats: int, positions: int, page: int, tokens: int, lockstep: bool = False
+) -> Geometry:
+    """For sequences of up to `positions`, which hold up to `tokens` between them."""
+    capacity = round_up(positions, page)
+    chunk = (_GPU_TOKENS if on_gpu(model) else _CPU_TOKENS)[-1]
+    chunk = min(chunk if lockstep else max(chunk, 2 * seats), seats * capacity)
+    windows = tuple(dict.fromkeys(layer_windows(model, capacity)))
+    pages, counts = min(ceil_div(max(tokens, capacity), page), seats * capacity // page), []
+    for window in windows:
+        sliding = seats * (ceil_div(window or 0, page) + 2) + ceil_div(chunk, page)
+        counts.append(min(pages, sliding) + 1 if window else pages)
+    return Geometry(seats, capacity, page, max(chunk, 2), windows, tuple(counts), lockstep)
 
 
-def _plain_step(caches: list[Any], model: Any, tokens: Tensor, *rest: Any) -> Tensor | None:
-    """Runs the kernels that TinyJit would: with a run-time length, and all that is left pending."""
-    with Assumptions(each for each in rest if isinstance(each, Variable)):
-        scores = _step(caches, model, tokens, *rest)
-        tokens.realize(*get_parameters([scores, caches]))
-    return scores
+def layer_windows(model: Generative, capacity: int) -> list[int | None]:
+    return [each if each and each < capacity else None for each in model.cache_windows()]
 
 
-def _describe(caches: list[Any]) -> list[Any]:
-    return [(tensor.shape, tensor.dtype, tensor.device) for cache in caches for tensor in cache]
+def new_caches(model: Generative, geometry: Geometry) -> list[KVCache]:
+    """They are lazy, so they take no memory yet."""
+    caches, (heads, size) = [], model.cache_heads()
+    windows = layer_windows(model, geometry.capacity)
+    for device, window in zip(model.cache_devices(), windows, strict=True):
+        group = geometry.windows.index(window)
+        shape = geometry.pages[group], heads, geometry.page, size
+        keys, values = (Tensor.zeros(*shape, dtype=model.dtype, device=device) for _ in range(2))
+        caches.append(KVCache(keys.contiguous(), values.contiguous(), group))
+    return caches
+
+
+def describe(model: Generative) -> tuple[Any, ...]:
+    """All of a model that a decoder's memory depends on."""
+    caches = model.cache_devices(), model.cache_windows(), model.cache_heads(), model.dtype
+    return *caches, model.device, model.config.vocab_size, model.logits_dtype()
+
+
+class State(NamedTuple):
+    geometry: Geometry
+    caches: list[KVCache]
+    tokens: Tensor  # a row for each seat
+    logits: Tensor  # of the latest step
+    results: Tensor  # the tokens that recent steps chose, a row for each step
+    logprobs: Tensor
+
+
+def _seat(state: State, row: Tensor, seat: Variable) -> None:
+    state.tokens[seat : seat + 1] = row
+
+
+def _keep(state: State, logits: Tensor, chosen: Tensor, target: Tensor, result: Tensor) -> None:
+    chosen = logits.max(-1, keepdim=True).isfinite().where(chosen, UNKNOWN)[:, 0]
+    store(state.tokens.reshape(-1), chosen, target)
+    store(state.results, chosen, result)
+
+
+def _forward(state: State, model: Any, form: Form, array: Tensor, length: Any, keys: Any) -> None:
+    """Reads a step's tokens, and chooses the likeliest one to follow each of its outputs."""
+    batch = Batch(state.geometry, form, array, length, keys)
+    tokens = state.tokens.reshape(-1)
+    ids = look_up(tokens, batch.by_token(batch["source"]).clip(0, tokens.shape[0] - 1))
+    logits = model.next_logits(ids, state.caches, batch).cast(state.logits.dtype).contiguous()
+    state.logits[: logits.shape[0]] = logits
+    result = batch["result"] + counting(logits.shape[0], logits)
+    _keep(state, logits, logits.argmax(-1, keepdim=True), batch["target"], result)
+
+
+def _sample(state: State, draws: Tensor, count: Any, features: Features) -> None:
+    """Chooses again for the outputs whose requests want more than the likeliest token."""
+    output, seat, place, target, result = (each[:count] for each in draws)
+    logits = state.logits[output].contiguous()
+    chosen = sampling.choose(logits, state.tokens[seat], place.unsqueeze(1), features)
+    _keep(state, logits, chosen.contiguous(), target, result)
+
+
+def _report(state: State, draws: Tensor, count: Any) -> None:
+    output, *_, result = (each[:count] for each in draws)
+    chosen = state.results[result].unsqueeze(1)
+    state.logprobs[:count] = sampling.log_probabilities(state.logits[output], chosen)
+
+
+class Draw(NamedTuple):
+    """One of a step's outputs."""
+
+    output: int
+    seat: int
+    place: int  # of the token that it chooses
+    stores: bool
 
 
 class Decoder:
-    """Serves one batch size and capacity. Nothing in it keeps the model alive."""
+    """Queues steps, and does not wait for them. Nothing in it keeps the model alive."""
 
-    def __init__(self, batch: int, capacity: int, caches: list[Any]) -> None:
-        self.batch, self.capacity, self.caches = batch, capacity, caches
-        on_gpu = any(device.startswith("CUDA") for *_, device in _describe(caches))
-        longest = min(max(_TOKENS_AT_ONCE // next_power_of_two(batch), 16), capacity)
-        self._steps = [min(each, longest) for each in (_GPU_STEPS if on_gpu else _CPU_STEPS)]
-        self._exact = (1, self._steps[-1]) if on_gpu else (1,)  # most steps have these lengths
-        _clear(caches)
-        self.captured_step = TinyJit(functools.partial(_step, caches))
-        self.clear = TinyJit(functools.partial(_clear, caches))
+    def __init__(self, model: Generative, geometry: Geometry, drafted: int = 0) -> None:
+        """A step may check up to `drafted` tokens for each of a few rows."""
+        self.geometry, self.graph, self._gpu, seats = geometry, True, on_gpu(model), geometry.seats
+        tokens, rows, checked = (
+            (_GPU_TOKENS, _GPU_ROWS, _GPU_CHECKED)
+            if self._gpu
+            else (_CPU_TOKENS, _CPU_ROWS, _CPU_CHECKED)
+        )
+        rows = () if geometry.lockstep else (*rows, *range(_ROW_STEP, seats, _ROW_STEP))
+        beside = 0 if geometry.lockstep or seats == 1 else seats
+        self.decoding = [Form(n) for n in (*(n for n in rows if n < seats), seats)]
+        self.checking = [Form(n, 1 + drafted) for n in checked if drafted and n <= seats]
+        sizes = (*(n for n in tokens if n < geometry.chunk), geometry.chunk)
+        self.reading = [Form(min(beside, n), 1, n) for n in sizes]
+        self.outputs = max(form.outputs(seats) for form in self.decoding + self.checking)
+        self.depth, self._turn = max(_RESULTS // self.outputs, 2), 0
 
-    def chunks(self, length: int) -> list[tuple[int, int]]:
-        """The start and length of each step that reads a prompt."""
-        longest = self._steps[-1]
-        return [(start, min(longest, length - start)) for start in range(0, length, longest)]
+        def zeros(*shape: int, dtype: Any = dtypes.int32) -> Tensor:
+            return Tensor.zeros(*shape, dtype=dtype, device=model.device).contiguous()
 
-    def step(
-        self,
-        model: Generative,
-        tokens: Tensor,
-        padding: Tensor | None,
-        sampler: Sampler,
-        chunk: tuple[int, int],
-        keep_scores: bool,
-        graph: bool,
-        reach: Variable | None = None,
-    ) -> Tensor | None:
-        """Fills the column of `tokens` [batch, capacity + 1] that follows `chunk`."""
-        start, count = chunk
-        position = Variable("start", 0, self.capacity - 1).bind(start)
-        length: Variable | int = count
-        if count not in self._exact:
-            length = Variable("length", 2, min(n for n in self._steps if n >= count)).bind(count)
-        step = self.captured_step if graph else functools.partial(_plain_step, self.caches)
+        load_weights(model)
+        self.made_for = describe(model)
+        self.state = State(
+            geometry,
+            new_caches(model, geometry),
+            zeros(seats, geometry.row_length),
+            zeros(self.outputs, model.config.vocab_size, dtype=model.logits_dtype()),
+            zeros(self.depth * self.outputs),
+            zeros(self.outputs, 1 + 2 * MOST_LOGPROBS, dtype=dtypes.float32),
+        )
+        Tensor.realize(*get_parameters(self.state))
+        self.captured = {
+            function: TinyJit(functools.partial(function, self.state), dynamic=False)
+            for function in (_seat, _forward, _sample, _report)
+        }
+
+    def _run(self, function: Callable[..., None], *arguments: Any) -> None:
         with ModeBlock(no_grad=True):
-            return step(model, tokens, padding, sampler, position, length, keep_scores, reach)
+            if self.graph:
+                return self.captured[function](*arguments)
+            # The kernels that TinyJit would run: with run-time lengths, and all that is pending.
+            with Assumptions(each for each in arguments if isinstance(each, Variable)):
+                function(self.state, *arguments)
+                Tensor.realize(*get_parameters(self.state))
 
+    def _upload(self, array: np.ndarray) -> Tensor:
+        return Tensor(array, self.state.tokens.device)
 
-# Kept beside the models, so that they go with them and are no part of a copy or a state dict.
-_idle: weakref.WeakKeyDictionary[Generative, Decoder] = weakref.WeakKeyDictionary()
+    def seat(self, seat: int, settings: np.ndarray, tokens: Sequence[int]) -> None:
+        row = np.zeros((1, self.geometry.row_length), np.int32)
+        row[0, : len(settings)] = settings
+        row[0, len(settings) : len(settings) + len(tokens)] = tokens
+        place = Variable("seat", 0, self.geometry.seats - 1).bind(seat)
+        self._run(_seat, self._upload(row), place)
 
+    def forward(self, model: Generative, batch: Batch) -> int:
+        """Returns where in `results` its first output's token will be."""
+        self._turn, form, length, keys = (self._turn + 1) % self.depth, batch.form, None, None
+        first = batch["result"][0] = self._turn * self.outputs
+        if form.tokens:
+            keys = Variable("keys", 2, self.geometry.most_keys).bind(max(batch.keys, 2))
+            length = Variable("length", 2, form.tokens).bind(max(batch.length, 2))
+            if self._gpu and batch.length == self.geometry.chunk:  # most steps have this length
+                length = batch.length
+        self._run(_forward, model, form, self._upload(batch.array), length, keys)
+        return first
 
-def release(model: Generative) -> None:
-    _idle.pop(model, None)
+    def _draws(self, draws: Sequence[Draw]) -> tuple[Tensor, Any]:
+        array = np.zeros((5, self.outputs), np.int32)
+        array[3:] = NOWHERE
+        output, seat, place, stores = columns(draws, len(Draw._fields))
+        target = seat * self.geometry.row_length + sampling.SETTINGS + place
+        result = self._turn * self.outputs + output
+        array[:, : len(draws)] = output, seat, place, np.where(stores, target, NOWHERE), result
+        if self.geometry.lockstep or self.outputs <= 2:
+            return self._upload(array), self.outputs
+        return self._upload(array), Variable("draws", 2, self.outputs).bind(max(len(draws), 2))
 
+    def sample(self, draws: Sequence[Draw], features: Features) -> None:
+        self._run(_sample, *self._draws(draws), features)
 
-@contextlib.contextmanager
-def borrow(model: Generative, batch: int, capacity: int) -> Iterator[Decoder]:
-    """A decoder with empty caches, for one caller alone: the model's latest, if it still fits."""
-    decoder, caches = _idle.pop(model, None), model.new_caches(batch, capacity)  # still lazy
-    if decoder and _describe(decoder.caches) == _describe(caches):
-        decoder.clear()  # an overflow in an earlier call may have left NaNs
-    else:
-        del decoder  # before its successor allocates
-        for weight in get_parameters(model):
-            weight.realize()  # singly, so that making one never needs room for two
-        decoder = Decoder(batch, capacity, caches)
-    with contextlib.suppress(GeneratorExit):  # a stream that is dropped leaves the decoder sound
-        yield decoder
-    _idle[model] = decoder
+    def report(self, draws: Sequence[Draw]) -> None:
+        """Fills a row of `state.logprobs` for each."""
+        self._run(_report, *self._draws(draws))
+
+    def read(self, reported: bool, queue_more: Callable[[], Any] | None) -> tuple[list[int], Any]:
+        """`results`, and `logprobs` if any are `reported`. Both are on their way to the host
+        before `queue_more` gives the device work that overwrites them."""
+        results: list[int] = []
+
+        def read_results() -> None:
+            results.extend(self.state.results._read(queue_more).tolist())
+
+        logprobs = self.state.logprobs._read(read_results) if reported else None
+        if not results:  # only a device that works by itself calls back
+            read_results()
+        return results, logprobs
+
+    def warm_up(self, model: Generative) -> None:
+        """Captures every step, on work that stores nothing."""
+        geometry = self.geometry
+        tables = np.zeros((len(geometry.windows), 1, geometry.capacity // geometry.page), np.int32)
+        # A capture made far below its largest sizes would not serve them.
+        lengths = [(form, form.tokens // 3) for form in self.reading]
+        lengths += [(self.reading[-1], geometry.chunk)] * self._gpu
+        lengths += [(form, 0) for form in self.decoding + self.checking]
+        steps: list[Any] = [functools.partial(self.seat, 0, np.zeros(0, np.int32), ())]
+        for form, length in lengths:
+            batch = pack(geometry, form, tables, [], 0)
+            batch.length, batch.keys = length, geometry.most_keys // 4
+            steps.append(functools.partial(self.forward, model, batch))
+        draws = [Draw(n, 0, 0, False) for n in range(self.outputs // 8)]
+        for features in itertools.product((False, True), repeat=len(Features._fields)):
+            steps.append(functools.partial(self.sample, draws, Features(*features)))
+        for step in (*steps, functools.partial(self.report, draws)):
+            for _ in ("compiled", "captured", "replayed"):
+                step()
+        Device[model.device].synchronize()

@@ -1,26 +1,37 @@
-"""Generation as the host sees it: prompts in, tokens out, and when to stop."""
+"""`generate` and `stream`: a batch of prompts that start together and go in lockstep."""
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from minigrad import Tensor, Variable
+from minigrad import Tensor
+from minigrad.dtype import DType
+from minigrad.helpers import round_up
 
+from ..text_files import decode_json
 from ..token_ids import host_ids
-from . import decoder
-from .decoder import UNKNOWN
-from .sampling import Sampler
+from .batch import Batch
+from .cache import KVCache
+from .decoder import Decoder, describe, geometry_for, layer_windows
+from .engine import seed_for
+from .request import NOT_FINITE, Request, new_token_count
+from .sampling import Sampling, key_of
+from .scheduler import Scheduler
 
 if TYPE_CHECKING:
     from minigrad.distributed import Group
 
-
-DEFAULT_NEW_TOKENS = 256
 _UNCAPTURED_STEPS = 2  # after the prompt's; they may compile, so no token should wait for them
+_SLIDING_PAGE = 64
+# Kept beside the models, so that they go with them and are no part of a copy or a state dict.
+_idle: weakref.WeakKeyDictionary[Generative, Decoder] = weakref.WeakKeyDictionary()
 
 
 class GenerationOutput(NamedTuple):
@@ -42,30 +53,28 @@ class Generative(ABC):
         """The ranks that share the model."""
         return None
 
-    def _sampler(self, *settings: Any) -> Sampler:
-        sampler = Sampler.create(self.device, *settings)
-        if self.group and sampler.key is not None:  # every rank must draw the same token
-            return sampler._replace(key=self.group.broadcast(sampler.key).realize())
-        return sampler
+    def carried_files(self) -> dict[str, bytes]:
+        """The files that came with the model, by name."""
+        return {}
 
     @abstractmethod
-    def new_caches(self, batch: int, capacity: int) -> list[Any]:
-        """For each layer, a tuple of zeroed tensors with room for `capacity` positions."""
+    def cache_devices(self) -> list[str]:
+        """Where each layer keeps its keys and values."""
 
     @abstractmethod
-    def next_logits(
-        self,
-        ids: Tensor,
-        caches: list[Any],
-        start: Any,
-        last: Any,
-        padding: Tensor | None = None,
-        reach: Any = None,
-    ) -> Tensor:
-        """Adds `ids` to the caches at `start`, and gives the logits that follow `ids[:, last]`.
+    def cache_windows(self) -> list[int | None]:
+        """How many of the latest keys each layer sees; None is all of them."""
 
-        `reach` is the length of the whole text so far, for a model whose RoPE depends on that.
-        """
+    @abstractmethod
+    def cache_heads(self) -> tuple[int, int]:
+        """How many heads of keys a layer has on this rank, and their size."""
+
+    @abstractmethod
+    def logits_dtype(self) -> DType: ...
+
+    @abstractmethod
+    def next_logits(self, ids: Tensor, caches: list[KVCache], batch: Batch) -> Tensor:
+        """Adds `ids` to the caches, and gives the logits [outputs, vocabulary] that are wanted."""
 
     def generate(
         self,
@@ -81,28 +90,24 @@ class Generative(ABC):
         output_scores: bool = False,
         teacher_outputs: Any = None,
         graph: bool = True,
+        sampling: Sampling | None = None,
+        **settings: Any,
     ) -> Any:
         """The prompts and their new tokens, or with `output_scores` a `GenerationOutput`.
 
         Shorter prompts are padded on the left, and rows that end early on the right.
         `teacher_outputs` [batch, prompt + new] dictates the new tokens as far as it reaches.
+        `settings` are further fields of `Sampling`, and those that are given change `sampling`.
         """
-        sampler = self._sampler(temperature, top_k, top_p, seed)
+        sampling = _sampling(sampling, temperature, top_k=top_k, top_p=top_p, seed=seed, **settings)
         job = Job(self, input_ids, attention_mask, max_new_tokens, eos_token_id, teacher_outputs)
-        scores, next_look = [], 1
-        for score in job.steps(sampler, output_scores, graph):
-            scores.append(score)
-            # A look leaves the device idle, so they thin out: at most 1 step in 32 is wasted.
-            if job.stops and len(scores) == next_look:
-                next_look += 1 + next_look // 32
-                if job.read()[1][:, -1].all():
-                    break
-        new, ended = job.read()
-        count = min(new.shape[1], 1 + int((~ended.all(0)).sum()))
-        new[:, 1:][ended[:, :-1]] = job.filler
-        sequences = Tensor(np.concatenate([job.prompts, new[:, :count]], axis=1), self.device)
-        kept = [score for score in scores[:count] if score is not None]
-        return GenerationOutput(sequences, kept) if output_scores else sequences
+        steps = job.steps(sampling, graph, scores=output_scores)
+        filled = [[job.filler if each is None else each for each in step] for step in steps]
+        new = np.array(filled, np.int32).reshape(-1, len(job.prompts)).T
+        sequences = Tensor(np.hstack([job.prompts, new]), self.device)
+        if not output_scores:
+            return sequences
+        return GenerationOutput(sequences, [job.scores(step) for step in range(new.shape[1])])
 
     def stream(
         self,
@@ -116,19 +121,69 @@ class Generative(ABC):
         eos_token_id: int | Sequence[int] | None = None,
         attention_mask: Any = None,
         graph: bool = True,
+        sampling: Sampling | None = None,
+        **settings: Any,
     ) -> Iterator[list[int | None]]:
         """Each row's next token as soon as it is chosen; None once the row's end token has come."""
-        sampler = self._sampler(temperature, top_k, top_p, seed)
+        sampling = _sampling(sampling, temperature, top_k=top_k, top_p=top_p, seed=seed, **settings)
         job = Job(self, input_ids, attention_mask, max_new_tokens, eos_token_id, None)
-        return job.stream(sampler, graph)
+        return job.steps(sampling, graph, streamed=True)
+
+    def default_sampling(self) -> Sampling:
+        """What the model's generation_config.json asks for. Without one, it is greedy."""
+        name = "generation_config.json"
+        settings = decode_json(self.carried_files().get(name, b"{}"), name)
+        try:
+            return Sampling.from_generation_config(settings)
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
 
     def release_cache(self) -> None:
         """Frees the caches and captured steps that are kept for the next call."""
-        decoder.release(self)
+        _idle.pop(self, None)
+
+
+def _sampling(base: Sampling | None, temperature: float, **settings: Any) -> Sampling:
+    given = {name: value for name, value in settings.items() if value is not None}
+    if base is None or temperature != 0:
+        given["temperature"] = temperature
+    sampling = dataclasses.replace(base or Sampling(), **given)
+    if sampling.logprobs is not None:
+        raise ValueError("logprobs come from an Engine; `generate` has output_scores")
+    return sampling
+
+
+def _capacity(model: Generative, batch: int, positions: int) -> int:
+    """Few sizes, so that kernels are reused, but close enough that little memory is wasted."""
+    needed = round_up(positions, 256 if batch <= 2 else 64)
+    latest = _idle[model].geometry if model in _idle else None
+    if not latest or latest.seats != batch or batch > 2 or latest.capacity > 2 * needed:
+        return needed
+    if latest.capacity >= needed:
+        return latest.capacity
+    # A text that has outgrown its cache, as a chat does, will go on growing.
+    context = round_up(model.config.context, 256)
+    return max(needed, min(2 * latest.capacity, context))
+
+
+@contextlib.contextmanager
+def _borrowed(model: Generative, batch: int, positions: int) -> Iterator[Decoder]:
+    """A decoder for one caller alone: the model's latest, if it still fits."""
+    capacity = _capacity(model, batch, positions)
+    # No row leaves or shares anything, so unless a window frees pages, each has a single one.
+    page = _SLIDING_PAGE if any(layer_windows(model, capacity)) else capacity
+    geometry = geometry_for(model, batch, capacity, page, batch * capacity, lockstep=True)
+    decoder = _idle.pop(model, None)
+    if not decoder or (decoder.geometry, decoder.made_for) != (geometry, describe(model)):
+        del decoder  # before its successor allocates
+        decoder = Decoder(model, geometry)
+    with contextlib.suppress(GeneratorExit):  # a stream that is dropped leaves the decoder sound
+        yield decoder
+    _idle[model] = decoder
 
 
 class Job:
-    """One call's prompts, checked, and its table of tokens on the device."""
+    """One call's prompts, checked."""
 
     def __init__(
         self, model: Generative, ids: Any, mask: Any, count: Any, stops: Any, teacher: Any
@@ -142,7 +197,7 @@ class Job:
         self.filler = next(t for t in fillers if isinstance(t, int) and 0 <= t < config.vocab_size)
         self.prompts, self.padding = _prompts(ids, mask, config.vocab_size, self.filler)
         batch, length = self.prompts.shape
-        known = self.prompts
+        self.forced = self.prompts[:, :0]
         if teacher is not None:
             teacher = np.atleast_2d(host_ids("teacher_outputs", teacher, config.vocab_size))
             if teacher.shape[:-1] != (batch,) or teacher.shape[1] < length:
@@ -150,58 +205,54 @@ class Job:
                     f"teacher_outputs is {teacher.shape}; it must hold the prompts, which are "
                     f"{self.prompts.shape}, and then the new tokens"
                 )
-            known = np.concatenate([known, teacher[:, length:]], axis=1)
+            self.forced = teacher[:, length:]
             count = teacher.shape[1] - length if count is None else count
-        self.count = _count(count, length - self.padding.min(), config.context)
-        self.capacity = decoder.capacity_for(model, batch, length + max(self.count - 1, 0))
-        table = np.full((batch, self.capacity + 1), UNKNOWN, np.int32)
-        table[:, : min(known.shape[1], length + self.count)] = known[:, : length + self.count]
-        self.tokens, self.done = Tensor(table, model.device), 0
+        self.longest = length - int(self.padding.min())
+        self.count = new_token_count(count, self.longest, config.context)
+        self.requests: list[Request] = []
 
-    def steps(self, sampler: Sampler, scores: bool, graph: bool) -> Iterator[Tensor | None]:
-        """Queues the work for one more token each time, without waiting for it."""
+    def _request(self, row: int, sampling: Sampling, seed: int, scores: bool) -> Request:
+        """It has no end tokens: a row that has ended goes on, as its scores are still wanted."""
+        padding = int(self.padding[row])
+        key = key_of(seed, row, self.model.config.vocab_size) + padding  # noise goes by the column
+        request = Request(self.prompts[row, padding:].tolist(), self.count, sampling, key)
+        request.forced = self.forced[row, : self.count].tolist()
+        request.padding, request.scores = padding - int(self.padding.min()), [] if scores else None
+        return request
+
+    def steps(
+        self, sampling: Sampling, graph: bool, streamed: bool = False, scores: bool = False
+    ) -> Iterator[list[int | None]]:
+        """Each row's next token, or None once its end token has come."""
         if not self.count:
             return
-        batch, length = self.prompts.shape
-        padding = Tensor(self.padding, self.model.device) if self.padding.any() else None
-        varying = [rope for rope in self.model.config.ropes().values() if rope.varies]
-        with decoder.borrow(self.model, batch, self.capacity) as device:
-            while self.done < self.count:
-                known = length + self.done
-                longest = known - int(self.padding.min())
-                reach = Variable("reach", 1, self.capacity).bind(longest) if varying else None
-                afresh = not self.done or any(rope.switches_at(longest) for rope in varying)
-                for chunk in device.chunks(known) if afresh else [(known - 1, 1)]:
-                    logits = device.step(
-                        self.model, self.tokens, padding, sampler, chunk, scores, graph, reach
-                    )
-                self.done += 1
-                yield logits
+        seed, rows = seed_for(self.model, sampling), range(len(self.prompts))
+        with _borrowed(self.model, len(rows), self.longest + self.count - 1) as decoder:
+            scheduler, decoder.graph = Scheduler(self.model, decoder), graph
+            self.requests = [scheduler.add(self._request(n, sampling, seed, scores)) for n in rows]
+            running = [True] * len(rows)
+            for done in range(self.count):
+                # Reading costs the device a little, so it thins out: 1 step in 32 may be wasted.
+                steps = 1 if streamed or not done else 1 + done // 32 if self.stops else self.count
+                tokens: list[int | None] = []
+                for request, on in zip(self.requests, running, strict=True):
+                    place = request.prompt_length + done
+                    while len(request.tokens) <= place and not request.finish:
+                        scheduler.step(steps, ahead=done >= _UNCAPTURED_STEPS)
+                    if on and len(request.tokens) <= place:
+                        raise FloatingPointError(NOT_FINITE)
+                    tokens.append(request.tokens[place] if on else None)
+                running = [each is not None and each not in self.stops for each in tokens]
+                yield tokens
+                if not any(running):
+                    return
 
-    def read(self, queue_more: Callable[[], object] | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """The new tokens so far, and for each whether its row has ended with or before it."""
-        length, done = self.prompts.shape[1], self.done
-        new = self.tokens._read(queue_more)[:, length : length + done]
-        ended = np.logical_or.accumulate(np.isin(new, self.stops), axis=1)
-        if (new[~ended] == UNKNOWN).any():
-            raise FloatingPointError(
-                "the model's logits are not finite: its weights are damaged, or overflow its dtype"
-            )
-        return new, ended
-
-    def stream(self, sampler: Sampler, graph: bool) -> Iterator[list[int | None]]:
-        steps, running = self.steps(sampler, False, graph), [True] * len(self.prompts)
-        for number in range(self.count):
-            if self.done == number:
-                next(steps)
-            # A GPU starts on the next tokens before it is known that they are wanted.
-            ahead = number >= _UNCAPTURED_STEPS
-            new, ended = self.read((lambda: next(steps, None)) if ahead else None)
-            tokens = [int(t) if on else None for t, on in zip(new[:, -1], running, strict=True)]
-            running = (~ended[:, -1]).tolist()
-            yield tokens
-            if not any(running):
-                return
+    def scores(self, step: int) -> Tensor:
+        """The logits [batch, vocabulary] behind a new token. After an overflow, the last ones."""
+        rows = [each.scores[: step + 1][-1] for each in self.requests if each.scores]
+        if all(logits is rows[0][0] and row == n for n, (logits, row) in enumerate(rows)):
+            return rows[0][0]
+        return Tensor.stack(*(logits[row] for logits, row in rows)).realize()
 
 
 def _prompts(ids: Any, mask: Any, vocab_size: int, filler: int) -> tuple[np.ndarray, np.ndarray]:
@@ -227,20 +278,3 @@ def _prompts(ids: Any, mask: Any, vocab_size: int, filler: int) -> tuple[np.ndar
     if not rows or padding.max() == length:
         raise ValueError("the prompt is empty" if len(rows) < 2 else "one of the prompts is empty")
     return prompts, padding
-
-
-def _count(wanted: Any, length: int, context: int) -> int:
-    """How many tokens to make. The last is never read back, so it needs no position."""
-    if length > context:
-        raise ValueError(f"the prompt has {length} tokens; the model's context is {context}")
-    room = int(context - length + 1)
-    if wanted is None:
-        return min(DEFAULT_NEW_TOKENS, room)
-    if not isinstance(wanted, int | np.integer) or wanted < 0:
-        raise ValueError(f"max_new_tokens must be a whole number, 0 or more, not {wanted!r}")
-    if wanted > room:
-        raise ValueError(
-            f"the prompt's {length} tokens and {wanted} new ones exceed the model's context of "
-            f"{context}; there is room for {room}"
-        )
-    return int(wanted)

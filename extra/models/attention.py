@@ -1,13 +1,15 @@
-"""Attention for every architecture: where tokens stand, what they see, and the cache of keys."""
+"""Attention for every architecture: where tokens stand, and what they see."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from minigrad import Tensor, dtypes
-from minigrad.ir.symbol import Symbol
 
+from ..generation.batch import Batch
+from ..generation.cache import KVCache
 from .decoder_config import DecoderConfig
 from .layers import linear
 from .packing import together
@@ -38,29 +40,12 @@ def attend(
     return mixed.transpose(1, 2).reshape(batch, length, -1)
 
 
-class KVCache:
-    """One layer's keys and values, each [batch, key-value heads, capacity, head size]."""
-
-    def __init__(self, keys: Tensor, values: Tensor) -> None:
-        self.keys, self.values = keys, values
-
-    def __iter__(self) -> Iterator[Tensor]:
-        return iter((self.keys, self.values))
-
-    def update(self, key: Tensor, value: Tensor, positions: Positions) -> tuple[Tensor, Tensor]:
-        """Stores the new tokens' keys and values, and gives all that there is room for."""
-        new = slice(positions.start, positions.start + positions.length)
-        self.keys[:, :, new], self.values[:, :, new] = key, value
-        return self.keys, self.values
-
-
 class Positions:
     """Where `length` tokens stand in their sequences. It is made once, for all layers.
 
-    `padding` [batch] counts the filler at the start of each row. `real` [batch, keys], if given,
-    says which keys can be seen, in its stead. `reach` is the length of the text so far, on which
-    some kinds of RoPE depend; by default it ends with these tokens. `ids` [batch, length] gives
-    each token's position outright, and a 0 in it starts another sequence.
+    `padding` [batch] counts the filler at the start of each row, and `real` [batch, keys] says
+    which keys can be seen. `ids` [batch, length] gives each token's position outright, and a 0 in
+    it starts another sequence. In generation, a `batch` says all of that.
     """
 
     def __init__(
@@ -68,30 +53,29 @@ class Positions:
         config: DecoderConfig,
         length: int,
         device: str,
-        start: int | Symbol = 0,
         padding: Tensor | None = None,
         real: Tensor | None = None,
-        reach: int | Symbol | None = None,
         ids: Tensor | None = None,
+        batch: Batch | None = None,
     ) -> None:
-        self.length, self.device, self.start = length, device, start
-        self.config, self.padding, self.real, self.reach = config, padding, real, reach
+        self.length, self.device, self.batch = length, device, batch
+        self.config, self.padding, self.real = config, padding, real
         self._elsewhere: dict[str, Positions] = {}
-        places = self._queries().reshape(1, 1, length, 1, 1)
         self.ids, self._together = ids, None if ids is None else together(ids, causal=True)
-        if ids is not None:
-            places = ids.reshape(ids.shape[0], 1, length, 1, 1)
+        places, reach = self._queries().unsqueeze(0), Tensor(length, device, dtypes.int32)
+        if batch is not None:
+            places, reach = batch.by_token(batch["position"]), batch.by_token(batch["reach"])
+            reach = reach[:, None, :, None, None]
+        elif ids is not None:
+            places, reach = ids, ids.max() + 1
         elif padding is not None:
-            places = places - padding.reshape(-1, 1, 1, 1, 1)
+            places = places - padding.reshape(-1, 1)
         self._turns: dict[str, list[Tensor]] = {}  # by RoPE's name, the cosines and the sines
         for name, rope in config.ropes().items():
-            if not rope.varies:
-                frequencies = Tensor(rope.frequencies(), device)
-            else:
-                known = start + length if reach is None else reach
-                longest = Tensor(known, device, dtypes.int32) if ids is None else ids.max() + 1
-                frequencies = rope.frequencies_at(longest)
-            angles, amplitude = places.float() * frequencies, rope.amplitude
+            frequencies = (
+                rope.frequencies_at(reach) if rope.varies else Tensor(rope.frequencies(), device)
+            )
+            angles, amplitude = places[:, None, :, None, None].float() * frequencies, rope.amplitude
             turns = (angles.cos(), angles.sin())
             self._turns[name] = [
                 (t if amplitude == 1 else t * amplitude).contiguous() for t in turns
@@ -100,16 +84,13 @@ class Positions:
     def on(self, device: str) -> Positions:
         """The same for layers that `device_map` put elsewhere."""
         if device != self.device and device not in self._elsewhere:
-            tensors = (self.padding, self.real, self.ids)
-            padding, real, ids = (None if each is None else each.to(device) for each in tensors)
-            self._elsewhere[device] = Positions(
-                self.config, self.length, device, self.start, padding, real, self.reach, ids
-            )
+            given = (self.padding, self.real, self.ids, self.batch)
+            moved: list[Any] = [None if each is None else each.to(device) for each in given]
+            self._elsewhere[device] = Positions(self.config, self.length, device, *moved)
         return self._elsewhere.get(device, self)
 
     def _queries(self) -> Tensor:
-        offsets = Tensor.arange(self.length, dtype=dtypes.int32, device=self.device)
-        return offsets + Tensor(self.start, self.device, dtypes.int32)
+        return Tensor.arange(self.length, dtype=dtypes.int32, device=self.device)
 
     def rotate(self, x: Tensor, rope: str = "default") -> Tensor:
         """RoPE on [batch, heads, length, size]: element i turns with element i + size / 2."""
@@ -132,8 +113,6 @@ class Positions:
             allowed = allowed & self._together
         if self.real is not None:
             return allowed & self.real.reshape(-1, 1, 1, key_count)
-        if self.padding is not None:
-            return allowed & (keys >= self.padding.reshape(-1, 1, 1, 1))
         return allowed
 
 
@@ -185,9 +164,9 @@ class Attention:
             query, key = self.q_norm(query), self.k_norm(key)
         if self.rope:
             query, key = positions.rotate(query, self.rope), positions.rotate(key, self.rope)
-        if cache is not None:
-            key, value = cache.update(key, value, positions)
-        allowed = positions.allowed(key.shape[2], self.window)
-        return self.o_proj(
-            attend(query, key, value, allowed, self.dropout, self.scale, self.softcap)
+        mix = functools.partial(
+            attend, dropout=self.dropout, scale=self.scale, softcap=self.softcap
         )
+        if cache is not None and positions.batch is not None:
+            return self.o_proj(cache.attend(query, key, value, positions.batch, mix))
+        return self.o_proj(mix(query, key, value, positions.allowed(key.shape[2], self.window)))

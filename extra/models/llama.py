@@ -15,10 +15,10 @@ from minigrad.distributed import Group
 from minigrad.distributed.placement import DeviceMap, Limits
 from minigrad.distributed.sharding import Shard, Whole
 from minigrad.dtype import DType, DTypeLike, to_dtype
-from minigrad.ir.symbol import Symbol
 from minigrad.quant import quantize_
 
 from ..generation import Generative
+from ..generation.batch import Batch
 from ..loading.checkpoint import fetch_model, load_weights, open_checkpoint
 from ..loading.hub import Source
 from ..loading.registry import register
@@ -327,27 +327,25 @@ class LlamaForCausalLM(Pretrained, Generative):
         logits = self.model.shard.project(self.lm_head, hidden, self.config.vocab_size)
         return self.config.adjust_logits(logits).to(self.device)
 
-    def new_caches(self, batch: int, capacity: int) -> list[KVCache]:
-        heads = self.config.num_key_value_heads // (self.group.size if self.group else 1)
-        shape = (batch, heads, capacity, self.config.head_dim)
+    def cache_devices(self) -> list[str]:
+        return [layer.device for layer in self.model.layers]
 
-        def zeros(device: str) -> Tensor:
-            return Tensor.zeros(*shape, dtype=self.dtype, device=device).contiguous()
+    def cache_windows(self) -> list[int | None]:
+        blocks = (getattr(layer, "self_attn", None) for layer in self.model.layers)  # or wrapped
+        return [getattr(each, "window", self.config.window(n)) for n, each in enumerate(blocks)]
 
-        return [KVCache(zeros(layer.device), zeros(layer.device)) for layer in self.model.layers]
+    def cache_heads(self) -> tuple[int, int]:
+        ranks = self.group.size if self.group else 1
+        return self.config.num_key_value_heads // ranks, self.config.head_dim
 
-    def next_logits(
-        self,
-        ids: Tensor,
-        caches: list[KVCache],
-        start: int | Symbol,
-        last: int | Symbol,
-        padding: Tensor | None = None,
-        reach: int | Symbol | None = None,
-    ) -> Tensor:
-        positions = Positions(self.config, ids.shape[1], self.device, start, padding, reach=reach)
-        hidden = self.model.residual(self.model.embed(ids), positions, caches)[:, last : last + 1]
-        return self._logits(normalize(self.model.norm, hidden))[:, 0]
+    def logits_dtype(self) -> DType:
+        logits = Tensor.zeros(1, 1, self.config.vocab_size, dtype=self.dtype, device=self.device)
+        return self.config.adjust_logits(logits).dtype
+
+    def next_logits(self, ids: Tensor, caches: list[KVCache], batch: Batch) -> Tensor:
+        positions = Positions(self.config, ids.shape[1], self.device, batch=batch)
+        hidden = self.model.residual(self.model.embed(ids), positions, caches)
+        return self._logits(normalize(self.model.norm, batch.wanted(hidden)))[:, 0]
 
 
 def _float_type(dtype: DTypeLike) -> DType:

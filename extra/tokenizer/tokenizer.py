@@ -31,6 +31,7 @@ from .settings import (
     read_settings,
     spelling_of,
 )
+from .text_stream import TextStream
 
 # The first one present is used.
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.txt", "vocab.json")
@@ -284,16 +285,19 @@ class Tokenizer(Chats):
         self, ids: Iterable[int], after: Sequence[int] = (), skip_special_tokens: bool = True
     ) -> Iterator[str]:
         """The text of `ids` as they arrive, in whole characters. It continues the ids `after`."""
-        # A token's text depends on what precedes it, so each is decoded behind some shown ones.
-        shown, waiting = list(self._known(after, skip_special_tokens)), []
-        for token in self._known(ids, skip_special_tokens):
-            waiting.append(token)
-            text = self._continuation(shown, waiting)
-            if text and not text.endswith("\ufffd"):
+        stream = self.text_stream(after, skip_special_tokens)
+        for token in self._known(ids, False):
+            if text := stream.add(token):
                 yield text
-                shown, waiting = waiting if self._text(waiting) else shown + waiting, []
-        if text := self._continuation(shown, waiting):
+        if text := stream.finish():
             yield text
+
+    def text_stream(
+        self, after: Sequence[int] = (), skip_special_tokens: bool = True
+    ) -> TextStream:
+        """The same for ids that are handed over one at a time."""
+        hidden = set(self.special_ids.values() if skip_special_tokens else ())
+        return TextStream(self._text, list(self._known(after, skip_special_tokens)), hidden)
 
     def _text(self, ids: list[int]) -> str:
         return self._engine.decode(ids, skip_special_tokens=False) if ids else ""
@@ -309,10 +313,6 @@ class Tokenizer(Chats):
                 ) from None
             if 0 <= token < self.vocab_size and token not in special:
                 yield token
-
-    def _continuation(self, shown: list[int], new: list[int]) -> str:
-        before, both = self._text(shown), self._text(shown + new)
-        return both[len(before) :] if both.startswith(before) else self._text(new)
 
 
 def _encodings(encode: Any, given: Any, **options: bool) -> Any:

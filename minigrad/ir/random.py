@@ -16,21 +16,27 @@ _ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 _WORD = (1 << 64) - 1
 
 
+def advanced(key: int, count: int) -> int:
+    """The key whose numbers are those of `key` after the first `count`."""
+    return (key + count * _GOLDEN) & _WORD
+
+
 def mix(state: int, position: int) -> int:
     """On the host, what `bits` gives at `position`."""
-    state = (state + position * _GOLDEN) & _WORD
+    state = advanced(state, position)
     for shift, multiplier in _ROUNDS:
         state = ((state ^ state >> shift) * multiplier) & _WORD
     return state ^ state >> 31
 
 
 def bits(key: Node, shape: Shape) -> Node:
-    """64 random bits for each element."""
+    """64 random bits for each element. Several keys broadcast against `shape`."""
     state = iota(math.prod(shape), key.device).cast(dtypes.uint64) * _GOLDEN
-    state = state + key.bitcast(dtypes.uint64)
+    state = (state.reshape(shape) if key.shape else state) + key.bitcast(dtypes.uint64)
     for shift, multiplier in _ROUNDS:
         state = (state ^ state >> shift) * multiplier
-    return (state ^ state >> 31).reshape(shape)
+    state = state ^ state >> 31
+    return state if key.shape else state.reshape(shape)
 
 
 def uniform(key: Node, shape: Shape, dtype: DType) -> Node:

@@ -10,6 +10,7 @@ from support.data import model_folder
 from support.ranks import mpiexec, on_ranks
 
 from extra.generation import decoder
+from extra.generation.generate import _idle
 from extra.models.llama import LlamaForCausalLM
 from minigrad import Context, Tensor, distributed, nn
 from minigrad.nn.training import Trainer, clip_grad_norm_
@@ -65,7 +66,7 @@ def rank_reads_prompts_with_one_capture(root):
             shard.generate(IDS[0, :length], 1).tolist()
             == whole.generate(IDS[0, :length], 1).tolist()
         )
-    assert [each.replays for each in decoder._idle[shard].captured_step.captures] == [2]
+    assert [each.replays for each in _idle[shard].captured[decoder._forward].captures] == [2]
 
 
 def matrix_bytes(model):

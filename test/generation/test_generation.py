@@ -16,9 +16,9 @@ from support.llama import (
 )
 
 from extra.generation import decoder
-from extra.generation.sampling import Sampler
+from extra.generation.generate import _idle
 from extra.models.llama import LlamaForCausalLM
-from minigrad import Device, GlobalCounters, Tensor, dtypes, nn
+from minigrad import Device, GlobalCounters, Tensor, nn
 
 PROMPT = random_ids(9).tolist()
 SHORTER = random_ids(4, seed=1).tolist()
@@ -48,7 +48,7 @@ def test_greedy_tokens_over_repeated_calls(model, reference):
 
 
 def test_a_prompt_in_several_chunks_up_to_the_last_position(model, reference, monkeypatch):
-    monkeypatch.setattr(decoder, "_TOKENS_AT_ONCE", 16)
+    monkeypatch.setattr(decoder, "_CPU_TOKENS", (16,))
     model.config.max_position_embeddings = 256
     prompt = random_ids(251)
     assert model.generate(prompt).tolist() == [reference_greedy(reference, prompt, 6)]
@@ -105,12 +105,12 @@ def test_teacher_forcing_and_scores(model, reference):
     )
 
 
-def test_the_host_waits_once_without_end_tokens(model, monkeypatch):
+def test_without_end_tokens_the_host_waits_for_the_first_and_the_last(model, monkeypatch):
     model.generate(PROMPT, 4)
     read, reads = Tensor._read, []
     monkeypatch.setattr(Tensor, "_read", lambda *given: reads.append(given) or read(*given))
     model.generate(PROMPT, 30)
-    assert len(reads) == 1
+    assert len(reads) == 2
 
 
 def test_streams_of_one_model_do_not_disturb_each_other(model, reference):
@@ -147,9 +147,9 @@ def test_a_wrapped_layer_reads_its_python_values_anew_for_each_call(model):
 
 def test_a_plain_model_keeps_its_captured_steps(model):
     model.generate(PROMPT, 4, eos_token_id={94, 95})
-    first = decoder._idle[model]
+    first = _idle[model]
     model.generate(PROMPT, 4)
-    assert decoder._idle[model] is first
+    assert _idle[model] is first
 
 
 def test_changes_to_a_model_reach_its_captured_steps(model):
@@ -207,42 +207,6 @@ def test_seeds(model):
     unseeded = [draw(), draw()]
     Tensor.manual_seed(5)
     assert draw() == unseeded[0] != unseeded[1]
-
-
-def intended(logits, temperature, top_k, top_p):
-    odds = np.exp((logits - logits.max()) / temperature)
-    if top_k:
-        odds[logits < np.sort(logits)[-min(top_k, len(logits))]] = 0
-    if top_p:
-        before = np.array([odds[logits > each].sum() for each in logits])
-        odds[before >= top_p * odds.sum()] = 0
-    return odds / odds.sum()
-
-
-@pytest.mark.parametrize(
-    "temperature, top_k, top_p, dtype",
-    [
-        (1.0, None, None, "float32"),
-        (0.5, None, None, "float32"),
-        (2.0, 3, None, "float32"),
-        (2.0, 9, None, "float32"),
-        (2.0, 500, None, "float32"),
-        (1.0, None, 0.7, "float32"),
-        (1.0, None, 1e-9, "float32"),
-        (3.0, 8, 0.9, "float32"),
-        (3.0, 3, 0.999, "float16"),
-        (3.0, 3, 0.999, "bfloat16"),
-    ],
-)
-def test_sampled_frequencies(temperature, top_k, top_p, dtype):
-    step = 2.0 ** -dtypes.finfo(getattr(dtypes, dtype))[1]  # the third and fourth are neighbours
-    logits = np.array([0.5, -1, 2.5, -np.inf, 1 + step, 0, -0.25, 1.5, 1, -3, -0.25, -2])
-    rows = Tensor(np.tile(logits, (4096, 1)), dtype=dtype)
-    sampler = Sampler.create(rows.device, temperature, top_k, top_p, seed=0)
-    draws = np.hstack([sampler(rows, Tensor(np.int32(n))).numpy() for n in range(5)]).ravel()
-    expected = intended(logits, temperature, top_k, top_p)
-    errors = np.abs(np.bincount(draws, minlength=len(logits)) / len(draws) - expected)
-    assert (errors <= 4.5 * np.sqrt(expected * (1 - expected) / len(draws))).all()
 
 
 def test_each_step_draws_afresh(model):

@@ -9,6 +9,7 @@ from support.decoders import ARCHITECTURES, small_model
 from support.llama import assert_close, random_ids, reference_greedy, reference_logits
 
 from extra.generation import decoder
+from extra.generation.generate import _idle
 from extra.models.bert import BertForSequenceClassification
 from extra.models.llama import LlamaForCausalLM
 from extra.models.packing import first_tokens, pack
@@ -114,7 +115,7 @@ def test_one_capture_reads_every_prompt(tmp_path, kind):
     for length in (20, 23, 17, 31):
         prompt = random_ids(length, seed=length).tolist()
         assert ours.generate(prompt, 2).tolist() == [reference_greedy(theirs, prompt, 2)]
-    assert [each.replays for each in decoder._idle[ours].captured_step.captures] == [2, 2]
+    assert [each.replays for each in _idle[ours].captured[decoder._forward].captures] == [2, 2]
 
 
 def test_a_chat_compiles_only_when_its_cache_doubles(tmp_path):
@@ -124,7 +125,7 @@ def test_a_chat_compiles_only_when_its_cache_doubles(tmp_path):
         known = set(plan._kernels.entries)
         wanted, (text,) = reference_greedy(theirs, text, 3), ours.generate(text, 3).tolist()
         assert text == wanted
-        made.append((decoder._idle[ours].capacity, bool(set(plan._kernels.entries) - known)))
+        made.append((_idle[ours].geometry.capacity, bool(set(plan._kernels.entries) - known)))
     assert made[2:] == [(256, False)] * 4 + [(512, True), (512, False)]
 
 

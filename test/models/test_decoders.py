@@ -188,7 +188,7 @@ def test_rope_scalings_within_and_beyond_the_trained_context(tmp_path, name):
 @interpreted
 @pytest.mark.parametrize("name", ["dynamic", "longrope"])
 def test_a_prompt_in_chunks_has_the_frequencies_of_its_whole_length(tmp_path, name, monkeypatch):
-    monkeypatch.setattr(decoder, "_TOKENS_AT_ONCE", 16)
+    monkeypatch.setattr(decoder, "_CPU_TOKENS", (16,))
     rope = ROPES[name] | ({"original_max_position_embeddings": 20} if name == "longrope" else {})
     settings = {"head_dim": 6, "max_position_embeddings": 20 if name == "dynamic" else 64}
     check_generation(*pair(tmp_path, "llama", rope_parameters=rope, **settings), IDS[:1], 2)

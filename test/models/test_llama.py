@@ -125,7 +125,7 @@ def test_left_padding_in_float16(tmp_path):
 def test_bfloat16_tells_position_256_from_257():
     config = LlamaConfig(**SMALL)
     ones = Tensor.ones(1, 1, 2, config.head_dim, dtype=dtypes.bfloat16)
-    turned = Positions(config, 2, ones.device, start=256).rotate(ones)
+    turned = Positions(config, 2, ones.device, ids=Tensor([[256, 257]])).rotate(ones)
     angles = np.array([[256], [257]]) * 10000.0 ** -(np.arange(2) / 2)
     expected = np.hstack([np.cos(angles) - np.sin(angles), np.cos(angles) + np.sin(angles)])
     assert turned.dtype is dtypes.bfloat16

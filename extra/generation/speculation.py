@@ -1,0 +1,71 @@
+"""Guesses at the next few tokens, which one step of the model then checks.
+
+The check samples each position as plain decoding would, with the same noise, and keeps the guesses
+for as long as they equal its own choices. So a draft changes the time and never the reply.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from .request import Request
+
+if TYPE_CHECKING:
+    from .engine import Engine
+
+_NGRAMS = (8, 3)  # tokens that must match, the more trustworthy first
+_LONGEST_WAIT = 256
+
+
+class PromptDrafter:
+    """What followed the latest tokens when they last came up in the same text."""
+
+    def is_hopeful(self, request: Request) -> bool:
+        """Whether a draft is worth waiting for the device to catch up."""
+        return bool(self._look_up(request, 1))
+
+    def draft(self, requests: Sequence[Request], counts: Sequence[int]) -> list[list[int]]:
+        return list(map(self._look_up, requests, counts))
+
+    def _look_up(self, request: Request, count: int) -> list[int]:
+        text, size = request.tokens.tobytes(), request.tokens.itemsize
+        for length in _NGRAMS:
+            end, wanted = len(text) - size, text[-length * size :]
+            while (found := text.rfind(wanted, 0, end)) > 0 and found % size:
+                end = found + len(wanted) - 1
+            if found >= 0:
+                following = request.tokens[found // size + length :][:count].tolist()
+                return (following * count)[:count]  # a loop that reaches the end goes round again
+        return []
+
+
+class ModelDrafter:
+    """The replies of a smaller model. Its engine's cached prefixes spare it all but new tokens."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+
+    def is_hopeful(self, request: Request) -> bool:
+        return True
+
+    def draft(self, requests: Sequence[Request], counts: Sequence[int]) -> list[list[int]]:
+        engine, guesses = self.engine, []
+        for request, count in zip(requests, counts, strict=True):
+            count = max(min(count, engine.context + 1 - len(request.tokens)), 0)
+            sampling = dataclasses.replace(request.sampling, logprobs=None)
+            guess = Request(request.tokens, count, sampling, request.key, request.end_tokens)
+            guess.prompt_length = request.prompt_length  # penalties tell it from the reply
+            guesses.append(engine.add(guess))
+        while engine.busy:
+            engine.step()
+        pairs = zip(guesses, requests, strict=True)
+        return [guess.tokens[len(request.tokens) :].tolist() for guess, request in pairs]
+
+
+def judge(request: Request, accepted: int) -> None:
+    """Drafts that keep missing come ever more rarely, so that they cost next to nothing."""
+    request.misses = 0 if accepted > 1 else request.misses + (not accepted)
+    if not accepted and request.misses > 1:
+        request.drafts_from = len(request.tokens) + min(4**request.misses // 2, _LONGEST_WAIT)
