@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from minigrad.dtype import ConstType, DType, dtypes, sum_acc_dtype
-from minigrad.ir.ops import COMPARISONS, MARKERS, Op, Scalar
+from minigrad.ir.ops import COMPARISONS, MARKERS, ROUNDED, Op, Scalar
 from minigrad.ir.shape import (
     Run,
     Shape,
@@ -158,8 +158,8 @@ class Node:
         """Narrow floats as float32, for work of several steps that should round once."""
         return self.cast(dtypes.float32) if self.dtype.is_narrow else self
 
-    def mark(self, op: Op) -> Node:
-        return Node(op, self.dtype, self.shape, (self,))
+    def mark(self, op: Op, arg: Any = None) -> Node:
+        return Node(op, self.dtype, self.shape, (self,), arg)
 
     def reshape(self, shape: Sequence[int]) -> Node:
         shape = tuple(shape)
@@ -273,8 +273,11 @@ class Node:
         """The sum over `axes`, which both have in full, of the broadcast product."""
         dtype = dtype or self.dtype
         if self.dtype.is_fp8:  # bfloat16 holds every value of both types
-            left, right = self.cast(dtypes.bfloat16), other.cast(dtypes.bfloat16)
-            return left.dot(right, axes, accumulator(dtype)).cast(dtype)
+            left, right = (
+                x.cast(dtypes.bfloat16).mark(Op.UNPACKED, ROUNDED) for x in (self, other)
+            )
+            wide = dtype if dtype is dtypes.bfloat16 else dtypes.float32
+            return left.dot(right, axes, wide).cast(dtype)
         axes = tuple(sorted(axis % len(self.shape) for axis in axes))
         product = broadcast_shape(self.shape, other.shape)
         shape = tuple(1 if axis in axes else size for axis, size in enumerate(product))

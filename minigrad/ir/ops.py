@@ -107,6 +107,7 @@ ELEMENTWISE = frozenset(op for op in Op if Op.CAST <= op <= Op.EITHER)
 VIEWS = frozenset(op for op in Op if Op.RESHAPE <= op <= Op.EXTENT)
 MARKERS = frozenset(op for op in Op if Op.IDENTITY <= op <= Op.COMPOSITE)
 SCHEDULED_MARKERS = frozenset({Op.CONTIGUOUS, Op.CHANNELS_LAST, Op.UNPACKED})  # it drops the others
+ROUNDED = "rounded"  # the arg of an UNPACKED operand that is made of FP8 codes, and is no weight
 COMPARISONS = frozenset({Op.LT, Op.LE, Op.EQ})
 FLOAT_ONLY = frozenset(op for op in Op if Op.TRUNC <= op <= Op.ERF) | {Op.POW}
 

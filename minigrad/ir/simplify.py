@@ -158,6 +158,7 @@ def _narrowed(node: Node) -> Node:
     if not is_widening(inner) or inner.dtype is not dtypes.float32:
         return node
     inner = inner.sources[0]
+    inner = inner.cast(dtypes.bfloat16) if inner.dtype.is_fp8 else inner  # FP8 dots sum coarsely
     for view in reversed(views):
         inner = Node(view.op, inner.dtype, view.shape, (inner, *view.sources[1:]), view.arg)
     return inner

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 from minigrad.dtype import dtypes
+from minigrad.ir import fp8
 from minigrad.ir.node import positions
 from minigrad.ir.ops import Op
 from minigrad.tensor import Tensor
@@ -43,7 +44,12 @@ def _uniform(fan_in: int, *shape: int) -> Tensor:
 
 
 class Linear:
-    """`x @ weight.T + bias`, with `weight` of shape [out_features, in_features]."""
+    """`x @ weight.T + bias`, with `weight` of shape [out_features, in_features].
+
+    With `fp8` set, the product and its gradients have FP8 operands while `Tensor.training` is on.
+    """
+
+    fp8 = False
 
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
         self.weight = _uniform(in_features, out_features, in_features)
@@ -51,7 +57,12 @@ class Linear:
 
     @layer_call
     def __call__(self, x: Tensor) -> Tensor:
-        return x.linear(self.weight.T, self.bias)
+        plain, weight = x.linear(self.weight.T, self.bias), self.weight
+        if not (self.fp8 and Tensor.training and x.dtype is weight.dtype in dtypes.floats):
+            return plain
+        rows = fp8.linear(x.reshape(-1, weight.shape[1]).node, weight.node)
+        product = plain._computed(rows).reshape(plain.shape)
+        return product if self.bias is None else product + self.bias
 
 
 class Embedding:

@@ -16,6 +16,7 @@ from minigrad.formats.safetensors_file import FilePath
 from minigrad.ir.node import Node, toposort
 from minigrad.ir.random import mix
 from minigrad.nn import checkpoint
+from minigrad.nn.fp8 import use_fp8
 from minigrad.nn.gradients import (
     LossScale,
     Ranks,
@@ -86,6 +87,7 @@ class Trainer:
     steps by the mean of all ranks' losses.
 
     With a `model`, checkpoints know the parameters by their names in it, and not by their order.
+    With `fp8`, its linear layers but `lm_head` multiply in FP8 while training.
     """
 
     def __init__(
@@ -98,6 +100,7 @@ class Trainer:
         loss_scale: LossScale | bool | None = None,
         group: Ranks | None = None,
         model: Any = None,
+        fp8: bool = False,
     ) -> None:
         wanted = None if dtype is None else to_dtype(dtype)
         if wanted is not None and wanted not in dtypes.floats:
@@ -110,6 +113,8 @@ class Trainer:
             raise TypeError(f"Trainer: schedule must be a function of the step, not {schedule!r}")
         if group and any(param._peers for param in optimizer.params):
             raise ValueError("Trainer: group is for copies of a model, and this one is a shard")
+        if fp8:
+            use_fp8(model)
         self.optimizer, self.max_grad_norm, self.schedule = optimizer, max_grad_norm, schedule
         optimizer.adopt_unfrozen()
         self.params = list(optimizer.params)

@@ -12,7 +12,7 @@ from minigrad.ir.index import stride_of, variable
 from minigrad.ir.lower import Lowering
 from minigrad.ir.node import Node, accumulator, inverse, toposort
 from minigrad.ir.ops import ELEMENTWISE, VIEWS, Op
-from minigrad.schedule.packed import FUSED, VECTOR, unpacking_of
+from minigrad.schedule.packed import FUSED, VECTOR, multiplied_as, unpacking_of
 from minigrad.schedule.target import Target
 from minigrad.schedule.tiles import Dot, choose_splits, hopper_tiles, is_thin, unpacking_span
 
@@ -30,7 +30,7 @@ def slices(node: Node, axis: int) -> list[Node]:
     return [node.slice_axis(axis, range(i, i + 1)) for i in range(node.shape[axis])]
 
 
-def _strides(node: Node) -> list[int | None]:
+def strides_of(node: Node) -> list[int | None]:
     """How far apart each axis's elements are in whatever `node` is a view of."""
     inner, loaded = node, []
     while inner.op in VIEWS or inner.op is Op.CAST:
@@ -45,7 +45,7 @@ def _strides(node: Node) -> list[int | None]:
 
 def is_strided(operand: Node) -> bool:
     """Whether a MATMUL's operand lies in aligned lines, either way round."""
-    strides, unit = _strides(operand), 16 // operand.dtype.itemsize
+    strides, unit = strides_of(operand), 16 // operand.dtype.itemsize
     return 1 in strides[1:] and all(n is not None and (n == 1 or n % unit == 0) for n in strides)
 
 
@@ -63,7 +63,7 @@ def _plain_vector(vector: Node) -> Node:
 def _summed_product(node: Node) -> Node:
     """A dot as plain ops, summed along the axis that suits how its larger operand is stored."""
     large = max(node.sources, key=lambda source: source.size)
-    strides, wide = _strides(large), accumulator(node.sources[0].dtype)
+    strides, wide = strides_of(large), accumulator(node.sources[0].dtype)
     kept = [axis for axis in range(len(node.shape)) if axis not in node.arg]
     last = [axis for axis in kept if strides[axis] == 1]
     depth = large.size // node.size if not last and large.size >= _LARGE_MATRIX else None
@@ -78,7 +78,7 @@ def _summed_product(node: Node) -> Node:
 
 def _aligned(operand: Node) -> Node:
     """A padded or transposed copy, if the tensor cores could not be fed from it as it is."""
-    strides, unit = _strides(operand), 16 // operand.dtype.itemsize
+    strides, unit = strides_of(operand), 16 // operand.dtype.itemsize
     if None in strides or 1 not in strides[1:] or operand.shape[0] > 1 and not strides[0]:
         return operand
     # Tensor cores can transpose only two-byte elements.
@@ -155,9 +155,10 @@ def to_matmul(node: Node, order: Sequence[int], copies: int, target: Target) -> 
     first, second = operand(first, rows, sizes[2]), operand(second, columns, sizes[1])
     splits = 1
     if target.kind == "cuda":
-        flips = _strides(first)[1] == 1, not any(fused) and _strides(second)[1] == 1
+        flips = strides_of(first)[1] == 1, not any(fused) and strides_of(second)[1] == 1
         splits = choose_splits(
-            dot := Dot((copies * sizes[0], *sizes[1:]), left.dtype, any(fused), flips), target
+            dot := Dot((copies * sizes[0], *sizes[1:]), multiplied_as(left), any(fused), flips),
+            target,
         )
         dot = dot.split(splits)
         if dot.packed and hopper_tiles(dot, target) and not is_thin(dot, target):

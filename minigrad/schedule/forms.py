@@ -23,6 +23,7 @@ from minigrad.schedule.attention import attention_form, laid_out
 from minigrad.schedule.channels import follow_channels
 from minigrad.schedule.columns import padded_for
 from minigrad.schedule.dots import LONG_ROW, to_matmul
+from minigrad.schedule.fp8 import fp8_form
 from minigrad.schedule.indexed import indexed_forms
 from minigrad.schedule.lines import rounded_scan, scan_form, sort_form
 from minigrad.schedule.order import MOST_BATCH_DOTS
@@ -39,7 +40,8 @@ def to_forms(roots: Sequence[Node], target_of: Callable[[str], Target]) -> list[
 
     def expand(node: Node, original: Node) -> Node | None:
         if node.op is Op.DOT:
-            return place_unpacking(node, target_of(node.device), unpacked)
+            target = target_of(node.device)
+            return fp8_form(node, target) or place_unpacking(node, target, unpacked)
         if node.op is Op.ATTENTION:
             return attention_form(node, target_of(node.device))
         if node.op is Op.REDUCE and (source := node.sources[0]).op is Op.PERMUTE:

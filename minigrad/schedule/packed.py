@@ -11,6 +11,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
+from minigrad.dtype import DType, dtypes
 from minigrad.helpers import QUANT_KERNEL, SettingError
 from minigrad.ir.index import number
 from minigrad.ir.lower import Lowering
@@ -23,6 +24,7 @@ from minigrad.schedule.tiles import Dot, hopper_tiles
 KERNELS = ("vector", "fused", "dequantize")
 # An UNPACKED node's arg becomes one of the first two, or (the last, which of its uses this is).
 VECTOR, FUSED, DEQUANTIZE = KERNELS
+SCALED = "scaled"  # or (this, whether its scales change along K): see schedule/fp8.py
 # Each tile of rows unpacks the matrix again. That slows Triton's dot much, and Hopper's a little.
 _MOST_TRITON_ROWS, _MOST_HOPPER_ROWS = 256, 2047
 
@@ -92,8 +94,13 @@ def unpacking_of(operand: Node) -> str | None:
     return marker.arg[0] if isinstance(marker.arg, tuple) else marker.arg
 
 
+def multiplied_as(operand: Node) -> DType:
+    """The type that decides a dot's tiles. Either FP8 type would do."""
+    return dtypes.fp8e4m3 if unpacking_of(operand) == SCALED else operand.dtype
+
+
 def dot_of(matmul: Node, copies: int = 1) -> Dot:
     """For so many copies of a MATMUL, which share a launch."""
     (batch, rows, columns), (left, right, *_) = matmul.shape, matmul.sources
     shape = batch * copies, rows, columns, sum(each.shape[2] for each in matmul.sources[::2])
-    return Dot(shape, left.dtype, unpacking_of(right) == FUSED)
+    return Dot(shape, multiplied_as(left), unpacking_of(right) == FUSED)

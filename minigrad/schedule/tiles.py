@@ -86,7 +86,7 @@ _NEXT_TILE, _LAUNCH = 400, 1600
 
 def one_pass(dtype: DType) -> bool:
     """Otherwise float32 operands are split in two, in registers, and multiplied three times."""
-    return dtype.itemsize == 2 or bool(ALLOW_TF32)
+    return dtype.itemsize <= 2 or bool(ALLOW_TF32)
 
 
 def can_be_thin(dot: Dot) -> bool:
@@ -117,6 +117,8 @@ def hopper_tiles(dot: Dot, target: Target) -> list[HopperTile]:
         return []
     if dot.packed:  # only the first operand can go from registers to the tensor cores
         return [tile for tile in _HOPPER_TILES if tile.swapped and not dot.shape[3] % 64]
+    if dot.dtype.is_fp8:  # its sums are held twice
+        return [tile for tile in _HOPPER_TILES if tile.width <= 176]
     # A transposed operand comes in strips of 64.
     return [t for t in _HOPPER_TILES if not (dot.transposed[not t.swapped] and t.width % 64)]
 
@@ -153,7 +155,7 @@ def fastest_tile(tiles: Sequence[Tile], dots: list[Dot], target: Target) -> Tile
 def choose_splits(dot: Dot, target: Target) -> int:
     """Into how many parts to cut K, so that a dot with few tiles still fills the GPU."""
     batch, rows, columns, depth = dot.shape
-    unit = 128 if dot.packed else 8
+    unit = 128 if dot.packed or dot.dtype.is_fp8 else 8
     options = [n for n in _SPLITS if n == 1 or depth % (unit * n) == 0]
 
     def cost(splits: int) -> float:

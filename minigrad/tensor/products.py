@@ -45,7 +45,11 @@ class Products(Topic):
             and broadcasts_to(second[:-2], batch)
         ):
             raise OperandError(f"matmul: cannot multiply {describe(left, right)}")
-        (left, right), result, wanted = factors(packed.operands(left, right), dtype)
+        if left.dtype.is_fp8 and right.dtype.is_fp8:  # tensor cores take the two types as they are
+            wanted = dtype_or(dtype, least_upper_dtype(left.dtype, right.dtype))
+            result = wanted if wanted is dtypes.bfloat16 else dtypes.float32
+        else:
+            (left, right), result, wanted = factors(packed.operands(left, right), dtype)
         right = right.reshape((*right.shape, 1)) if len(second) == 1 else right
         left, right = with_rank(left, len(batch) + 2), with_rank(right, len(batch) + 2)
         product = left.matmul(right, result)

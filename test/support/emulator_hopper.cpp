@@ -76,40 +76,61 @@ static void arrive_at(Barrier *barrier, int bytes) {
     barrier->pending--, barrier->bytes += bytes;
 }
 
+// The kinds of one operand are those of tiles.h, with 3 for e4m3 and 4 for e5m2.
+static int size_of(int kind) { return kind > 2 ? 1 : kind == 2 ? 4 : 2; }
+
 static float widen(unsigned bits, int kind) {
+    if (kind == 4) return widen(bits << 8, 0);
+    if (kind == 3) return widen(~bits & 0x7f ? (bits & 0x80) << 8 | (bits & 0x7f) << 7 : 0x7e00, 0) * 256;
     if (kind == 0) return __builtin_bit_cast(_Float16, (unsigned short)bits);
     return __builtin_bit_cast(float, kind == 1 ? bits << 16 : bits & -0x2000);
 }
 
 // One line of an operand in shared memory, along the summed axis.
 static void read_line(float *values, Word tile, int line, bool flipped, int kind) {
-    int size = kind == 2 ? 4 : 2;
+    int size = size_of(kind);
     Word start = (tile & 0x3fff) << 4, across = (tile >> 16 & 0x3fff) << 4;
     for (int k = 0; k < 32 / size; k++) {
         Word at = flipped ? line / 64 * across + k * 128 + line % 64 * 2 : line * 128 + k * size;
         if ((at = swizzle(start + at)) >= Word(launch.shared_bytes))
             emulator_fault("a product that reads outside shared memory");
         unsigned bits = 0;
-        size == 4 ? memcpy(&bits, emulator_dynamic_shared + at, 4) : memcpy(&bits, emulator_dynamic_shared + at, 2);
+        for (int i = 0; i < size; i++) bits |= (unsigned char)emulator_dynamic_shared[at + i] << 8 * i;
         values[k] = widen(bits, kind);
     }
 }
 
+// FP8 products and the sum so far are cut off 13 bits below the leading bit of the largest.
+static float narrow_sum(float sum, const float *left, const float *right) {
+    float largest = __builtin_fabsf(sum), exact = sum;
+    for (int k = 0; k < 32; k++) {
+        float term = left[k] * right[k], size = __builtin_fabsf(term);
+        exact += term, largest = size > largest ? size : largest;
+    }
+    if (!largest || !__builtin_isfinite(exact)) return exact;
+    float unit = __builtin_bit_cast(float, __builtin_bit_cast(unsigned, largest) & 0x7f800000) / 8192;
+    int total = sum / unit;
+    for (int k = 0; k < 32; k++) total += int(left[k] * right[k] / unit);
+    return total * unit;
+}
+
 static void run_product(Product &p) {
-    int lane = threadIdx.x % 32, depth = p.kind == 2 ? 8 : 16;
-    float left[2][16], right[16];
+    int lane = threadIdx.x % 32, depth = 32 / size_of(p.kind);
+    int first = p.kind > 2 ? 3 + (p.kind - 3) / 2 : p.kind, second = p.kind > 2 ? 3 + (p.kind - 3) % 2 : p.kind;
+    float left[2][32], right[32];
     for (int r = 0; r < 2; r++) {
-        if (!p.registers) read_line(left[r], p.a, threadIdx.x % 128 / 32 * 16 + lane / 4 + 8 * r, p.flip_a, p.kind);
+        if (!p.registers) read_line(left[r], p.a, threadIdx.x % 128 / 32 * 16 + lane / 4 + 8 * r, p.flip_a, first);
         for (int k = 0; p.registers && k < 16; k++) left[r][k] = widen(p.rows[r][k / 2] >> k % 2 * 16 & 0xffff, p.kind);
     }
     for (int i = 0; p.registers && i < 4; i++)
         if (p.registers[i] != p.rows[i % 2][lane % 4 + i / 2 * 4])
             emulator_fault("a product's registers were changed before it finished");
     for (int i = 0; i < p.width / 4; i++) {
-        read_line(right, p.b, i / 2 * 8 + lane % 4 * 2 + i % 2, p.flip_b, p.kind);
+        read_line(right, p.b, i / 2 * 8 + lane % 4 * 2 + i % 2, p.flip_b, second);
         for (int r = 0; r < 2; r++) {
             float &sum = p.sums[i / 2 * 4 + 2 * r + i % 2], total = p.add ? sum : 0;
-            for (int k = 0; k < depth; k++) total += left[r][k] * right[k];
+            if (p.kind > 2) total = narrow_sum(total, left[r], right);
+            else for (int k = 0; k < depth; k++) total += left[r][k] * right[k];
             sum = total;
         }
     }

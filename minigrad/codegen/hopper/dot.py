@@ -17,6 +17,7 @@ from minigrad.codegen.hopper.copied import Copies, Runs, runs_of
 from minigrad.codegen.hopper.epilogue import write_epilogue
 from minigrad.codegen.hopper.operands import Boxes, Matrix, descriptor, matrix_of, slice_offset
 from minigrad.codegen.hopper.printer import GROUP, LINE, HopperPrinter, kind_of
+from minigrad.codegen.hopper.scaled import Scaled, taken_apart
 from minigrad.codegen.hopper.unpacked import Unpacked
 from minigrad.codegen.program import Program, Target
 from minigrad.helpers import ceil_div
@@ -32,7 +33,8 @@ _STARTS = ("first_row", "first_column")
 
 
 def _value(kernel: Kernel, side: int, line: Expr, k: Expr) -> Expr:
-    source = kernel.stages_of(Op.MATMUL)[0].sources[side]
+    (dot,) = kernel.stages_of(Op.MATMUL)
+    source = (taken_apart(dot)[0] if dot_of(dot).dtype.is_fp8 else dot.sources)[side]
     return kernel.lowering().value(source, (variable("batch", source.shape[0]), line, k))
 
 
@@ -48,7 +50,7 @@ def _operands(kernel: Kernel) -> list[Matrix | Runs | None]:
         value_at, axes = functools.partial(_value, kernel, side), _axes(kernel, side)
         sizes = source.shape[1], source.shape[2]
         matrix = matrix_of(value_at(*axes), axes, sizes)
-        found.append(matrix or runs_of(value_at, sizes, source.dtype.itemsize))
+        found.append(matrix or runs_of(value_at, sizes, dot_of(dot).dtype.itemsize))
     return found
 
 
@@ -85,6 +87,7 @@ class _Dot:
         if sizes.packed:
             weight_at = functools.partial(_value, kernel, 1)
             self.unpacked = Unpacked(out, weight_at, (columns, self.depth), self.span)
+        self.scaled = Scaled(out, self.dot, tile, _STARTS) if self.dtype.is_fp8 else None
         self.copied = any(isinstance(feed, Copies) for feed in self.feeds)
         self.down = ceil_div(rows, tile.rows)
         self.across = ceil_div(columns, tile.columns)
@@ -132,6 +135,9 @@ class _Dot:
         self.feeders = 4 if self.copied or self.lends else 1
         self.helpers = 4 * (tile.width <= 160) if self.copied else 3
         self.helpers *= self.persistent and not self.unpacked
+        if self.scaled and tile.groups == 2 and tile.width > 128 - 16 * self.scaled.grouped:
+            self.lends, self.helpers = True, self.helpers * (not self.copied)
+            self.feeders = 4 - self.helpers
         room = room // 4 if shares else room - finished * self.persistent
         steps = ceil_div(dot_of(self.dot).shape[3], self.step) * ceil_div(self.tiles, self.blocks)
         self.stages = max(min(room // stage, _MOST_STAGES, steps), 2)
@@ -172,12 +178,14 @@ class _Dot:
             self.locate("tile")
             yield
 
-    def along_k(self, step: int) -> contextlib.AbstractContextManager[None]:
+    def along_k(
+        self, step: int, k: str = "k", first: str = "0", span: int = 0
+    ) -> contextlib.AbstractContextManager[None]:
         """There is one turn at least, whose stage `multiply` gives back at its end."""
-        more = f"k < {self.depth}"
+        more = f"{k} < {self.depth}" + f" && {k} < {first} + {span}" * bool(span)
         if self.end and not self.unpacked:
-            more = f"!k || {more} && k < {self.out(self.end)}"
-        return self.out.block(f"#pragma unroll 1\nfor (int k = 0; {more}; k += {step})")
+            more = f"!{k} || {more} && {k} < {self.out(self.end)}"
+        return self.out.block(f"#pragma unroll 1\nfor (int {k} = {first}; {more}; {k} += {step})")
 
     def in_stage(self, side: int) -> str:
         return f"ring.stage() + {self.feeds[0].nbytes * side}"
@@ -213,20 +221,40 @@ class _Dot:
             whole = descriptor(at, feed.strip_bytes, feed.transposed)
             operands[place] = f"{whole} + {slice_offset('i', feed.strip_bytes, feed.transposed)}"
             flips[place] = feed.transposed
-        product = out.multiply(tile.width, self.dtype, (flips[0], flips[1]), bool(registers))
+        first, second = self.scaled.dtypes if self.scaled else (self.dtype, None)
+        product = out.multiply(tile.width, first, (flips[0], flips[1]), bool(registers), second)
+        sums, add = ("part", "i || k > first_k") if self.scaled else ("sums", "1")
         out.line(
             "begin_products();",
-            f"EACH(i, 4) {product}(sums, {', '.join(operands)}, 1);",
+            f"EACH(i, 4) {product}({sums}, {', '.join(operands)}, {add});",
             "commit_products();",
             f"finish_products<{int(self.span > self.step or not registers)}>();",
             f"if (k + {offset + self.term}) ring.release(used);",
             "used = ring.slot, ring.advance();",
         )
 
+    def multiply_spans(self, scaled: Scaled) -> None:
+        out = self.out
+        out.line(f"f32 part[{self.tile.width // 2}] = {{}};")
+        if not scaled.grouped:
+            scaled.fetch()
+        with self.along_k(scaled.span, "first_k"):
+            if scaled.grouped:
+                out.define("span", f"int span = first_k / {scaled.span};")
+                scaled.fetch()
+            out.line("pin(part);")
+            with self.along_k(self.step, "k", "first_k", scaled.span):
+                self.multiply_stage(0)
+            out.line("finish_products<0>();", "pin(part);")
+            scaled.add_span()
+        scaled.finish()
+
     def multiply(self) -> None:
         out, count = self.out, self.span // self.step
         out.line(f"f32 sums[{self.tile.width // 2}] = {{}};", "u32 used = 0;", "pin(sums);")
-        if not self.unpacked:
+        if self.scaled:
+            self.multiply_spans(self.scaled)
+        elif not self.unpacked:
             for _ in self.each_step():
                 self.multiply_stage(0)
         else:
@@ -302,7 +330,7 @@ class _Dot:
             out.line(f"down = {out(strips)};")
         batches = live_batches(self.kernel) or number(self.dot.shape[0])
         out.line(f"u32 tiles = down * {out(batches * self.across)};")
-        out.roles(warps, self.consume, self.serve, self.lends)
+        out.roles(warps, self.consume, self.serve, self.lends, 88 if self.scaled else 40)
         return out.launch(name, self.blocks, 32 * (warps + self.feeders + self.helpers), target)
 
 

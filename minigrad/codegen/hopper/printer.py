@@ -16,6 +16,7 @@ GROUP = 128  # threads that multiply together
 LINE = 128  # bytes in each line of a tile in shared memory
 
 _TYPES = {dtypes.float16: "f16", dtypes.bfloat16: "bf16", dtypes.float32: "tf32"}
+_TYPES |= {dtypes.fp8e4m3: "e4m3", dtypes.fp8e5m2: "e5m2"}
 
 
 def kind_of(dtype: DType) -> str:
@@ -23,7 +24,7 @@ def kind_of(dtype: DType) -> str:
     return _TYPES[dtype].upper()
 
 
-def _instruction(width: int, dtype: DType, in_registers: bool) -> str:
+def _instruction(width: int, dtype: DType, other: DType, in_registers: bool) -> str:
     """`multiply` for 64 by `width` sums. No template can list so many registers."""
     count, name, shape = width // 2, _TYPES[dtype], f"m64n{width}k{32 // dtype.itemsize}"
     left = "{" + ", ".join(f"%{count + 4 + i}" for i in range(4)) + "}"
@@ -40,7 +41,7 @@ def _instruction(width: int, dtype: DType, in_registers: bool) -> str:
         f"template <Kind, int flip_a, int flip_b> INLINE void multiply(f32 (&sums)[{count}], "
         f"{'const u32 *a' if in_registers else 'u64 a'}, u64 b, int add) {{\n"
         f'    asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + 1}, 0; "\n'
-        f'        "wgmma.mma_async.sync.aligned.{shape}.f32.{name}.{name} '
+        f'        "wgmma.mma_async.sync.aligned.{shape}.f32.{name}.{_TYPES[other]} '
         f'{", ".join(operands)}; }}"\n'
         f'        : {sums}\n        : "l"(b), "r"(add), "n"(flip_a), "n"(flip_b), {first});\n}}\n'
     )
@@ -89,14 +90,20 @@ class HopperPrinter(CUDAPrinter):
         self.line("__syncthreads();")
 
     def roles(
-        self, warps: int, multiply: Callable[[], None], serve: Callable[[], None], lend: bool
+        self,
+        warps: int,
+        multiply: Callable[[], None],
+        serve: Callable[[], None],
+        lend: bool,
+        kept: int = 40,
     ) -> None:
-        """The first `warps` multiply. A warpgroup serves them, and may `lend` them registers."""
+        """The first `warps` multiply. A warpgroup serves them, and may `lend` them all of its
+        registers but those `kept`."""
         with self.block(f"if (warp < {warps})"):
-            self.line(*["take_registers<232>();"] * lend)
+            self.line(*[f"take_registers<{(504 - kept) // 2}>();"] * lend)
             multiply()
         with self.block("else"):
-            self.line(*["give_registers<40>();"] * lend)
+            self.line(*[f"give_registers<{kept}>();"] * lend)
             serve()
 
     def real(self, value: float) -> str:
@@ -109,10 +116,19 @@ class HopperPrinter(CUDAPrinter):
     def _map(self, place: int) -> str:
         return f"maps.at[{place}][{'blockIdx.y' if self.copies > 1 else 0}]"
 
-    def multiply(self, width: int, dtype: DType, flips: tuple[bool, bool], registers: bool) -> str:
-        """The function that makes one such product. `flips` says which operands are transposed."""
-        self.instructions[_instruction(width, dtype, registers)] = None
-        return f"multiply<{kind_of(dtype)}, {int(flips[0])}, {int(flips[1])}>"
+    def multiply(
+        self,
+        width: int,
+        dtype: DType,
+        flips: tuple[bool, bool],
+        registers: bool,
+        second: DType | None = None,
+    ) -> str:
+        """The function that makes one such product. `flips` says which operands are transposed.
+        In FP8, the `second` has a type of its own."""
+        self.instructions[_instruction(width, dtype, second or dtype, registers)] = None
+        kind = "_".join(kind_of(each) for each in (dtype, second) if each)
+        return f"multiply<{kind}, {int(flips[0])}, {int(flips[1])}>"
 
     def frame(self, name: str, bounds: str, arguments: str) -> str:
         before = f"#ifdef __CUDA_ARCH__\n{''.join(self.instructions)}#endif\n{self.globals}"

@@ -1,6 +1,6 @@
 #define EACH(i, n) _Pragma("unroll") for (int i = 0; i < (n); i++)
 #define MEMBER __device__ __forceinline__
-enum Kind { F16, BF16, TF32 };
+enum Kind { F16, BF16, TF32, E4M3_E4M3, E4M3_E5M2, E5M2_E4M3, E5M2_E5M2 };
 
 INLINE f32 exp2_f32(f32 x) { return two_to(x); }
 
@@ -43,7 +43,7 @@ template <int lines, int strips> INLINE void clear_rest(char *tile, int kept, in
         int line = i / 8 % lines, from = line < kept ? bytes - i / (8 * lines) * 128 - i % 8 * 16 : 0;
         char *pack = tile + swizzled(i / 8, i % 8 * 16);
         if (from <= 0) *(Pack<u32, 4> *)pack = {};
-        else for (; from < 16; from += 2) *(u16 *)(pack + from) = 0;
+        else for (; from < 16; from++) pack[from] = 0;
     }
     publish();
     meet(4 + group, 128);

@@ -17,14 +17,20 @@ from minigrad.ir.ops import Op
 from minigrad.ir.scalar import convert
 from minigrad.schedule.kernel import Kernel
 from minigrad.schedule.packed import dot_of
-from minigrad.schedule.tiles import TritonTile, triton_tiles
+from minigrad.schedule.tiles import Dot, TritonTile, triton_tiles
 
 _GROUP = 8  # rows of tiles that are worked through together, so that they share the L2 cache
 _PIECE = 64  # the epilogue takes a tile so many columns at a time, to save registers
 
 
+def _sizes(kernel: Kernel) -> Dot:
+    """It multiplies scaled FP8 operands as the floats that they stand for."""
+    (dot,) = kernel.stages_of(Op.MATMUL)
+    return dot_of(dot)._replace(dtype=dot.sources[0].dtype)
+
+
 def configurations(kernel: Kernel, target: Target) -> list[TritonTile]:
-    return triton_tiles(dot_of(kernel.stages_of(Op.MATMUL)[0]))
+    return triton_tiles(_sizes(kernel))
 
 
 def _flipped(tile: str) -> str:
@@ -35,7 +41,7 @@ class _Dot:
     def __init__(self, kernel: Kernel, tile: TritonTile, target: Target) -> None:
         self.kernel, self.tile, self.out = kernel, tile, TritonPrinter(kernel, target)
         (self.dot,) = kernel.stages_of(Op.MATMUL)
-        self.shape, dtype, self.packed, _ = dot_of(self.dot)
+        self.shape, dtype, self.packed, _ = _sizes(kernel)
         self.step = max(min(tile.depth * 2 // dtype.itemsize, next_power_of_two(self.shape[3])), 16)
         stage_bytes = (tile.rows + tile.columns) * self.step * dtype.itemsize
         self.stages = max(min((target.shared_bytes - 1024) // stage_bytes, tile.stages), 2)
