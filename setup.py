@@ -47,6 +47,8 @@ setup(
             "safetensors",
             "gguf",
             "hqq",
+            "compressed-tensors",
+            "bitsandbytes",
             "tiktoken",
             "setuptools",
             "ruff",

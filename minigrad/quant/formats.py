@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.dtype import DTypeLike, dtypes, from_numpy
+from minigrad.formats import bit_streams
 from minigrad.formats.lazy_array import CheckpointError, LazyArray
 from minigrad.formats.packed_array import PackedArray, covering, pack_parts, parts_of
 from minigrad.helpers import ceil_div
@@ -41,7 +42,7 @@ def _scales(name: str, scales: LazyArray, groups: range, outputs: range, device:
     return Tensor(array, device).T
 
 
-def _expect(name: str, array: LazyArray, shape: tuple[int, ...], why: str) -> None:
+def expect_shape(name: str, array: LazyArray, shape: tuple[int, ...], why: str) -> None:
     if array.shape != shape:
         raise ValueError(f"{name} has shape {array.shape}, but {why} need {shape}")
 
@@ -52,45 +53,7 @@ def _tensor(array: PackedArray, qweight: Any, scales: LazyArray, dtype: Any, dev
     return array.tensor(dtype or saved, device or beside)
 
 
-def _words(
-    stream: LazyArray, axis: int, bits: int, kept: range, device: str, added: int = 0
-) -> Tensor:
-    """A row for each stream along `axis`, of the words that hold the values `kept`."""
-    part = stream.run(axis, covering(range(kept.start * bits, kept.stop * bits), 32))
-
-    def read() -> np.ndarray:
-        words = part.read().view(np.uint32)
-        return words + np.uint32(added) if added else words
-
-    words = LazyArray(dtypes.uint32.numpy, part.shape, read).tensor(device=device)
-    return words if axis else words.T
-
-
-def _read_stream(words: Tensor, bits: int, kept: range, places: Tensor | None = None) -> Tensor:
-    """The values `kept`, from the `_words` that hold them. `places` counts from the first."""
-    places = Tensor.arange(len(kept), device=words.device) if places is None else places
-    starts = places * bits + skipped if (skipped := kept.start * bits % 32) else places * bits
-    word, shift = starts // 32, (starts % 32).cast(dtypes.uint32)
-    values = words[:, word] >> shift
-    if 32 % bits:  # a value may go on into the next word
-        values = values | words[:, (word + 1).minimum(words.shape[1] - 1)] << 32 - shift
-    return (values & (1 << bits) - 1).cast(dtypes.uint8)
-
-
-def _write_stream(values: np.ndarray, bits: int) -> np.ndarray:
-    """Each row as a stream of bits in int32 words."""
-    rows, count = values.shape
-    runs = np.pad(values, ((0, 0), (0, -count % 32))).reshape(rows, -1, 32)
-    words = np.zeros((*runs.shape[:2], bits + 1), np.uint32)
-    for place in range(32):
-        word, shift = divmod(place * bits, 32)
-        words[..., word] |= runs[..., place].astype(np.uint32) << shift
-        if shift + bits > 32:
-            words[..., word + 1] |= runs[..., place] >> 32 - shift
-    return words[..., :bits].reshape(rows, -1)[:, : ceil_div(count * bits, 32)].view(np.int32)
-
-
-def _stored_order(groups: np.ndarray, count: int) -> tuple[int, np.ndarray | None]:
+def stored_order(groups: np.ndarray, count: int) -> tuple[int, np.ndarray | None]:
     """The group size and, unless the inputs are grouped as they stand, their order by group."""
     if groups.dtype.kind not in "iu" or groups.min() < 0 or groups.max() >= count:
         raise ValueError(f"g_idx must be whole numbers below the {count} groups of the scales")
@@ -109,7 +72,7 @@ def _stored_order(groups: np.ndarray, count: int) -> tuple[int, np.ndarray | Non
 def _check_version(name: str, qzeros: LazyArray, bits: int, outputs: range, form: str) -> None:
     """Refuses the other version's symmetric zeros, which would move every weight by a step."""
     other, less = ("gptq", 1) if form == "gptq_v2" else ("gptq_v2", 0)
-    wrong = _write_stream(np.full((1, 32), (1 << bits - 1) - less, np.uint8), bits)[0]
+    wrong = bit_streams.write(np.full((1, 32), (1 << bits - 1) - less, np.uint8), bits)[0]
     words = covering(range(outputs.start * bits, outputs.stop * bits), 32)
     if (qzeros.run(1, words).read().view(np.int32) == wrong[np.array(words) % bits]).all():
         raise CheckpointError(
@@ -151,12 +114,12 @@ def gptq_array(
         groups = g_idx.read()
     inputs = len(groups)
     why = f"{inputs} inputs and {outputs} outputs at {bits} bits"
-    _expect("qweight", qweight, (ceil_div(inputs * bits, 32), outputs), why)
-    _expect("qzeros", qzeros, (count, ceil_div(outputs * bits, 32)), f"{count} groups, {why}")
+    expect_shape("qweight", qweight, (ceil_div(inputs * bits, 32), outputs), why)
+    expect_shape("qzeros", qzeros, (count, ceil_div(outputs * bits, 32)), f"{count} groups, {why}")
     if group_size is not None:
         wanted = 1 if group_size == -1 else ceil_div(inputs, group_size)
-        _expect("scales", scales, (wanted, outputs), f"groups of {group_size}, {why}")
-    size, order = _stored_order(groups, count)
+        expect_shape("scales", scales, (wanted, outputs), f"groups of {group_size}, {why}")
+    size, order = stored_order(groups, count)
     whole_words = checkpoint_format == "gptqmodel" and bits != 3
     added = 0xFFFFFFFF // ((1 << bits) - 1) * whole_words
 
@@ -164,7 +127,7 @@ def gptq_array(
         kept = covering(columns, size) if order is None else range(count)
         if symmetric:
             _check_version(f"{prefix}qzeros", qzeros.run(0, kept), bits, rows, checkpoint_format)
-        points = _read_stream(_words(qzeros.run(0, kept), 1, bits, rows, device, added), bits, rows)
+        points = bit_streams.read(qzeros.run(0, kept), 1, bits, rows, device, added=added)
         if checkpoint_format != "gptq_v2" and not whole_words:
             points = (points + 1) & (1 << bits) - 1
         tables = {"scales": _scales(f"{prefix}scales", scales, kept, rows, device)}
@@ -172,8 +135,8 @@ def gptq_array(
         if order is not None:
             tables["order"] = Tensor(order, device)
             places = tables["order"].maximum(0)
-        words = _words(qweight.run(1, rows), 0, bits, columns, device)
-        return pack_parts(bits, _read_stream(words, bits, columns, places), tables)
+        codes = bit_streams.read(qweight.run(1, rows), 0, bits, columns, device, places)
+        return pack_parts(bits, codes, tables)
 
     kind = quantized_dtype(bits, size, "row", "integer", order is not None, dtypes.float32)
     return PackedArray.of(kind, (outputs, inputs), window)
@@ -217,10 +180,12 @@ def awq_array(
     (count, outputs), inputs = scales.shape, qweight.shape[0]
     if inputs % count or outputs % 8:
         raise ValueError(f"scales of shape {scales.shape} do not fit a qweight of {qweight.shape}")
-    _expect("qweight", qweight, (inputs, outputs // 8), f"{outputs} outputs")
+    expect_shape("qweight", qweight, (inputs, outputs // 8), f"{outputs} outputs")
     if qzeros is not None:
         _check_rank("qzeros", qzeros, 2, True)
-        _expect("qzeros", qzeros, (count, outputs // 8), f"{count} groups and {outputs} outputs")
+        expect_shape(
+            "qzeros", qzeros, (count, outputs // 8), f"{count} groups and {outputs} outputs"
+        )
 
     def window(rows: range, columns: range, device: str) -> dict[str, Tensor]:
         own = np.array(rows, np.int32)
@@ -229,7 +194,7 @@ def awq_array(
         picks = Tensor(places - spanned.start, device)
 
         def values(stream: LazyArray) -> Tensor:
-            return _read_stream(_words(stream, 1, 4, spanned, device), 4, spanned, picks).T
+            return bit_streams.read(stream, 1, 4, spanned, device, picks).T
 
         kept = covering(columns, inputs // count)
         tables = {"scales": _scales(f"{prefix}scales", scales, kept, rows, device)}
@@ -288,8 +253,8 @@ def to_gptq(weight: Tensor, checkpoint_format: str = "gptq_v2") -> dict[str, np.
     if not np.isfinite(scales).all():
         raise ValueError("the GPTQ format's scales are float16, and these are too large for it")
     return {
-        "qweight": np.ascontiguousarray(_write_stream(codes.numpy()[:, places], dtype.bits).T),
-        "qzeros": np.ascontiguousarray(_write_stream(zeros.T, dtype.bits)),
+        "qweight": np.ascontiguousarray(bit_streams.write(codes.numpy()[:, places], dtype.bits).T),
+        "qzeros": np.ascontiguousarray(bit_streams.write(zeros.T, dtype.bits)),
         "scales": np.ascontiguousarray(scales.reshape(outputs, -1).T),
         "g_idx": (places // dtype.group_size).astype(np.int32),
     }
