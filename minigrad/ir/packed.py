@@ -56,8 +56,8 @@ class QuantizedDType(DType):
     zero: str
     act_order: bool
     compute: DType
-    code: str
-    inputs: str
+    code: str = "integer"
+    inputs: str = "float"
 
     def __repr__(self) -> str:
         return self.name

@@ -203,7 +203,8 @@ def test_gguf_blocks_match_the_gguf_package(name, tmp_path):
         assert_close(tensors["w"], expected, 1e-6)
         # Scales of 4 or 6 bits take a byte each, and a table of levels takes 64.
         levels = 64 * (tensors["w"].dtype.code == "table")
-        assert tensors["w"].nbytes() - levels < (1.2 if name == "Q2_K" else 1.03) * blocks.nbytes
+        more = {"Q2_K": 16, "Q3_K": 4, "Q4_K": 4, "Q5_K": 4, "IQ4_XS": 2}.get(name, 0)
+        assert tensors["w"].nbytes() == blocks.nbytes + levels + more * expected.size // 256
 
 
 def test_damaged_and_unsupported_gguf_files(tmp_path):
