@@ -56,14 +56,19 @@ class _Sampler:
             self.found[key] = index, self._compute(node, index)
         return self.found[key][1]
 
+    def _rounded(self, node: Node, values: np.ndarray) -> np.ndarray:
+        if not (self.noise and node.dtype.is_float):
+            return values
+        change = self.noise.uniform(-4, 4, values.shape) * _precision(node)
+        return (values.astype(np.float64) * (1 + change)).astype(values.dtype)
+
     def _compute(self, node: Node, index: np.ndarray) -> np.ndarray:
         op, sources = node.op, node.sources
         if node in self.known:
-            values = self.known[node].reshape(-1)[index]
-            if not (self.noise and node.dtype.is_float):
-                return values
-            change = self.noise.uniform(-4, 4, index.shape) * _precision(node)
-            return (values.astype(np.float64) * (1 + change)).astype(values.dtype)
+            return self._rounded(node, self.known[node].reshape(-1)[index])
+        if op is Op.BITCAST:  # which shows a float's last bit, as in a sort's keys
+            values = self._rounded(sources[0], self.at(sources[0], index))
+            return interpreter.elementwise(op, node.dtype, values)
         if op is Op.CONSTANT:
             return np.full(index.shape, node.arg, node.dtype.numpy)
         if op in ELEMENTWISE:
