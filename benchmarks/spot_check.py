@@ -36,6 +36,11 @@ def _flat(coordinates: Sequence[np.ndarray], shape: Sequence[int]) -> np.ndarray
     return np.ravel_multi_index(tuple(coordinates), tuple(shape), mode="clip")
 
 
+def _coordinates(index: np.ndarray, shape: Sequence[int]) -> list[np.ndarray]:
+    """NumPy 2.4 unravels a column of more than 8,192 indices wrongly, so they go in flat."""
+    return [each.reshape(index.shape) for each in np.unravel_index(index.reshape(-1), shape)]
+
+
 def _places(scatter: Node, known: dict[Node, np.ndarray]) -> np.ndarray:
     """The flat index that each value goes to, or -1."""
     at = interpreter.evaluate(scatter.sources[2:], known)
@@ -76,7 +81,7 @@ class _Sampler:
         if op in MARKERS or op is Op.RESHAPE:
             return self.at(sources[0], index)
         if op is Op.EXTENT:
-            at = np.unravel_index(index, node.shape)
+            at = _coordinates(index, node.shape)
             used = at[node.arg.axis] < self.at(sources[1], at[0] * bool(sources[1].shape))
             values = self.at(sources[0], index)
             return np.where(used, values, np.zeros((), values.dtype)) if node.arg.zeros else values
@@ -97,7 +102,7 @@ class _Sampler:
         return interpreter.evaluate([node], self.known)[0].reshape(-1)[index]
 
     def _moved(self, node: Node, index: np.ndarray) -> np.ndarray:
-        source, at = node.sources[0], list(np.unravel_index(index, node.shape or (1,)))
+        source, at = node.sources[0], _coordinates(index, node.shape or (1,))
         if node.op is Op.PERMUTE:
             at = [at[axis] for axis in inverse(node.arg)]
         elif node.op is Op.SLICE:
@@ -136,7 +141,7 @@ class _Sampler:
 
     def _total(self, node: Node, index: np.ndarray) -> np.ndarray:
         """Each element's terms lie along a new last axis."""
-        at, first = list(np.unravel_index(index[:, None], node.shape)), node.sources[0]
+        at, first = _coordinates(index[:, None], node.shape), node.sources[0]
         if node.op is Op.CHUNK:
             rows = at[0] * node.arg[1] + np.arange(node.arg[1])
             terms = self.at(first, _flat([rows, at[1]], first.shape))
