@@ -159,7 +159,9 @@ class Attention:
         return (layer(x) for layer in (self.q_proj, self.k_proj, self.v_proj))
 
     def __call__(self, x: Tensor, positions: Positions, cache: KVCache | None = None) -> Tensor:
-        query, key, value = (split_heads(each, self.head_dim) for each in self.project(x))
+        # RoPE's gradient would be stored by heads, which is not how the projections read it.
+        projected = (each.contiguous_backward() for each in self.project(x))
+        query, key, value = (split_heads(each, self.head_dim) for each in projected)
         if self.q_norm and self.k_norm:
             query, key = self.q_norm(query), self.k_norm(key)
         if self.rope:
