@@ -48,8 +48,9 @@ def write_gguf(model: str, kind: str, file: Path) -> None:
     import gguf
 
     from extra.loading.checkpoint import open_checkpoint
+    from extra.models.llama import LlamaConfig
 
-    checkpoint, writer = open_checkpoint(model), gguf.GGUFWriter(file, "llama")
+    checkpoint, writer = open_checkpoint(model, LlamaConfig), gguf.GGUFWriter(file, "llama")
     config, block_type = checkpoint.config, gguf.GGMLQuantizationType[kind]
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)

@@ -8,11 +8,13 @@ if sys.platform not in ("linux", "darwin"):
     raise ImportError(f"minigrad runs on Linux and macOS, not {sys.platform}; try WSL 2")
 
 from minigrad import moved as _moved  # noqa: F401 (it keeps old import paths working)
+from minigrad.compat import function
 from minigrad.device import Device
 from minigrad.dtype import dtypes
 from minigrad.engine import debug as _debug  # noqa: F401 (it follows its settings)
 from minigrad.engine import forking as _forking  # noqa: F401 (it makes forks safe)
 from minigrad.helpers import PROFILE, Context, GlobalCounters, fetch, getenv
+from minigrad.ir.symbol import Symbol as UOp  # noqa: F401 (tinygrad's name for it)
 from minigrad.ir.symbol import Variable
 from minigrad.jit import TinyJit
 from minigrad.tensor import Tensor
@@ -36,6 +38,7 @@ __all__ = [
     "checkpoint",
     "dtypes",
     "fetch",
+    "function",
     "getenv",
     "nn",
 ]

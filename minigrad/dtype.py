@@ -143,6 +143,7 @@ class _DTypes:
     uints = (uint8, uint16, uint32, uint64)
     sints = (int8, int16, int32, int64)
     ints = uints + sints
+    int8s, int16s, int32s, int64s = zip(uints, sints, strict=True)
     all = floats + ints + (bool,) + fp8s
 
     @property

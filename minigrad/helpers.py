@@ -6,11 +6,12 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar, overload
 
-from minigrad.atomic import atomic_write
+from minigrad import compat
+from minigrad.atomic import atomic_write as atomic_write
 
 T = TypeVar("T")
 
@@ -34,6 +35,9 @@ def dedup(items: Iterable[T]) -> list[T]:
 
 def ceil_div(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)
+
+
+ceildiv = ceil_div  # tinygrad's name
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -121,12 +125,41 @@ QUANT_KERNEL = ContextVar("QUANT_KERNEL", "")
 
 # Switches of tinygrad's compiler, accepted so that its programs run.
 _IGNORED_SETTINGS = frozenset(
-    """ALLOW_DEVICE_USAGE AMX CACHELEVEL CAPTURE_PROCESS_REPLAY CAPTURING DEVECTORIZE
-    DISABLE_COMPILER_CACHE DONT_GROUP_REDUCES DONT_REALIZE_EXPAND FUSE_ARANGE FUSE_CONV_BW
-    IGNORE_BEAM_CACHE IGNORE_OOB IMAGE LRU NOLOCALS NOOPT NO_MEMORY_PLANNER PICKLE_BUFFERS QUANTIZE
-    RING SPLIT_REDUCEOP TC TC_OPT TC_SELECT TRACEMETA TRACK_MATCH_STATS TRANSCENDENTAL
-    VALIDATE_WITH_CPU VIZ WINO""".split()
+    """ALL2ALL ALLOW_DEVICE_USAGE ALLREDUCE_CAST AMX CACHELEVEL CAPTURE_PROCESS_REPLAY CAPTURING
+    CCACHE CHECK_OOB DEBUG_RANGEIFY DEVECTORIZE DISABLE_COMPILER_CACHE DISABLE_FAST_IDIV
+    DONT_GROUP_REDUCES DONT_REALIZE_EXPAND FUSE_ARANGE FUSE_CONV_BW FUSE_OPTIM IGNORE_BEAM_CACHE
+    IGNORE_OOB IMAGE JIT_BATCH_SIZE LRU MAX_KERNEL_BUFFERS NOLOCALS NOOPT NO_COLOR NO_MEMORY_PLANNER
+    PARALLEL PCONTIG PICKLE_BUFFERS QUANTIZE RING SCACHE SPEC SPLIT_REDUCEOP TC TC_OPT TC_SELECT
+    TRACEMETA TRACK_MATCH_STATS TRANSCENDENTAL TUPLE_ORDER USE_ATOMICS VALIDATE_WITH_CPU VIZ
+    WINO""".split()
 )
+
+
+class _Ignored(ContextVar[int]):
+    """One of those, for a program that imports it. It reads as off."""
+
+    def __init__(self, key: str) -> None:
+        self.key, self.default, self.value = key, 0, 0
+
+
+class _Training(ContextVar[int]):
+    """`Tensor.training` as a setting. It belongs to a thread, so its value is not kept here."""
+
+    tensor: ClassVar[Any]  # the class
+
+    def __init__(self) -> None:
+        self.key, self.default = "TRAINING", 0
+
+    @property
+    def value(self) -> int:
+        return int(self.tensor.training)
+
+    @value.setter
+    def value(self, value: int) -> None:
+        self.tensor.training = bool(value)
+
+
+TRAINING = _Training()
 
 
 class Context(contextlib.ContextDecorator):
@@ -135,6 +168,10 @@ class Context(contextlib.ContextDecorator):
     listeners: ClassVar[list[Callable[[], None]]] = []  # called after each change
 
     def __init__(self, **settings: Any) -> None:
+        self._mode: Any = contextlib.nullcontext()
+        if "TRAINING" in settings and "TRAINING" not in ContextVar.registry:
+            wanted = _parsed("TRAINING", str(settings.pop("TRAINING")), 0)
+            self._mode = TRAINING.tensor.train(bool(wanted))
         for key in settings:
             if key not in ContextVar.registry and key not in _IGNORED_SETTINGS:
                 known = ", ".join(sorted(ContextVar.registry))
@@ -149,9 +186,11 @@ class Context(contextlib.ContextDecorator):
     def __enter__(self) -> Context:
         self._saved.append({key: ContextVar.registry[key].value for key in self.settings})
         self._apply(self.settings)
+        self._mode.__enter__()
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._mode.__exit__(*exception)
         self._apply(self._saved.pop())
 
     @staticmethod
@@ -222,35 +261,31 @@ def fetch(
     subdir: str | None = None,
     gunzip: bool = False,
     allow_caching: bool = True,
+    headers: Mapping[str, str] | None = None,
+    sha256: str | None = None,
+    extract: bool = False,
 ) -> Path:
     """A local path as it is, or the file at `url`, downloaded the first time.
 
-    It is kept in the cache, under `subdir` and `name`, unless `name` is a path of its own.
+    It is kept in the cache, under `subdir` and `name`, unless `name` is a path of its own. `sha256`
+    is its digest, after `gunzip`. With `extract` it is a tar archive, and the result is a folder.
     """
-    import gzip
-    import hashlib
-    import http.client
-    import shutil
-    import urllib.request
+    from minigrad import downloads  # slow to import
 
-    if "://" not in url and not gunzip:
+    if "://" not in url and not (gunzip or sha256 or extract):
         return Path(url)
     source = url if "://" in url else Path(url).resolve().as_uri()
     if isinstance(name, os.PathLike) or (name and os.sep in name):
         target = Path(name)
     else:
-        stem = name or hashlib.sha256(source.encode()).hexdigest()
+        stem = name or downloads.file_name(source, headers or {})
         target = cache_folder() / "downloads" / (subdir or "") / (stem + ".gunzip" * gunzip)
-    if source.startswith("file:") or not allow_caching or not target.is_file():
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with urllib.request.urlopen(source, timeout=30) as reply, atomic_write(target) as file:
-                shutil.copyfileobj(gzip.GzipFile(fileobj=reply) if gunzip else reply, file)
-                if getattr(reply, "length", None):
-                    raise EOFError(f"the last {reply.length} bytes never came")
-        except (OSError, EOFError, http.client.HTTPException) as error:
-            raise OSError(f"fetch: cannot get {url}: {error}") from error
-    return target
+    stale = (
+        source.startswith("file:") or not allow_caching or not downloads.is_whole(target, sha256)
+    )
+    if stale:
+        downloads.download(source, target, headers or {}, gunzip, sha256)
+    return downloads.extracted(target, stale) if extract else target
 
 
 def colored(text: Any, color: str | None, background: bool = False) -> str:
@@ -267,4 +302,8 @@ def __getattr__(name: str) -> Any:
         import tqdm
 
         return getattr(tqdm, name)
+    if name in _IGNORED_SETTINGS:
+        return _Ignored(name)
+    if name in compat.__all__:
+        return getattr(compat, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,4 +1,5 @@
-"""Import paths of earlier releases. Each gives the very module that took its place."""
+"""Import paths of earlier releases, each of which gives the very module that took its place, and
+those that only tinygrad has."""
 
 from __future__ import annotations
 
@@ -59,6 +60,13 @@ MOVED = {
     "minigrad.runtime.cuda_driver": "minigrad.runtime.cuda.driver",
     "minigrad.runtime.pycuda_driver": "minigrad.runtime.cuda.pycuda_driver",
 }
+# Each of these modules holds only the given names, which it takes from other modules.
+_GATHERED: dict[str, dict[str, str]] = {
+    "minigrad.llm": {},
+    "minigrad.llm.gguf": {"gguf_load": "minigrad.nn.state"},
+    "minigrad.uop": {},
+    "minigrad.uop.ops": {"UOp": "minigrad"},
+}
 ALIASES: dict[str, str] = {}  # top-level packages whose modules are all another package's
 
 
@@ -72,6 +80,8 @@ def _target(name: str) -> str | None:
 
 class _Importer:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name in _GATHERED:
+            return ModuleSpec(name, self, is_package=not _GATHERED[name])  # type: ignore[arg-type]
         found = _target(name)
         return ModuleSpec(name, self, loader_state=found) if found else None  # type: ignore[arg-type]
 
@@ -79,7 +89,10 @@ class _Importer:
         return None
 
     def exec_module(self, module: Any) -> None:
-        sys.modules[module.__name__] = importlib.import_module(module.__spec__.loader_state)
+        if target := module.__spec__.loader_state:
+            sys.modules[module.__name__] = importlib.import_module(target)
+        for name, home in _GATHERED.get(module.__name__, {}).items():
+            setattr(module, name, getattr(importlib.import_module(home), name))
 
     def get_code(self, name: str) -> Any:
         """For `python -m`."""

@@ -1,9 +1,9 @@
 """Runs tinygrad's own operator tests against minigrad, and prints the pass rate.
 
-    python test/tinygrad_ops.py [--jobs N] [--source DIR] [-k TEXT]
+    python test/tinygrad_ops.py [--release 0.10.3] [--jobs N] [--source DIR] [-k TEXT]
 
-The tests come from tinygrad's source package, downloaded into a temporary folder unless `--source`
-names an unpacked copy. They need PyTorch, and run on the default device (`DEV=CPU`, `DEV=CUDA`).
+The tests come from tinygrad's repository, downloaded once unless `--source` names a copy. They need
+PyTorch, and run on the default device (`DEV=CPU`, `DEV=CUDA`).
 """
 
 import argparse
@@ -14,10 +14,7 @@ import importlib.util
 import io
 import multiprocessing
 import os
-import subprocess
 import sys
-import tarfile
-import tempfile
 import time
 import types
 import unittest
@@ -26,33 +23,39 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
-VERSION = "0.10.3"
+RELEASES = ("0.14.0", "0.10.3")
+ARCHIVE = "https://github.com/tinygrad/tinygrad/archive/refs/tags/v{}.tar.gz"
+PLACES = ("backend/test_ops.py", "test_ops.py")
 REQUIRED_RATE = 0.97
 ALIASED = ("", ".tensor", ".dtype", ".device", ".helpers", ".nn", ".engine", ".engine.jit")
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 
-def download(folder):
-    command = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", folder]
-    if subprocess.run([*command, "--no-binary", "tinygrad", f"tinygrad=={VERSION}"]).returncode:
-        sys.exit(f"cannot download tinygrad {VERSION}; pass an unpacked copy with --source")
-    with tarfile.open(next(Path(folder).glob("tinygrad-*.tar.gz"))) as archive:
-        archive.extractall(folder, filter="data")
-    return Path(folder) / f"tinygrad-{VERSION}"
+def download(release):
+    from minigrad import fetch
+
+    try:
+        return fetch(ARCHIVE.format(release), extract=True) / f"tinygrad-{release}"
+    except OSError as error:
+        sys.exit(f"{error}; pass an unpacked copy with --source")
 
 
 def install_alias():
     """Makes `import tinygrad` give minigrad's names, plus the private ones that the tests use."""
-    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
     for suffix in ALIASED:
         alias = sys.modules["tinygrad" + suffix] = types.ModuleType("tinygrad" + suffix)
         names = vars(importlib.import_module("minigrad" + suffix))
         vars(alias).update({key: value for key, value in names.items() if key[:2] != "__"})
-    helpers = sys.modules["tinygrad.helpers"]
-    # The defaults of tinygrad's compiler switches, which decide what the tests skip.
+    sys.modules["tinygrad.tensor"]._to_np_dtype = lambda dtype: dtype.numpy.type
+    # The rest describes tinygrad's compiler, and only decides what the tests skip.
+    helpers, ours = sys.modules["tinygrad.helpers"], sys.modules["minigrad"]
     for name, value in {"IMAGE": 0, "TRANSCENDENTAL": 1, "DEVECTORIZE": 1}.items():
         setattr(helpers, name, helpers.ContextVar(name, value))
     helpers.CI, helpers.OSX = False, sys.platform == "darwin"
-    sys.modules["tinygrad.tensor"]._to_np_dtype = lambda dtype: dtype.numpy.type
+    helpers.DEV = types.SimpleNamespace(interface="", renderer="", device="")
+    sys.modules["tinygrad.renderer.nir"] = types.SimpleNamespace(NIRRenderer=())
+    renderer = types.SimpleNamespace(supported_dtypes=lambda: ours.dtypes.all)
+    ours.Device[ours.Device.DEFAULT].renderer = renderer
 
 
 @functools.cache
@@ -99,7 +102,8 @@ def run_all(path, names, jobs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--source", type=Path, help=f"an unpacked tinygrad-{VERSION} folder")
+    parser.add_argument("--release", choices=RELEASES, default=RELEASES[0])
+    parser.add_argument("--source", type=Path, help="a copy of tinygrad's repository")
     parser.add_argument("--jobs", type=int, default=1, help="processes to run at once")
     parser.add_argument("-k", default=[], action="append", help="only names that contain this")
     parser.add_argument("--verbose", action="store_true", help="print every test, and tracebacks")
@@ -108,16 +112,15 @@ def main():
         parser.error("--jobs must be at least 1")
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // options.jobs)))
     started, counts = time.monotonic(), {"passed": 0, "failed": 0, "skipped": 0}
-    with tempfile.TemporaryDirectory() as folder:
-        path = (options.source or download(folder)) / "test" / "test_ops.py"
-        if not path.is_file():
-            parser.error(f"{path} does not exist")
-        names = [name for name in load(path) if any(k in name for k in options.k or [""])]
-        for name, outcome, details in run_all(path, names, options.jobs):
-            counts[outcome] += 1
-            if outcome == "failed" or options.verbose:
-                summary = details.strip().rpartition("\n  File")[2].splitlines()[2:8]
-                print(outcome, name, details if options.verbose else " ".join(summary), flush=True)
+    folder = (options.source or download(options.release)) / "test"
+    if not (path := next(filter(Path.is_file, (folder / each for each in PLACES)), None)):
+        parser.error(f"{folder} has no test_ops.py")
+    names = [name for name in load(path) if any(k in name for k in options.k or [""])]
+    for name, outcome, details in run_all(path, names, options.jobs):
+        counts[outcome] += 1
+        if outcome == "failed" or options.verbose:
+            summary = details.strip().rpartition("\n  File")[2].splitlines()[2:8]
+            print(outcome, name, details if options.verbose else " ".join(summary), flush=True)
     ran = counts["passed"] + counts["failed"]
     rate = counts["passed"] / max(ran, 1)
     print(

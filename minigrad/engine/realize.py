@@ -246,3 +246,8 @@ def run_schedule(schedule: Schedule, var_vals: Any = None, do_update_stats: bool
                     cell.renew()
         schedule.ahead = False
         raise_finding()
+
+
+def run_linear(linear: Schedule, var_vals: Any = None, *, update_stats: bool = True) -> None:
+    """`run_schedule`, as tinygrad now names it."""
+    run_schedule(linear)

@@ -12,7 +12,7 @@ import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from minigrad.engine.cell import active, lock
 from minigrad.engine.clock import HostClock, spent_on
@@ -72,6 +72,15 @@ class TinyJit:
         self._dynamic = dynamic
         self._instances: dict[int, TinyJit] = {}
         self.reset()
+
+    if not TYPE_CHECKING:
+
+        @functools.wraps(__init__)
+        def __new__(cls, *args, **options):
+            """Given only options, as in `@TinyJit(state=model)`, it is a decorator."""
+            if cls is TinyJit and not args and "fxn" not in options:
+                return functools.partial(cls, **options)
+            return super().__new__(cls)
 
     def reset(self) -> None:
         """Forgets every capture."""

@@ -26,7 +26,7 @@ from minigrad.nn.norms import (
 )
 
 if TYPE_CHECKING:
-    from minigrad.nn import state, training
+    from minigrad.nn import datasets, state, training
 
 __all__ = [
     "Conv1d",
@@ -44,6 +44,7 @@ __all__ = [
     "LayerNorm",
     "LayerNorm2d",
     "RMSNorm",
+    "datasets",
     "optim",
     "state",
     "training",
@@ -51,7 +52,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name not in ("state", "training"):  # these wait, as the file readers are slow to import
+    if name not in ("datasets", "state", "training"):  # the file readers are slow to import
         raise AttributeError(f"module 'minigrad.nn' has no attribute {name!r}")
     return importlib.import_module(f"minigrad.nn.{name}")
 

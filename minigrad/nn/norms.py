@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from minigrad.dtype import dtypes, least_upper_dtype, least_upper_float
 from minigrad.engine.realize import store_soon
@@ -79,13 +80,15 @@ class LayerNorm2d(LayerNorm):
 class RMSNorm:
     """Divides the last axis by its root mean square."""
 
-    def __init__(self, dim: int, eps: float = 1e-6) -> None:
-        self.eps, self.weight = eps, Tensor.ones(dim)
+    def __init__(self, dim: int, eps: float = 1e-6, elementwise_affine: bool = True) -> None:
+        self.eps = eps
+        self.weight: Any = Tensor.ones(dim) if elementwise_affine else None
 
     @layer_call
     def __call__(self, x: Tensor) -> Tensor:
-        normal = _normalize_last("RMSNorm", x, self.weight.shape, self.eps, center=False)
-        return _affine("RMSNorm", x, normal, self.weight, None, self.weight.shape)
+        shape = x.shape[-1:] if self.weight is None else self.weight.shape
+        normal = _normalize_last("RMSNorm", x, shape, self.eps, center=False)
+        return _affine("RMSNorm", x, normal, self.weight, None, shape)
 
 
 class GroupNorm:

@@ -42,7 +42,7 @@ def _norm(x: Tensor) -> Tensor:
 
 
 def _check(name: str, value: float, below: float = float("inf")) -> None:
-    if not hasattr(value, "__float__"):  # YAML, for one, reads 1e-3 as text
+    if isinstance(value, Tensor) or not hasattr(value, "__float__"):  # YAML reads 1e-3 as text
         raise TypeError(f"optimizer: {name} must be a number, got {value!r}")
     if not 0 <= value < below:
         raise ValueError(f"optimizer: {name} must be in [0, {below}), got {value}")
@@ -80,7 +80,10 @@ class Optimizer:
 
     _places: tuple[int, ...] = ()  # where each of `params + buffers` was in the given list
 
-    def __init__(self, params: Iterable[Tensor], lr: float) -> None:
+    def __init__(
+        self, params: Iterable[Tensor], lr: float, device: Any = None, fused: Any = False
+    ) -> None:
+        """`device` and `fused` steer tinygrad. Here state is beside its parameter, and fused."""
         if isinstance(params, Tensor):
             raise TypeError(f"optimizer: expected a list of tensors, got {params!r} alone")
         given = params if isinstance(params, Iterable) else [params]
@@ -240,10 +243,11 @@ class LARS(Optimizer):
         nesterov: bool = False,
         classic: bool = True,
         tcoef: float = 0.001,
+        **hints: Any,
     ) -> None:
         _check("momentum", momentum)
         _check("weight_decay", weight_decay)
-        super().__init__(params, lr)
+        super().__init__(params, lr, **hints)
         self.momentum, self.wd, self.tcoef = momentum, weight_decay, tcoef
         self.nesterov, self.classic = nesterov, classic
         self.b = [_zeros(param) for param in self.params] if momentum else []
@@ -286,8 +290,9 @@ class SGD(LARS):
         weight_decay: float = 0.0,
         nesterov: bool = False,
         classic: bool = False,
+        **hints: Any,
     ) -> None:
-        super().__init__(params, lr, momentum, weight_decay, nesterov, classic, tcoef=0.0)
+        super().__init__(params, lr, momentum, weight_decay, nesterov, classic, tcoef=0.0, **hints)
 
 
 class LAMB(Optimizer):
@@ -302,12 +307,13 @@ class LAMB(Optimizer):
         eps: float = 1e-6,
         weight_decay: float = 0.0,
         adam: bool = False,
+        **hints: Any,
     ) -> None:
         _check("b1", b1, below=1)
         _check("b2", b2, below=1)
         _check("eps", eps)
         _check("weight_decay", weight_decay)
-        super().__init__(params, lr)
+        super().__init__(params, lr, **hints)
         self.b1, self.b2, self.eps, self.wd, self.adam = b1, b2, eps, weight_decay, adam
         # b1 and b2 to the power of each parameter's steps. In float32, 1 - 0.999 would keep only
         # four digits.
@@ -378,8 +384,9 @@ class AdamW(LAMB):
         b2: float = 0.999,
         eps: float = 1e-8,
         weight_decay: float = 0.01,
+        **hints: Any,
     ) -> None:
-        super().__init__(params, lr, b1, b2, eps, weight_decay, adam=True)
+        super().__init__(params, lr, b1, b2, eps, weight_decay, adam=True, **hints)
 
 
 class Adam(AdamW):
@@ -390,5 +397,6 @@ class Adam(AdamW):
         b1: float = 0.9,
         b2: float = 0.999,
         eps: float = 1e-8,
+        **hints: Any,
     ) -> None:
-        super().__init__(params, lr, b1, b2, eps, weight_decay=0.0)
+        super().__init__(params, lr, b1, b2, eps, weight_decay=0.0, **hints)

@@ -6,6 +6,8 @@ import functools
 import io
 import tarfile
 import tempfile
+import zipfile
+import zlib
 from collections.abc import Callable, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -30,9 +32,11 @@ __all__ = [
     "safe_save",
     "tar_extract",
     "torch_load",
+    "zip_extract",
 ]
 
 T = TypeVar("T")
+_MOST_EXPANSION = 1032  # all that deflating can achieve
 
 
 def _also_from_bytes(read: Callable[[FilePath], T]) -> Callable[[FilePath | Tensor], T]:
@@ -67,11 +71,29 @@ def get_parameters(obj: Any) -> list[Tensor]:
     return list(get_state_dict(obj).values())
 
 
+def _archive(source: FilePath | Tensor) -> tuple[bytes, str | None]:
+    """Its bytes, and the device for its files."""
+    if isinstance(source, Tensor):
+        return bytes(source.data()), source.device
+    return Path(source).read_bytes(), None
+
+
+def zip_extract(source: FilePath | Tensor) -> dict[str, Tensor]:
+    """The bytes of each file in an archive, given its path or its bytes."""
+    data, device = _archive(source)
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            members = [each for each in archive.infolist() if not each.is_dir()]
+            if (size := sum(each.file_size for each in members)) > _MOST_EXPANSION * len(data):
+                raise ValueError(f"its {len(data)} bytes claim to hold {size}")
+            return {each.filename: Tensor(archive.read(each), device) for each in members}
+    except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, RuntimeError) as error:
+        raise CheckpointError(f"cannot read {source} as a zip archive: {error}") from None
+
+
 def tar_extract(source: FilePath | Tensor) -> dict[str, Tensor]:
     """The bytes of each regular file in an uncompressed archive, given its path or its bytes."""
-    device = source.device if isinstance(source, Tensor) else None
-    data = bytes(source.data()) if isinstance(source, Tensor) else Path(source).read_bytes()
-    files, reached = {}, -1
+    (data, device), files, reached = _archive(source), {}, -1
     try:
         with tarfile.open(fileobj=io.BytesIO(data), mode="r:") as archive:
             for member in archive:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import copy
+import math
 import warnings
 import weakref
 from collections.abc import Sequence
@@ -12,18 +13,21 @@ from typing import Any, NoReturn, Self, overload
 from minigrad.dtype import DTypeLike, dtypes, to_dtype
 from minigrad.engine.cell import Handle, PackedCell
 from minigrad.engine.modes import ModeBlock
+from minigrad.helpers import TRAINING
 from minigrad.ir import packed
 from minigrad.ir.node import Shape
 from minigrad.ir.ops import Op
+from minigrad.ir.shape import capacity
 from minigrad.runtime.devices import Device
 from minigrad.tensor.arithmetic import Arithmetic
 from minigrad.tensor.autograd import Autograd
-from minigrad.tensor.checks import OperandError, to_axis
+from minigrad.tensor.checks import OperandError, check_tensors, to_axis
 from minigrad.tensor.creation import Creation
 from minigrad.tensor.functions import Functions
 from minigrad.tensor.indexing import Indexing
 from minigrad.tensor.joining import Joining
 from minigrad.tensor.layers import Layers
+from minigrad.tensor.linalg import LinearAlgebra
 from minigrad.tensor.losses import Losses
 from minigrad.tensor.movement import Movement
 from minigrad.tensor.patterns import Patterns
@@ -49,6 +53,7 @@ class Tensor(
     Sorting,
     Sampling,
     Products,
+    LinearAlgebra,
     Layers,
     Losses,
     Spatial,
@@ -74,6 +79,14 @@ class Tensor(
     def size(self, dim: builtins.int | None = None) -> Shape | builtins.int:
         return self.shape if dim is None else self._length("size", dim)[1]
 
+    @property
+    def max_shape(self) -> Shape:
+        """With each run-time length at its largest."""
+        return tuple(map(capacity, self.shape))
+
+    def max_numel(self) -> builtins.int:
+        return math.prod(self.max_shape)
+
     def element_size(self) -> builtins.int:
         return self.dtype.itemsize
 
@@ -96,11 +109,29 @@ class Tensor(
     def half(self) -> Self:
         return self.cast(dtypes.float16)
 
+    def bfloat16(self) -> Self:
+        return self.cast(dtypes.bfloat16)
+
+    def double(self) -> Self:
+        return self.cast(dtypes.float64)
+
+    def short(self) -> Self:
+        return self.cast(dtypes.int16)
+
+    def long(self) -> Self:
+        return self.cast(dtypes.int64)
+
     def int(self) -> Self:
         return self.cast(dtypes.int32)
 
     def bool(self) -> Self:
         return self.cast(dtypes.bool)
+
+    def __float__(self) -> builtins.float:
+        return float(self.item())
+
+    def __int__(self) -> builtins.int:
+        return int(self.item())
 
     def __bool__(self) -> NoReturn:
         raise TypeError(f"{self!r} has no truth value; use .item(), .any() or `is not None`")
@@ -120,9 +151,9 @@ class Tensor(
             result.grad = self.grad._copy_on(device)
         return result
 
-    def clone(self) -> Self:
+    def clone(self, device: str | None = None) -> Self:
         """A copy, through which gradients flow."""
-        return self._copy_on(self.device)
+        return self._copy_on(Device.canonicalize(device or self.device))
 
     def to(self, device: str | Sequence[str] | None) -> Self:
         """This tensor if it is on `device`, and otherwise a copy through which gradients flow."""
@@ -155,6 +186,10 @@ class Tensor(
 
     def shard_(self, devices: Sequence[str], axis: builtins.int | None = None) -> Self:
         return self.to_(self.shard(devices, axis).device)
+
+    def shard_like(self, y: Tensor) -> Self:
+        check_tensors("shard_like", y)
+        return self.to(y.device)
 
     def kernelize(self, *others: Self) -> Self:
         """Does nothing: kernels are formed by `realize`."""
@@ -208,4 +243,4 @@ class Tensor(
         return Tensor, (self._read(), self.device, self.dtype, self.requires_grad), state
 
 
-Handle.public = Tensor
+Handle.public = type(TRAINING).tensor = Tensor

@@ -182,6 +182,10 @@ class Arithmetic(Topic):
         """The remainder of `//`, which has the divisor's sign."""
         return self._combined("mod", _remainder, x, reverse)
 
+    def fmod(self, x: Operand) -> Self:
+        """The remainder of `idiv`, which has the dividend's sign."""
+        return self._combined("fmod", lambda left, right: left.apply(Op.MOD, right), x, False)
+
     def pow(self, x: Operand, reverse: bool = False) -> Self:
         known = x if isinstance(x, int | float) and not reverse else None
         return self._combined("pow", lambda base, power: _power(base, power, known), x, reverse)

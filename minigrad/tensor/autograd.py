@@ -139,14 +139,20 @@ class Autograd(Topic):
         return [self._computed(found.get(node) or node.like(0)) for node in nodes]
 
     def backward(self, gradient: Self | None = None) -> Self:
-        """Adds to `.grad` of every live tensor that requires a gradient and led to this one."""
+        """Adds to `.grad` of every live tensor that requires a gradient and led to this one.
+
+        If none does, every float tensor whose `requires_grad` is unset counts.
+        """
         root, seed = self.node, self._seed("backward", gradient)
-        owners: dict[Node, Self] = {}
         history = toposort([root], lambda node: () if node.op is Op.DETACH else node.sources)
-        for node in history:
-            owner = node.owner() if node.owner else None
-            if owner is not None and owner._requires_grad:
-                owners[node] = owner
+        named = {node: x for node in history if node.owner and (x := node.owner()) is not None}
+        owners: dict[Node, Self] = {node: x for node, x in named.items() if x._requires_grad}
+        if not owners and not any(source.tracked for node in history for source in node.sources):
+            owners = {
+                node: x
+                for node, x in named.items()
+                if node is not root and x.dtype in dtypes.floats and x._requires_grad is None
+            }
         if not owners:
             raise RuntimeError(f"backward: nothing that led to {self!r} has requires_grad set")
         if active.recording:

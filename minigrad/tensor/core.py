@@ -118,6 +118,8 @@ class TensorCore(Handle, metaclass=HasModes):
         if self._requires_grad:
             node.tracked = node.tracked or self._is_leaf
             node.owner = weakref.ref(self)
+        elif self._requires_grad is None and not node.tracked:
+            node.owner = weakref.ref(self)  # for a `backward` that finds nothing marked
         return node
 
     def _follow(self, base: Node, top: Node) -> None:
@@ -174,6 +176,19 @@ class TensorCore(Handle, metaclass=HasModes):
         if wanted:
             node = self._view[1] if self._view else self._cell.node
             node.tracked, node.owner = True, weakref.ref(self)
+
+    @property
+    def is_param(self) -> bool:
+        """Whether an optimizer would train this, if it holds floats."""
+        return self._requires_grad is not False
+
+    @is_param.setter
+    def is_param(self, wanted: bool) -> None:
+        self.requires_grad = (self._requires_grad or None) if wanted else False
+
+    def is_param_(self, is_param: bool = True) -> Self:
+        self.is_param = is_param
+        return self
 
     def _same_device(self, operation: str, *others: TensorCore) -> None:
         check_tensors(operation, *others)
@@ -263,6 +278,8 @@ class TensorCore(Handle, metaclass=HasModes):
 
     def schedule_with_vars(self, *others: TensorCore) -> tuple[Schedule, dict[Any, int]]:
         return self.schedule(*others), {}
+
+    schedule_linear, linear_with_vars = schedule, schedule_with_vars  # tinygrad's later names
 
     def _dense(self) -> Cell:
         """A cell that holds exactly this tensor's elements, in order."""

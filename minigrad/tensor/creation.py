@@ -26,7 +26,9 @@ class Creation(Topic):
         device: str | None = None,
         dtype: DTypeLike | None = None,
         requires_grad: bool | None = None,
+        buffer: bool = True,
     ) -> Self:
+        """The compiler decides whether to store it, whatever `buffer` is."""
         shape, device = to_shape("full", [shape]), Device.canonicalize(device)
         value = plain_number(fill_value)
         if isinstance(value, Symbol):
@@ -76,8 +78,15 @@ class Creation(Topic):
         """The bytes of a file, downloaded once."""
         return cls(fetch(url, gunzip=gunzip).read_bytes(), **options)
 
-    def full_like(self, fill_value: ConstType, **options: Any) -> Self:
-        return self.full(self.shape, fill_value, **self._like(options))
+    def full_like(
+        self, fill_value: ConstType, dtype: DTypeLike | None = None, **options: Any
+    ) -> Self:
+        return self.full(self.shape, fill_value, **self._like({"dtype": dtype, **options}))
+
+    const_like = full_like
+
+    def empty_like(self, dtype: DTypeLike | None = None, **options: Any) -> Self:
+        return self.full_like(0, dtype, **options)
 
     def zeros_like(self, **options: Any) -> Self:
         return self.full_like(0, **options)
@@ -91,9 +100,9 @@ class Creation(Topic):
         start: Any,
         stop: Any = None,
         step: Any = 1,
+        dtype: DTypeLike | None = None,
         *,
         device: str | None = None,
-        dtype: DTypeLike | None = None,
         requires_grad: bool | None = None,
     ) -> Self:
         """From `start` up to, but not including, `stop`. Either may be a Variable."""
@@ -128,9 +137,9 @@ class Creation(Topic):
         start: float,
         stop: float,
         steps: int,
+        dtype: DTypeLike | None = None,
         *,
         device: str | None = None,
-        dtype: DTypeLike | None = None,
         requires_grad: bool | None = None,
     ) -> Self:
         """`steps` evenly spaced values, with both ends exact."""
@@ -147,9 +156,9 @@ class Creation(Topic):
         cls,
         n: int,
         m: int | None = None,
+        dtype: DTypeLike | None = None,
         *,
         device: str | None = None,
-        dtype: DTypeLike | None = None,
         requires_grad: bool | None = None,
     ) -> Self:
         shape, device = to_shape("eye", (n, n if m is None else m)), Device.canonicalize(device)

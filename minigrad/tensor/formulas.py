@@ -66,6 +66,14 @@ def log2(x: Node) -> Node:
     return whole.apply(Op.EXP2).equals(x).where(whole, estimate)
 
 
+@with_slope(lambda x: 1 / (x * math.log(10)))
+def log10(x: Node) -> Node:
+    """Exact at powers of ten, as `log2` is at those of two."""
+    estimate = log(x) * (1 / math.log(10))
+    whole = estimate.apply(Op.ROUND)
+    return x.like(10).apply(Op.POW, whole).equals(x).where(whole, estimate)
+
+
 @with_slope(lambda x: -0.5 / (x * sqrt(x)))
 def rsqrt(x: Node) -> Node:
     return 1 / sqrt(x)

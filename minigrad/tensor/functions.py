@@ -98,6 +98,9 @@ class Functions(Topic):
     def log2(self) -> Self:
         return self._formula(formulas.log2)
 
+    def log10(self) -> Self:
+        return self._formula(formulas.log10)
+
     def sin(self) -> Self:
         return self._formula(Node.apply, Op.SIN)
 
@@ -160,6 +163,9 @@ class Functions(Topic):
 
     def sigmoid(self) -> Self:
         return self._formula(composite.sigmoid)
+
+    def logsigmoid(self) -> Self:
+        return self._formula(lambda x: -formulas.softplus(-x))
 
     def silu(self) -> Self:
         return self._formula(lambda x: x * composite.sigmoid(x))

@@ -10,6 +10,7 @@ import numpy as np
 
 from minigrad.dtype import DType, dtypes, from_numpy
 from minigrad.ir.interpreter import cast
+from minigrad.tensor import dlpack
 
 
 def to_array(data: Any, dtype: DType | None) -> np.ndarray:
@@ -19,7 +20,7 @@ def to_array(data: Any, dtype: DType | None) -> np.ndarray:
     if isinstance(data, bytes | bytearray | memoryview):
         return np.frombuffer(data, (dtype or dtypes.uint8).numpy)
     if hasattr(data, "__array__"):  # NumPy's arrays and scalars, and those of other libraries
-        array = np.asarray(data)
+        array = _foreign(data)
         dtype = dtype or from_numpy(array.dtype)
     elif data is None or isinstance(data, list | tuple | range):
         array = _from_lists([] if data is None else data)
@@ -38,16 +39,29 @@ def to_array(data: Any, dtype: DType | None) -> np.ndarray:
     return np.asarray(array, order="C")
 
 
+def _foreign(data: Any) -> np.ndarray:
+    try:
+        return np.asarray(data)
+    except TypeError:  # PyTorch refuses the dtypes that NumPy lacks
+        if not hasattr(data, "__dlpack__") or data.__dlpack_device__()[0] != dlpack.HOST:
+            raise
+    memory = dlpack.from_capsule(data.__dlpack__())
+    return memory.as_array(np.dtype(f"u{memory.dtype.itemsize}")).view(memory.dtype.numpy)
+
+
 def _fits(array: np.ndarray, dtype: DType) -> bool:
     return dtype.min <= int(array.min()) and int(array.max()) <= dtype.max
 
 
 def _from_lists(data: Any) -> np.ndarray:
+    first = data
+    while isinstance(first, list | tuple) and first:
+        first = first[0]
+    if hasattr(first, "realize"):
+        raise TypeError("Tensor: the list holds tensors; join them with Tensor.stack")
     try:
         array = np.array(data)
     except ValueError as error:
-        if any(hasattr(item, "realize") for item in data):
-            raise TypeError("Tensor: the list holds tensors; join them with Tensor.stack") from None
         raise ValueError(f"Tensor: the nested lists have unequal lengths ({error})") from None
     if array.dtype.kind not in "biuf":
         raise TypeError(

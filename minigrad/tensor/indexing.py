@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from minigrad.dtype import dtypes
+from minigrad.dtype import ConstType, dtypes
 from minigrad.ir.node import Node, Shape, constant, iota, positions
 from minigrad.ir.ops import Op
 from minigrad.ir.shape import Run, capacity
@@ -22,6 +22,7 @@ from minigrad.tensor.checks import (
     common_shape,
     one_of,
     to_axis,
+    to_shape,
 )
 from minigrad.tensor.core import TensorCore
 from minigrad.tensor.movement import all_positions, inserted, sliced
@@ -276,16 +277,34 @@ class Indexing(Topic):
             return total.cast(self.dtype) if self.dtype.is_float else total
         return total.cast(self.dtype)
 
-    def masked_select(self, mask: Self) -> Self:
-        """The elements where `mask` is true. Their count is read on the host, so not in TinyJit."""
+    def _places(self, operation: str, keep: Node, size: int | None) -> tuple[Node, int]:
+        """Where each true element of a vector goes once they are packed, and the room for them."""
+        running = self._computed(keep.cast(iota(keep.size, keep.device).dtype).scan(Op.ADD, 0))
+        if size is None:
+            size = running.realize()[-1].item() if keep.size else 0
+        return keep.where(running.node - 1, -1), to_shape(operation, [size])[0]
+
+    def masked_select(self, mask: Self, size: int | None = None, fill_value: ConstType = 0) -> Self:
+        """The elements where `mask` is true, cut or filled to `size`. Without that, their count is
+        read on the host, which TinyJit cannot do."""
         check_tensors("masked_select", mask)
         if mask.dtype is not dtypes.bool:
             raise OperandError(f"masked_select: the mask must hold bools, but is {mask!r}")
         keep = self._operand("masked_select", mask)
         shape = common_shape("masked_select", self.node, keep)
         x, keep = (node.expand(shape).reshape((math.prod(shape),)) for node in (self.node, keep))
-        counting = iota(x.size, x.device).dtype
-        running = self._computed(keep.cast(counting).scan(Op.ADD, 0))
-        count = running.realize()[-1].item() if x.size else 0
-        places = keep.where(running.node - 1, -1)
-        return self._computed(constant(0, x.dtype, x.device, (count,)).scatter([places], x))
+        places, size = self._places("masked_select", keep, size)
+        return self._computed(constant(fill_value, x.dtype, x.device, (size,)).scatter([places], x))
+
+    def nonzero(self, size: int | None = None, fill_value: int = 0) -> Self:
+        """A row of indices for each element that is not zero. `size` is as in `masked_select`."""
+        shape, count = self.shape, self.numel()
+        places, size = self._places("nonzero", self.node.cast(dtypes.bool).reshape((count,)), size)
+        flat = constant(-1, places.dtype, self.device, (size,))
+        flat = flat.scatter([places], iota(count, self.device)).reshape((size, 1))
+        result = constant(fill_value, flat.dtype, self.device, (size, len(shape)))
+        column = positions(result.shape, 1, self.device)
+        for axis in range(len(shape)) if count else ():
+            index = (flat / math.prod(shape[axis + 1 :])).apply(Op.MOD, shape[axis])
+            result = (column.equals(axis) & (flat > -1)).where(index, result)
+        return self._computed(result)

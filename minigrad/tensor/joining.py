@@ -109,6 +109,8 @@ class Joining(Topic):
         return self._computed(_cat(self._joined("cat", args, axis), axis))
 
     def stack(self, *args: Self, dim: int = 0) -> Self:
+        if isinstance(self, list | tuple) and self and not args:  # Tensor.stack([x, y])
+            return Joining.stack(*self, dim=dim)
         check_tensors("stack", self)
         axis = to_axis("stack", dim, self.ndim + 1)
         shape = inserted(self.shape, axis)
@@ -181,6 +183,14 @@ class Joining(Topic):
             if before > 0 or after > 0:
                 x = _extended(x, axis, max(before, 0), max(after, 0), mode)
         return self._computed(_cropped(x, widths))
+
+    def pad_to(self, shape: Sizes, *args: Sizes, value: ConstType = 0) -> Self:
+        """Pads the end of each axis; None leaves it as it is."""
+        given = unpack((shape, *args))
+        extra = [0 if n is None else n - own for n, own in zip(given, self.shape, strict=False)]
+        if len(given) != self.ndim or any(width < 0 for width in extra):
+            raise OperandError(f"pad_to: cannot pad {self!r} to {given}")
+        return self.pad([(0, width) for width in extra], value=value)
 
     def _triangle(self, operation: str, diagonal: int) -> Self:
         if self.ndim < 2:

@@ -10,7 +10,7 @@ from minigrad.ir import composite
 from minigrad.ir.node import Node, positions, resized
 from minigrad.ir.ops import Op
 from minigrad.tensor import formulas
-from minigrad.tensor.checks import OperandError, check_tensors, one_of, to_shape
+from minigrad.tensor.checks import OperandError, broadcast_to, check_tensors, one_of, to_shape
 from minigrad.tensor.chunked_loss import chunked
 from minigrad.tensor.functions import wide_float
 from minigrad.tensor.indexing import as_index
@@ -103,10 +103,18 @@ class Losses(Topic):
         losses = (target - 1) * _bounded_log(1 - x) - target * _bounded_log(x)
         return self._loss("binary_crossentropy", losses, reduction, dtype)
 
-    def binary_crossentropy_logits(self, Y: Self, reduction: str = "mean") -> Self:
+    def binary_crossentropy_logits(
+        self, Y: Self, reduction: str = "mean", pos_weight: Self | None = None
+    ) -> Self:
+        """`pos_weight` multiplies the loss of the positive examples."""
         x, target, dtype = self._pair("binary_crossentropy_logits", Y, floating=True)
         x, target = x.widen(), target.widen()
-        losses = (1 - target) * x + formulas.softplus(-x)
+        surprise = formulas.softplus(-x)
+        if pos_weight is not None:
+            weight = self._operand("binary_crossentropy_logits", pos_weight).cast(x.dtype)
+            weight = broadcast_to("binary_crossentropy_logits", weight, x.shape)
+            surprise = surprise * ((weight - 1) * target + 1)
+        losses = (1 - target) * x + surprise
         return self._loss("binary_crossentropy_logits", losses, reduction, dtype)
 
     def _targets(

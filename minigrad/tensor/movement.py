@@ -147,6 +147,10 @@ class Movement(Topic):
             runs.append(to_run(start, stop))
         return self._viewed(self.node.slice(runs))
 
+    def shrink_to(self, shape: Sizes, *args: Sizes) -> Self:
+        """Keeps the start of each axis; None keeps all of it."""
+        return self.shrink([None if n is None else (0, n) for n in unpack((shape, *args))])
+
     def split(self, sizes: int | Sequence[int], dim: int = 0) -> tuple[Self, ...]:
         """Pieces of the given sizes, or of one size with a shorter last piece."""
         axis, length = self._length("split", dim)

@@ -18,7 +18,7 @@ from minigrad.tensor.checks import Axes, OperandError, dtype_or, to_axes, to_axi
 from minigrad.tensor.functions import wide_float
 from minigrad.tensor.indexing import reverse_order
 from minigrad.tensor.joining import padded
-from minigrad.tensor.operands import Topic
+from minigrad.tensor.operands import Operand, Topic
 
 
 def total_dtype(dtype: DType) -> DType:
@@ -48,6 +48,9 @@ def _log_add_exp(x: Node, y: Node) -> Node:
 
 
 class Reductions(Topic):
+    gather: Callable[..., Self]
+    isclose: Callable[..., Self]
+
     def _reduced(
         self,
         operation: str,
@@ -90,6 +93,12 @@ class Reductions(Topic):
 
     def all(self, axis: Axes = None, keepdim: bool = False) -> Self:
         return self._reduced("all", axis, keepdim, lambda x, a: ~(~truth(x)).reduce(Op.MAX, a))
+
+    def allclose(
+        self, other: Operand, rtol: float = 1e-05, atol: float = 1e-08, equal_nan: bool = False
+    ) -> Self:
+        """A tensor of one bool."""
+        return self.isclose(other, rtol, atol, equal_nan).all()
 
     def _statistic(
         self,
@@ -140,12 +149,25 @@ class Reductions(Topic):
 
         return self._reduced("logsumexp", axis, keepdim, total)
 
+    def logaddexp(self, other: Operand) -> Self:
+        x, y, dtype = self._pair("logaddexp", other, floating=True)
+        return self._computed(_log_add_exp(x.widen(), y.widen()).cast(dtype))
+
+    def normalize(self, p: float = 2.0, dim: Axes = 1, eps: float = 1e-12) -> Self:
+        """Divides by the p-norm along `dim`, or by `eps` where that is larger."""
+        (x, dtype), axes = wide_float(self.node), to_axes("normalize", dim, self.ndim)
+        return self._computed((x / _norm(x, axes, p).apply(Op.MAX, eps)).cast(dtype))
+
     def _exponents(self, dtype: DTypeLike | None) -> Node:
         return self.node.cast(least_upper_float(dtype_or(dtype, self.dtype)))
 
     def softmax(self, axis: Axes = -1, dtype: DTypeLike | None = None) -> Self:
         axes = to_axes("softmax", axis, self.ndim)
         return self._computed(composite.softmax(self._exponents(dtype), axes))
+
+    def softmin(self, axis: Axes = -1, dtype: DTypeLike | None = None) -> Self:
+        axes = to_axes("softmin", axis, self.ndim)
+        return self._computed(composite.softmax(-self._exponents(dtype), axes))
 
     def log_softmax(self, axis: Axes = -1, dtype: DTypeLike | None = None) -> Self:
         axes = to_axes("log_softmax", axis, self.ndim)
@@ -188,6 +210,18 @@ class Reductions(Topic):
     def cummax(self, axis: int = 0) -> Self:
         return self._running("cummax", Op.MAX, axis, self.dtype)
 
+    def cummin(self, axis: int = 0) -> tuple[Self, Self]:
+        """The least value so far, and where it first was. Unlike `cummax`, which gives values."""
+        axis = to_axis("cummin", axis, self.ndim)
+        if not self.ndim:
+            return self._computed(self.node), self._computed(self._constant(0, dtypes.int32))
+        reverse = self._computed(reverse_order(self.node.mark(Op.DETACH)))
+        best = settled(reverse.cummax(axis).node)
+        before = padded(best, [(1, -1) if i == axis else (0, 0) for i in range(self.ndim)])
+        place = positions(self.shape, axis, self.device).expand(self.shape)
+        places = self._computed((best.equals(before) | is_nan(before)).where(0, place)).cummax(axis)
+        return self.gather(axis, places), places
+
     def logcumsumexp(self, axis: int = 0) -> Self:
         """No one shift suits every prefix, so runs of doubling length are merged in log space."""
         axis, (x, dtype) = to_axis("logcumsumexp", axis, self.ndim), wide_float(self.node)
@@ -198,6 +232,19 @@ class Reductions(Topic):
             x = x.mark(Op.CONTIGUOUS).mark(Op.CONTIGUOUS_BACKWARD)
             reach *= 2
         return self._computed(x.cast(dtype))
+
+
+def _norm(x: Node, axes: tuple[int, ...], p: float) -> Node:
+    size = x.apply(Op.ABS)
+    if p == 0:
+        return truth(x).cast(x.dtype).sum(*axes)
+    if math.isinf(p):
+        return size.reduce(Op.MAX, axes) if p > 0 else -(-size).reduce(Op.MAX, axes)
+    if p == 1:
+        return size.sum(*axes)
+    total = (x * x if p == 2 else size.apply(Op.POW, p)).sum(*axes)
+    inner = total.equals(0).where(1, total)  # at 0 the root's slope is infinite
+    return total.equals(0).where(0, formulas.sqrt(inner) if p == 2 else inner.apply(Op.POW, 1 / p))
 
 
 def _variance(x: Node, axes: tuple[int, ...], correction: float) -> Node:

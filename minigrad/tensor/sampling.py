@@ -146,7 +146,6 @@ class Sampling(Topic):
     def randperm(
         cls,
         n: int,
-        *,
         device: str | None = None,
         dtype: DTypeLike = dtypes.int32,
         requires_grad: bool | None = None,

@@ -24,7 +24,7 @@ LAYERS = """
     minigrad.formats minigrad.custom minigrad.tensor minigrad.jit
     minigrad.engine minigrad.device
     minigrad.runtime minigrad.codegen minigrad.schedule minigrad.ir minigrad.dtype minigrad.helpers
-    minigrad.atomic minigrad.walk minigrad.moved
+    minigrad.compat minigrad.downloads minigrad.atomic minigrad.walk minigrad.moved
 """.split()
 # Even within extra/, whose imports are relative: `extra` may be the user's own package.
 FORBIDDEN = set("torch tinygrad transformers test support benchmarks examples extra".split())
