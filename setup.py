@@ -44,6 +44,7 @@ setup(
             "hypothesis",
             "torch",
             "transformers>=5",
+            "peft",
             "safetensors",
             "gguf",
             "hqq",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from argparse import ArgumentParser, Namespace
@@ -10,7 +11,7 @@ from typing import Any
 from minigrad import distributed
 from minigrad.quant.api import to_config
 
-from ..loading.checkpoint import fetch_model
+from ..loading.adapters import Located, locate
 from ..models.llama import LlamaConfig, LlamaForCausalLM
 from ..tokenizer import Tokenizer
 
@@ -18,6 +19,7 @@ from ..tokenizer import Tokenizer
 def add_model_arguments(parser: ArgumentParser, quant: bool = True) -> None:
     parser.add_argument("model", metavar="MODEL", help="a Hugging Face name, a folder or a file")
     parser.add_argument("--revision", help="a branch, tag or commit on the Hub")
+    parser.add_argument("--adapter", metavar="NAME", help="a peft LoRA adapter: a name or a folder")
     parser.add_argument(
         "--dtype",
         type=str.lower,
@@ -44,13 +46,25 @@ def add_parallel_argument(parser: ArgumentParser) -> None:
     parser.add_argument("--tensor-parallel", action="store_true", help=text)
 
 
+def find(arguments: Namespace) -> Located:
+    return locate(arguments.model, LlamaConfig, arguments.revision, arguments.adapter)
+
+
+def load_tokenizer(found: Located) -> Tokenizer:
+    """One that was saved with the adapter comes first: it has the chat template of its training."""
+    if found.adapter and found.adapter.is_dir():
+        with contextlib.suppress(FileNotFoundError):
+            return Tokenizer.from_pretrained(found.adapter)
+    return Tokenizer.from_pretrained(found.model)
+
+
 def load(arguments: Namespace) -> tuple[LlamaForCausalLM, Tokenizer]:
     """The model, whose weights are read only if they must be quantized, and its tokenizer."""
     quant = None if arguments.quant is None else to_config(arguments.quant)
     pairs = [pair.partition("=") for pair in (arguments.max_memory or "").split(",") if pair]
     if not all(size for _, _, size in pairs):
         raise ValueError(f"--max-memory {arguments.max_memory}: write DEVICE=SIZE, as in CUDA=4GiB")
-    path = fetch_model(arguments.model, LlamaConfig, arguments.revision)
+    found = find(arguments)
     group = distributed.init() if arguments.tensor_parallel else None
     if group and group.rank:  # rank 0 speaks for all
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -59,8 +73,10 @@ def load(arguments: Namespace) -> tuple[LlamaForCausalLM, Tokenizer]:
         "device_map": arguments.device_map,
         "max_memory": {device: size for device, _, size in pairs} or None,
         "group": group,
+        "adapter": found.adapter,
     }
-    if quant:  # quantizing is slow, so a tokenizer's fault must show first
-        tokenizer = Tokenizer.from_pretrained(path)
-        return LlamaForCausalLM.from_pretrained(path, quant=quant, **settings), tokenizer
-    return LlamaForCausalLM.from_pretrained(path, **settings), Tokenizer.from_pretrained(path)
+    # Quantizing is slow, so a tokenizer's fault must show first.
+    tokenizer = load_tokenizer(found) if quant else None
+    model = LlamaForCausalLM.from_pretrained(found.model, quant=quant, **settings)
+    model.name_or_path, model.revision = found.name, found.revision
+    return model, tokenizer or load_tokenizer(found)

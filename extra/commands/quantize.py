@@ -14,12 +14,19 @@ from typing import Any
 from minigrad import Tensor
 from minigrad.atomic import partial, remove_leftovers
 from minigrad.ir.packed import ZEROS
-from minigrad.quant import GPTQConfig, HqqConfig, RoundingConfig, compute_error, quantize_
+from minigrad.quant import (
+    GPTQConfig,
+    HqqConfig,
+    RoundingConfig,
+    compute_error,
+    merge_lora,
+    quantize_,
+)
 from minigrad.quant.formats import GPTQ_BITS
 from minigrad.quant.layers import Config, chosen_layers
 
-from ..loading.checkpoint import fetch_model, open_checkpoint, save_checkpoint
-from ..models.llama import LlamaConfig, LlamaForCausalLM
+from ..loading.checkpoint import open_checkpoint, save_checkpoint
+from ..models.llama import LlamaForCausalLM
 from ..perplexity import split_windows
 from ..text_files import read_text
 from ..token_ids import host_ids
@@ -121,10 +128,12 @@ def run(arguments: Namespace) -> None:
         remove_leftovers(folder, out.name)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise FileExistsError(f"{arguments.out} already exists and is not an empty folder")
-    source = fetch_model(arguments.model, LlamaConfig, arguments.revision)
-    model = LlamaForCausalLM.from_pretrained(source, dtype=arguments.dtype)
+    source, adapter, *_ = found = options.find(arguments)
+    model = LlamaForCausalLM.from_pretrained(source, dtype=arguments.dtype, adapter=adapter)
+    if adapter:
+        merge_lora(model, dequantize=True)
     try:
-        tokenizer = Tokenizer.from_pretrained(source)
+        tokenizer = options.load_tokenizer(found)
     except FileNotFoundError:
         if isinstance(config, GPTQConfig):
             raise
@@ -154,7 +163,9 @@ def run(arguments: Namespace) -> None:
             bar.leave = False
             raise
     with _scratch_for(out) as scratch:
-        save_checkpoint(model, scratch, arguments.format, open_checkpoint(source))
+        save_checkpoint(
+            model, scratch, arguments.format, None if adapter else open_checkpoint(source)
+        )
         if tokenizer:
             tokenizer.save_pretrained(scratch)
         _publish(scratch, out)

@@ -188,8 +188,8 @@ def save_checkpoint(
         raise ValueError(f"the format {form!r} is not supported, only minigrad, gptq, float")
     if lora_state_dict(model):
         raise ValueError(
-            "save_pretrained: a checkpoint has no place for LoRA adapters; save the model before "
-            "add_lora, and the adapters with safe_save(lora_state_dict(model), file)"
+            "save_pretrained: a checkpoint has no place for LoRA adapters; call merge_lora first, "
+            "or write them alone with save_adapter"
         )
     weights: dict[str, Any] = {names[0]: tensor for names, tensor in named_weights(model)}
     settings, files = model.stored_settings(), model.carried_files()

@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from minigrad.quant.adapter_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+
 from .weights import NOT_WEIGHTS, gguf_parts
 
 Source = str | os.PathLike[str]
@@ -73,6 +75,9 @@ def _wanted(names: Sequence[str], inside: str, weights: bool) -> tuple[list[str]
         large = large if gguf and not has_tokenizer else []
     if gguf and len(models := sorted({gguf_parts(name)[0] for name in large})) > 1:
         raise ValueError(f"add the file that you want to the name: {', '.join(models)}")
+    adapter = [name for name in beside if Path(name).name in ADAPTER_WEIGHTS]
+    if weights and (folder / ADAPTER_CONFIG).as_posix() in names:
+        large = [*large, *sorted(adapter)[-1:]]  # safetensors, if there are both
     return small, large if weights else large[:1]
 
 

@@ -13,9 +13,10 @@ from minigrad.distributed.placement import DeviceMap, Limits
 from minigrad.dtype import DType, DTypeLike, to_dtype
 from minigrad.formats.lazy_array import LazyArray
 from minigrad.nn.state import get_state_dict
-from minigrad.quant import quantize_
+from minigrad.quant import load_adapter, quantize_
 
-from ..loading.checkpoint import Checkpoint, fetch_model, load_weights, open_checkpoint
+from ..loading.adapters import AdapterSource, locate
+from ..loading.checkpoint import Checkpoint, load_weights, open_checkpoint
 from ..loading.hub import POOLING_FILES, Source
 from ..token_ids import IGNORED, device_ids
 from ..tokenizer import TOKENIZER_FILES
@@ -98,16 +99,18 @@ class PretrainedBert(Pretrained):
         quant: Any = None,
         device_map: DeviceMap = None,
         max_memory: Limits = None,
+        adapter: AdapterSource = None,
         **settings: Any,
     ) -> Self:
         """Loads a Hugging Face name, a folder or a weights file. `settings` override config.json.
 
         A head that the checkpoint lacks starts at random, with a warning that names its weights.
+        `adapter` is peft's, by default the one in the model's folder. With False there is none.
         """
         wanted = dtypes.default_float if dtype is None else to_dtype(dtype)
         if wanted not in dtypes.floats:
             raise TypeError(f"from_pretrained: dtype must be a float type, got {wanted}")
-        path = fetch_model(source, BertConfig, revision)
+        path, adapter_path, *origin = locate(source, BertConfig, revision, adapter)
         checkpoint, device = open_checkpoint(path, BertConfig), home_device(device, device_map)
 
         def build(config: BertConfig) -> Any:
@@ -119,14 +122,26 @@ class PretrainedBert(Pretrained):
         model, arrays = cls._prepare(
             checkpoint, config, build, wanted, device, quant, device_map, max_memory
         )
-        if fresh := load_weights(model, arrays, model._optional):
+        fresh = load_weights(model, arrays, model._optional)
+        if quant is not None:
+            quantize_(model, quant)
+        if adapter_path:
+            brought, state = set(map(id, load_adapter(model, adapter_path))), get_state_dict(model)
+            fresh = [name for name in fresh if id(state[name]) not in brought]
+        if fresh:
             warnings.warn(
                 f"{path} lacks {', '.join(fresh)}: they start untrained, so train them before use",
                 stacklevel=2,
             )
-        if quant is not None:
-            quantize_(model, quant)
+        model.name_or_path, model.revision = origin
         return model
+
+    def gradient_checkpointing_enable(self) -> None:
+        """From now on a backward pass keeps each layer's input, and computes the rest again."""
+        getattr(self.base_model, self.config.stack).gradient_checkpointing = True
+
+    def gradient_checkpointing_disable(self) -> None:
+        getattr(self.base_model, self.config.stack).gradient_checkpointing = False
 
     def _adapt(self, checkpoint: Checkpoint) -> None:
         """Fits the model to a checkpoint before its weights are loaded."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from minigrad import Tensor, nn
+from minigrad import Tensor, checkpoint, nn
 
 from .activations import ACTIVATIONS
 from .attention import attend, split_heads
@@ -115,6 +115,8 @@ class BertLayer:
 
 
 class BertEncoder:
+    gradient_checkpointing = False
+
     def __init__(self, config: Any) -> None:
         self.layer = [config.make_layer() for _ in range(config.num_hidden_layers)]
 
@@ -122,7 +124,8 @@ class BertEncoder:
         for layer in self.layer:
             device = getattr(layer, "device", hidden_states.device)  # a layer may have been wrapped
             attention_mask = None if attention_mask is None else attention_mask.to(device)
-            hidden_states = layer(hidden_states.to(device), attention_mask)
+            call = checkpoint(layer) if self.gradient_checkpointing else layer
+            hidden_states = call(hidden_states.to(device), attention_mask)
         return hidden_states
 
 

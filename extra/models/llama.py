@@ -15,11 +15,12 @@ from minigrad.distributed import Group
 from minigrad.distributed.placement import DeviceMap, Limits
 from minigrad.distributed.sharding import Shard, Whole
 from minigrad.dtype import DType, DTypeLike, to_dtype
-from minigrad.quant import quantize_
+from minigrad.quant import load_adapter, quantize_
 
 from ..generation import Generative
 from ..generation.batch import Batch
-from ..loading.checkpoint import fetch_model, load_weights, open_checkpoint
+from ..loading.adapters import AdapterSource, locate
+from ..loading.checkpoint import load_weights, open_checkpoint
 from ..loading.hub import Source
 from ..loading.registry import register
 from ..text_files import decode_json
@@ -123,6 +124,12 @@ class LlamaModel:
         A row may hold several sequences, each with `position_ids` that start at 0. In place of the
         ids, `inputs_embeds` [batch, length, hidden size] may give what `embed` would.
         """
+        start = self._start(input_ids, attention_mask, position_ids, inputs_embeds)
+        return normalize(self.norm, self.residual(*start))
+
+    def _start(
+        self, input_ids: Any, attention_mask: Any, position_ids: Any, inputs_embeds: Tensor | None
+    ) -> tuple[Tensor, Positions]:
         config, device = self.config, self.embed_tokens.weight.device
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("give one of input_ids and inputs_embeds")
@@ -146,7 +153,7 @@ class LlamaModel:
                 raise ValueError(f"attention_mask is {real.shape}, but input_ids is {ids.shape}")
             padding = real.cast(dtypes.int32).argmax(1)
         positions = Positions(config, length, device, padding=padding, real=real, ids=position_ids)
-        return normalize(self.norm, self.residual(hidden, positions))
+        return hidden, positions
 
     def _given(self, embedded: Any) -> Tensor:
         embedded = embedded if isinstance(embedded, Tensor) else Tensor(embedded)
@@ -162,11 +169,17 @@ class LlamaModel:
         return self.config.adjust_embeddings(rows)
 
     def residual(
-        self, hidden: Tensor, positions: Positions, caches: list[KVCache] | None = None
+        self,
+        hidden: Tensor,
+        positions: Positions,
+        caches: list[KVCache] | None = None,
+        inputs: list[Tensor] | None = None,
     ) -> Tensor:
-        """The residual stream after the last layer, from the embeddings."""
+        """The residual stream after the last layer. `inputs` receives what each layer reads."""
         hidden = widened(hidden) if self.config.residual_in_fp32 else hidden
         for number, layer in enumerate(self.layers):
+            if inputs is not None:
+                inputs.append(hidden)
             device = getattr(layer, "device", hidden.device)  # a layer may have been wrapped
             call = checkpoint(layer) if self.gradient_checkpointing and not caches else layer
             hidden = call(
@@ -211,18 +224,26 @@ class LlamaForCausalLM(Pretrained, Generative):
         device_map: DeviceMap = None,
         max_memory: Limits = None,
         group: Group | None = None,
+        adapter: AdapterSource = None,
     ) -> Self:
         """Loads a Hugging Face name, a folder or a file. Weights are read when first used.
 
         With `quant`, a config for `quantize_`, they are read and quantized now, one at a time.
         `device_map` spreads layers over devices, and with `group` this rank loads only its shard.
+        `adapter` is peft's, by default the one in the model's folder. With False there is none.
         """
         if group and (device_map is not None or max_memory is not None):
             raise ValueError(
                 "a shard lives on its rank's device: give group or device_map, not both"
             )
         device = home_device(device, device_map)
-        stored = open_checkpoint(fetch_model(source, LlamaConfig, revision), LlamaConfig)
+        found = locate(source, LlamaConfig, revision, adapter)
+        if found.adapter and group and group.size > 1:
+            raise ValueError(
+                f"a shard cannot take the adapter {found.adapter}: call merge_lora in one process, "
+                "and save that model"
+            )
+        stored = open_checkpoint(found.model, LlamaConfig)
         wanted = _float_type(dtype or stored.default_dtype(device))
         model, arrays = cls._prepare(
             stored, stored.config, cls, wanted, device, quant, device_map, max_memory
@@ -230,6 +251,9 @@ class LlamaForCausalLM(Pretrained, Generative):
         load_weights(model, shard_model(model, arrays, Shard(group), quant) if group else arrays)
         if quant is not None:
             quantize_(model, for_shards(quant, group) if group else quant)
+        if found.adapter:
+            load_adapter(model, found.adapter)
+        model.name_or_path, model.revision = found.name, found.revision
         return model
 
     def save_pretrained(self, folder: Source, *, format: str = "minigrad") -> None:
@@ -281,6 +305,20 @@ class LlamaForCausalLM(Pretrained, Generative):
         """Logits [batch, length, vocabulary]."""
         others: dict[str, Any] = {"position_ids": position_ids, "inputs_embeds": inputs_embeds}
         return self._logits(self.model(input_ids, attention_mask, **others))
+
+    def hidden_states(
+        self,
+        input_ids: Any = None,
+        attention_mask: Any = None,
+        *,
+        position_ids: Any = None,
+        inputs_embeds: Tensor | None = None,
+    ) -> list[Tensor]:
+        """The input of each layer, and then that of `lm_head`, as transformers lists them."""
+        states: list[Tensor] = []
+        start = self.model._start(input_ids, attention_mask, position_ids, inputs_embeds)
+        last = self.model.residual(*start, inputs=states)
+        return [*states, normalize(self.model.norm, last)]
 
     def loss(
         self,

@@ -21,6 +21,7 @@ from minigrad.dtype import DType
 from minigrad.engine.randomness import random_stream
 from minigrad.formats.lazy_array import LazyArray
 from minigrad.nn.state import get_state_dict
+from minigrad.quant.adapter_files import ADAPTER_CONFIG
 
 from ..loading.checkpoint import Checkpoint, save_checkpoint, settle_ties
 from ..loading.hub import Source
@@ -49,6 +50,8 @@ def _outline(model: Any) -> dict[str, Any]:
 class Pretrained:
     config: Any
     _origin: str | None = None  # the folder that it was loaded from
+    name_or_path: str | None = None  # with `revision`, what an adapter names as its base model
+    revision: str | None = None
 
     def _build(self, config: Any) -> None:
         """Gives the model the layers of `config`, with new weights."""
@@ -87,8 +90,6 @@ class Pretrained:
         max_memory: Limits,
     ) -> tuple[Self, dict[str, LazyArray]]:
         """The model, with its weights on their devices, and the arrays to load them from."""
-        if (checkpoint.folder / "adapter_config.json").is_file():
-            warnings.warn(f"the adapter in {checkpoint.folder} is not applied", stacklevel=3)
         with building(dtype, device):
             model = build(config)
             if not settle_ties(model, arrays := model._arrays(checkpoint)):
@@ -126,4 +127,6 @@ class Pretrained:
                     "the folder would not give this model; make them agree, or use "
                     "nn.state.safe_save"
                 )
-        save_checkpoint(self, Path(folder).expanduser(), format)
+        save_checkpoint(self, target := Path(folder).expanduser(), format)
+        if (target / ADAPTER_CONFIG).is_file():
+            warnings.warn(f"the adapter in {folder} will be applied on loading", stacklevel=3)

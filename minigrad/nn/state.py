@@ -6,6 +6,7 @@ import functools
 import io
 import tarfile
 import tempfile
+import warnings
 import zipfile
 import zlib
 from collections.abc import Callable, Mapping, MutableMapping
@@ -18,6 +19,7 @@ from minigrad.formats.gguf_file import gguf_load
 from minigrad.formats.lazy_array import CheckpointError
 from minigrad.formats.safetensors_file import FilePath, safe_save
 from minigrad.helpers import DEBUG, Timing
+from minigrad.nn.peft_names import own_name
 from minigrad.nn.ties import load_tied, tied_views
 from minigrad.tensor import Tensor
 from minigrad.walk import walk
@@ -153,6 +155,8 @@ def load_state_dict(
         raise TypeError(f"load_state_dict: got a {kind}; pass a dict, such as safe_load(path)")
     targets = get_state_dict(model)
     sources = upgraded(state_dict, targets)
+    renamed = {own_name(name): name for name in sources if name not in targets}
+    sources |= {ours: sources.pop(theirs) for ours, theirs in renamed.items() if ours in targets}
     given = [name for name in targets if name in sources]
     chosen = {id(targets[name]): name for name in given}
     missing = [name for name, target in targets.items() if id(target) not in chosen]
@@ -165,14 +169,21 @@ def load_state_dict(
         # PyTorch stores counters such as num_batches_tracked without an axis.
         if source.shape != target.shape and {source.shape, target.shape} != {(), (1,)}:
             raise ValueError(f"load_state_dict: {name} is {target!r}, but was given {source!r}")
-    if DEBUG >= 1 and (unused := [name for name in sources if name not in targets]):
+    unused = [name for name in sources if name not in targets]
+    if lost := [name for name in unused if ".lora_" in f".{name}"]:
+        warnings.warn(
+            f"load_state_dict: the model has no adapter for {_listed(lost)}, which go unused; "
+            "quant.load_adapter adds the adapters that a file needs",
+            stacklevel=2,
+        )
+    if DEBUG >= 1 and unused:
         print(f"load_state_dict: the model has no place for {_listed(unused)}")
 
     # All values are taken before any is written, as the sources may be the model's own tensors.
     copies = {name: _copy(sources[name], targets[name].device) for name in chosen.values()}
     sources.clear()
     for name in given if consume else ():
-        state_dict.pop(name, None)
+        state_dict.pop(renamed.get(name, name), None)
     with Timing(f"loaded {len(chosen)} tensors in ", enabled=verbose):
         bases = tied_views(list(targets.values()))
         for name in sorted(chosen.values(), key=lambda name: id(targets[name]) in bases):

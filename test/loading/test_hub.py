@@ -60,6 +60,13 @@ def hub(server, monkeypatch, tmp_path):
     return server
 
 
+def test_an_adapter_comes_with_its_config(hub):
+    files = ["adapter_config.json", "adapter_model.bin", "adapter_model.safetensors"]
+    hub.commit(dict.fromkeys(files, "{}"))
+    resolve(NAME)
+    assert hub.fetched == {"adapter_config.json", "adapter_model.safetensors"}
+
+
 def test_only_one_copy_of_the_weights_is_fetched(hub):
     beside = "pytorch_model.bin onnx/config.json run.py adapter_model.safetensors".split()
     hub.commit(dict.fromkeys(["config.json", "model.safetensors", *beside], "{}"))

@@ -94,13 +94,6 @@ def test_the_names_that_torch_compile_leaves(tmp_path):
     assert_close(load(tmp_path)(IDS), reference_logits(theirs, IDS))
 
 
-def test_an_adapter_beside_the_weights_is_announced(tmp_path):
-    small_model("llama").save_pretrained(tmp_path)
-    edit_json(tmp_path / "adapter_config.json", r=8)
-    with pytest.warns(UserWarning, match="adapter .* is not applied"):
-        load(tmp_path)
-
-
 @pytest.mark.parametrize("kind, form", [("mixtral", "gptq"), ("gemma2", "minigrad")])
 def test_quantize_carries_the_generation_config_over(tmp_path, kind, form):
     (theirs := small_model(kind)).save_pretrained(source := tmp_path / "source")

@@ -384,7 +384,7 @@ def test_a_quantized_model_saved_as_floats_loads_in_transformers(source, tmp_pat
 
 def test_a_model_with_adapters_is_not_saved_as_a_checkpoint_that_cannot_load(source, tmp_path):
     add_lora(model := LlamaForCausalLM.from_pretrained(source))
-    with pytest.raises(ValueError, match="lora_state_dict"):
+    with pytest.raises(ValueError, match="merge_lora.*save_adapter"):
         model.save_pretrained(tmp_path)
     assert not list(tmp_path.iterdir())
 
