@@ -80,6 +80,8 @@ def _layout(geometry: Geometry, form: Form) -> tuple[int, dict[str, tuple[slice,
         "end": (form.rows,),
         "table": (groups, form.rows, geometry.capacity // geometry.page),
     }
+    if form.queries > 1:
+        shapes["draft"] = (form.rows * form.queries,)  # tokens that are not in the table yet
     if form.tokens:
         shapes["last"] = (outputs,)  # the tokens whose logits are wanted
         shapes["keys"] = (groups, geometry.most_keys)  # the slots that the chunks see
@@ -128,9 +130,17 @@ def columns(records: Sequence[tuple[int, ...]], width: int) -> np.ndarray:
 
 
 def pack(
-    geometry: Geometry, form: Form, tables: np.ndarray, spans: Sequence[Span], rows: int
+    geometry: Geometry,
+    form: Form,
+    tables: np.ndarray,
+    spans: Sequence[Span],
+    rows: int,
+    drafted: Sequence[int] = (),
 ) -> Batch:
-    """The first `rows` of `spans` decode. `tables` [windows, seats, pages] has page numbers."""
+    """The first `rows` of `spans` decode, and what follows their first tokens is `drafted`.
+
+    `tables` [windows, seats, pages] has page numbers.
+    """
     batch = Batch(geometry, form, np.zeros(_layout(geometry, form)[0], np.int32), 0, 0)
     seat, start, count, stores, known, padding = columns(spans, len(Span._fields))
     ends, owner = count.cumsum(), np.arange(len(spans)).repeat(count)
@@ -151,6 +161,9 @@ def pack(
     batch["slot"][:, places] = slots(tables, seat[owner], position)
     batch["start"][:rows], batch["end"][:rows] = start[:rows], (start + count - 1)[:rows]
     batch["table"][:, :rows] = tables[:, seat[:rows]]
+    if form.queries > 1:
+        batch["draft"][:] = NOWHERE
+        batch["draft"][places[within > 0]] = drafted
     if not form.tokens:
         batch["target"][places] = np.where(stores[owner], source + 1, NOWHERE)
         return batch

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -101,6 +102,10 @@ def _keep(state: State, logits: Tensor, chosen: Tensor, target: Tensor, result: 
 def _forward(state: State, model: Any, form: Form, array: Tensor, length: Any, keys: Any) -> None:
     """Reads a step's tokens, and chooses the likeliest one to follow each of its outputs."""
     batch = Batch(state.geometry, form, array, length, keys)
+    model = model() if isinstance(model, weakref.ref) else model
+    if form.queries > 1:
+        drafted = batch["draft"]
+        store(state.tokens.reshape(-1), drafted, (drafted < 0).where(NOWHERE, batch["source"]))
     tokens = state.tokens.reshape(-1)
     ids = look_up(tokens, batch.by_token(batch["source"]).clip(0, tokens.shape[0] - 1))
     logits = model.next_logits(ids, state.caches, batch).cast(state.logits.dtype).contiguous()
@@ -199,7 +204,9 @@ class Decoder:
             length = Variable("length", 2, form.tokens).bind(max(batch.length, 2))
             if self._gpu and batch.length == self.geometry.chunk:  # most steps have this length
                 length = batch.length
-        self._run(_forward, model, form, self._upload(batch.array), length, keys)
+        # An engine's model does not change, so TinyJit is spared a check of it in every step.
+        given = model if self.geometry.lockstep else weakref.ref(model)
+        self._run(_forward, given, form, self._upload(batch.array), length, keys)
         return first
 
     def _draws(self, draws: Sequence[Draw]) -> tuple[Tensor, Any]:

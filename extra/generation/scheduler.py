@@ -107,9 +107,9 @@ class Scheduler:
         if request.scores is not None:
             del request.scores[len(request.tokens) - request.prompt_length :]
 
-    def _seat(self, request: Request, draft: Sequence[int] = ()) -> None:
+    def _seat(self, request: Request) -> None:
         tokens = request.tokens[:]
-        tokens.extend(draft or request.forced[len(tokens) - request.prompt_length :])
+        tokens.extend(request.forced[len(tokens) - request.prompt_length :])
         settings = request.sampling.words(request.key, request.prompt_length)
         self.decoder.seat(request.seat, settings, tokens)
 
@@ -185,7 +185,6 @@ class Scheduler:
         drafts = {}
         for request, draft in zip(eager, self.drafter.draft(eager, counts), strict=True):
             if draft and self.pages.grow(request.seat, request.read, request.length + len(draft)):
-                self._seat(request, draft)
                 drafts[request] = draft
         return [_Work(each, 1 + len(own := drafts.get(each, ())), own) for each in rows]
 
@@ -239,9 +238,9 @@ class Scheduler:
                     report = len(reports)
                     reports += own
             outputs.append((request, output, draft, report))
-        first = self.decoder.forward(
-            self.model, pack(self.geometry, form, self.pages.tables, spans, len(rows))
-        )
+        drafted = [token for work in rows for token in work.draft]
+        batch = pack(self.geometry, form, self.pages.tables, spans, len(rows), drafted)
+        first = self.decoder.forward(self.model, batch)
         if draws:
             self.decoder.sample(draws, Features(*map(any, zip(*features, strict=True))))
         if reports:
