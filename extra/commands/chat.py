@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
+import signal
 import sys
+import threading
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from ..generation import DEFAULT_NEW_TOKENS
 from ..text_files import encoding_of
 from ..tokenizer import Tokenizer
 from . import options, reply
+
+_FIRST_CONTEXT = 2048  # a chat that outgrows its cache reads its history again
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -35,9 +42,23 @@ def _read_input_as_a_file() -> None:
         stream.reconfigure(encoding=encoding, errors="surrogateescape", newline=None)
 
 
+@contextlib.contextmanager
+def _interruption() -> Iterator[Callable[[], bool]]:
+    """Gives a way to ask whether Ctrl-C has been pressed. Only a second one raises."""
+    usual: Any = signal.getsignal(signal.SIGINT)
+    if not callable(usual) or threading.current_thread() is not threading.main_thread():
+        yield lambda: False
+        return
+    signal.signal(signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, usual))
+    try:
+        yield lambda: signal.getsignal(signal.SIGINT) is usual
+    finally:
+        signal.signal(signal.SIGINT, usual)
+
+
 def run(arguments: Namespace) -> None:
-    settings = reply.sampling_settings(arguments)
-    model, tokenizer = options.load(arguments)
+    speaker = reply.Speaker(arguments, _FIRST_CONTEXT)
+    model, tokenizer = speaker.model, speaker.tokenizer
     if not (tokenizer.chat_template or tokenizer.customary_template):
         raise ValueError(f"{arguments.model} has no chat template; use `minigrad generate`")
     context = model.config.context
@@ -56,7 +77,8 @@ def run(arguments: Namespace) -> None:
             continue
         asked = [*messages, {"role": "user", "content": line.strip()}]
         try:
-            answer = reply.print_reply(model, tokenizer, _fit(tokenizer, asked, limit), settings)
+            with _interruption() as pressed:
+                answer = speaker.say(_fit(tokenizer, asked, limit), enough=pressed)
         except ValueError as error:
             if not sys.stdin.isatty():
                 raise

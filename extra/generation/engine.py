@@ -28,6 +28,11 @@ def _require_count(name: str, value: Any, least: int, most: int) -> None:
         raise ValueError(f"{name} must be a whole number from {least} to {most}, not {value!r}")
 
 
+def most_requests(model: Generative) -> int:
+    """That run at once, by default."""
+    return _REQUESTS[on_gpu(model)]
+
+
 def _agreed(model: Generative, number: int) -> int:
     """The least that any rank has, since all must take the same steps."""
     if not model.group:
@@ -71,7 +76,7 @@ class Engine(Scheduler):
     """Runs up to `max_requests` at once, of up to `context` tokens each and `cache_tokens` in all.
 
     `draft` is "prompt", to guess from the text's own n-grams, or a smaller model with the same
-    tokenizer. The model must not change while the engine has its prefixes cached.
+    tokenizer. The model must not change: the engine keeps its steps and its prefixes' keys.
     """
 
     def __init__(
@@ -100,7 +105,7 @@ class Engine(Scheduler):
             if firm and cache_tokens < (context or 2):
                 raise MemoryError(f"the GPU has room to cache {cache_tokens} tokens, not {longest}")
             longest = min(longest, cache_tokens) if firm else longest
-        self.context, seats = longest, max_requests or _REQUESTS[gpu]
+        self.context, seats = longest, max_requests or most_requests(model)
         geometry = geometry_for(model, seats, longest, page_size or _PAGE[gpu], cache_tokens)
         decoder = Decoder(model, geometry, draft_tokens if draft else 0)
         drafter: Any = PromptDrafter() if draft else None

@@ -144,10 +144,9 @@ class Generative(ABC):
 
 
 def _sampling(base: Sampling | None, temperature: float, **settings: Any) -> Sampling:
-    given = {name: value for name, value in settings.items() if value is not None}
-    if base is None or temperature != 0:
-        given["temperature"] = temperature
-    sampling = dataclasses.replace(base or Sampling(), **given)
+    if base is None or temperature != 0:  # which is the default
+        base = dataclasses.replace(base or Sampling(), temperature=temperature)
+    sampling = base.changed(temperature=base.temperature, **settings)
     if sampling.logprobs is not None:
         raise ValueError("logprobs come from an Engine; `generate` has output_scores")
     return sampling

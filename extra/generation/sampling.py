@@ -94,6 +94,13 @@ class Sampling:
             settings = {"temperature": 1.0, "top_k": 50, **settings}
         return cls(**{name: settings[name] for name in names if settings.get(name) is not None})
 
+    def changed(self, **settings: Any) -> Sampling:
+        """With those that are not None. A filter alone turns greedy into a temperature of 1."""
+        given = {name: value for name, value in settings.items() if value is not None}
+        if not self.temperature and given.keys() & {"top_k", "top_p", "min_p"}:
+            given.setdefault("temperature", 1.0)
+        return dataclasses.replace(self, **given)
+
     @property
     def is_random(self) -> bool:
         return self.temperature >= _COLDEST and self.top_k != 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .engine import Engine, seed_for
@@ -20,6 +20,12 @@ def stop_strings(stop: str | Iterable[str] | None) -> list[str]:
     if not all(isinstance(each, str) and each for each in stops):
         raise ValueError(f"stop must be texts that are not empty, not {stop!r:.60}")
     return stops
+
+
+def unsettled(text: str, marks: Sequence[str]) -> int:
+    """Where the end of `text` begins that more text could make into one of `marks`."""
+    places = range(max(len(text) - max(map(len, marks), default=0), 0), len(text))
+    return next((n for n in places if any(each.startswith(text[n:]) for each in marks)), len(text))
 
 
 class Reply:
@@ -57,7 +63,7 @@ class Reply:
         else:
             if finish and not self._extend(self._stream.finish()):
                 self.finish = finish
-        end = len(self._held) if self.finish else self._settled()
+        end = len(self._held) if self.finish else unsettled(self._held, self.stops)
         new, self._held = self._held[:end], self._held[end:]
         self.text += new
         return new
@@ -70,18 +76,12 @@ class Reply:
             self._held, self.finish = self._held[: min(found)], "stop"
         return bool(found)
 
-    def _settled(self) -> int:
-        held = self._held
-        places = range(max(len(held) - max(map(len, self.stops), default=0), 0), len(held))
-        opening = (n for n in places if any(stop.startswith(held[n:]) for stop in self.stops))
-        return next(opening, len(held))
-
 
 def end_tokens(engine: Engine, tokenizer: Tokenizer) -> list[int]:
     return engine.model.config.end_tokens + tokenizer.stop_ids
 
 
-def run(engine: Engine, replies: Sequence[Reply]) -> Iterator[tuple[Reply, str]]:
+def run(engine: Engine, replies: Sequence[Reply]) -> Generator[tuple[Reply, str], None, None]:
     """Adds their requests, and gives each piece of text. Leaving early cancels the rest."""
     waiting = {engine.add(reply.request): reply for reply in replies}
     try:
@@ -101,18 +101,16 @@ def run(engine: Engine, replies: Sequence[Reply]) -> Iterator[tuple[Reply, str]]
 def prepare(
     engine: Engine,
     tokenizer: Tokenizer,
-    prompts: Iterable[Any],
+    prompts: Sequence[tuple[Sequence[int], bool]],
     max_new_tokens: int | None,
     sampling: Sampling,
-    stop: str | Iterable[str] | None,
+    stops: Sequence[str],
 ) -> list[Reply]:
-    """See `complete`. Every prompt is checked before any runs."""
-    seed, stops, replies = seed_for(engine.model, sampling), stop_strings(stop), []
-    for row, prompt in enumerate(prompts := list(prompts)):
+    """For each prompt's ids, and whether the reply continues them. None runs yet."""
+    seed, ends, replies = seed_for(engine.model, sampling), end_tokens(engine, tokenizer), []
+    for row, (ids, continues) in enumerate(prompts):
         key = key_of(seed, row, engine.model.config.vocab_size)
         try:
-            ids, continues = encoded(tokenizer, prompt)
-            ends = end_tokens(engine, tokenizer)
             request = engine.request(ids, max_new_tokens, sampling, ends, key)
         except ValueError as error:
             raise ValueError(f"prompt {row + 1}: " * (len(prompts) > 1) + str(error)) from None
@@ -120,8 +118,7 @@ def prepare(
     return replies
 
 
-def encoded(tokenizer: Tokenizer, prompt: Any) -> tuple[Sequence[int], bool]:
-    """A prompt's ids, and whether the reply continues it."""
+def _encoded(tokenizer: Tokenizer, prompt: Any) -> tuple[Sequence[int], bool]:
     if isinstance(prompt, str):
         return tokenizer.encode(prompt), True
     if isinstance(prompt, list | tuple) and prompt and hasattr(prompt[0], "keys"):
@@ -140,7 +137,8 @@ def complete(
     """A reply to each prompt: a text or ids to continue, or a list of messages to answer."""
     if isinstance(prompts, str):
         raise TypeError("complete: expected a list of prompts, not one text")
-    replies = prepare(engine, tokenizer, prompts, max_new_tokens, sampling or Sampling(), stop)
+    settings = max_new_tokens, sampling or Sampling(), stop_strings(stop)
+    replies = prepare(engine, tokenizer, [_encoded(tokenizer, x) for x in prompts], *settings)
     for reply, _ in run(engine, replies):
         if reply.finish == "overflow":
             raise FloatingPointError(NOT_FINITE)

@@ -99,16 +99,19 @@ class Chats:
         text = _render(self._template(chat_template, tools), variables, continue_final_message)
         if not tokenize:
             return text
-        if mark in text or self._engine.encode_special_tokens:
-            engine, stand_ins, originals = self._without_special_tokens
-            text = special.sub(lambda found: stand_ins[found[0]], text).replace(mark, "")
-            ids = [originals.get(each, each) for each in self._encode(engine, text, False)]
-        else:
-            ids = self._encode(self._engine, text, False)
+        ids = self.encode_template_text(text, mark)
         batch = Batch(input_ids=ids, attention_mask=[1] * len(ids))
         if return_tensors:
             batch.update({name: np.array([row], np.int64) for name, row in batch.items()})
         return batch if return_dict else batch["input_ids"]
+
+    def encode_template_text(self, text: str, mark: str = "") -> list[int]:
+        """Here a spelling is always its special token, unless a `mark` breaks it up."""
+        if not (mark and mark in text or self._engine.encode_special_tokens):
+            return self._encode(self._engine, text, False)
+        engine, stand_ins, originals = self._without_special_tokens
+        text = self._special.sub(lambda found: stand_ins[found[0]], text).replace(mark, "")
+        return [originals.get(each, each) for each in self._encode(engine, text, False)]
 
     def _template(self, chosen: str | None, tools: Any) -> str:
         if chosen is None and tools is not None:

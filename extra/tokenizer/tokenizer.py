@@ -100,7 +100,7 @@ class Tokenizer(Chats):
         self.model_input_names = list(settings.get("model_input_names", ["attention_mask"]))
 
     def _editable(self) -> dict[str, Any]:
-        names = ("padding_side", "truncation_side", "model_max_length")
+        names = ("padding_side", "truncation_side", "model_max_length", "split_special_tokens")
         return {name: getattr(self, name) for name in names} | self.names
 
     @staticmethod
@@ -171,6 +171,19 @@ class Tokenizer(Chats):
         vars(self).update(state)
         vars(self).pop("_without_special_tokens", None)
         self._engine.encode_special_tokens = bool(self._settings.get("split_special_tokens"))
+
+    @property
+    def split_special_tokens(self) -> bool:
+        """Whether a special token's spelling is encoded as plain text."""
+        return self._engine.encode_special_tokens
+
+    @split_special_tokens.setter
+    def split_special_tokens(self, split: bool) -> None:
+        self._engine.encode_special_tokens = split
+        self._settings = {**self._settings, "split_special_tokens": split}
+
+    def get_vocab(self) -> dict[str, int]:
+        return self._engine.get_vocab()
 
     @property
     def stop_ids(self) -> list[int]:
@@ -298,6 +311,20 @@ class Tokenizer(Chats):
         """The same for ids that are handed over one at a time."""
         hidden = set(self.special_ids.values() if skip_special_tokens else ())
         return TextStream(self._text, list(self._known(after, skip_special_tokens)), hidden)
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to a text, which may be part of a character."""
+        from .vocabularies import spelled_bytes
+
+        if (piece := self._engine.id_to_token(token)) is None:
+            return b""
+        # Some decoders drop the space that begins a text.
+        text = self._text([token, token])[len(self._text([token])) :]
+        if "\ufffd" not in self._text([token]) or "\ufffd" in piece:
+            return text.encode()
+        if byte := re.fullmatch("<0x(..)>", piece):
+            return bytes.fromhex(byte[1])
+        return spelled_bytes(piece)
 
     def _text(self, ids: list[int]) -> str:
         return self._engine.decode(ids, skip_special_tokens=False) if ids else ""

@@ -25,6 +25,9 @@ LLAMA_3_SPLIT = (
 )
 QWEN_2_SPLIT = LLAMA_3_SPLIT.replace("{1,3}", "")
 SPACE = "▁"  # as sentencepiece spells it
+# Byte-level vocabularies spell the unprintable bytes with the characters from 256 on.
+_HIDDEN = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
+_SPELLING = {byte: 256 + place for place, byte in enumerate(_HIDDEN)}
 # 256 special tokens follow the tiktoken file's own; those not named here are reserved.
 _LLAMA_3_SPECIAL = {
     0: "begin_of_text",
@@ -109,16 +112,18 @@ def byte_level(
     return tokenizer
 
 
+def spelled_bytes(piece: str) -> bytes:
+    """Of a byte-level vocabulary's token."""
+    return bytes(_HIDDEN[code - 256] if code > 255 else code for code in map(ord, piece))
+
+
 def from_tiktoken(contents: bytes) -> Any:
     """Llama 3's tokenizer.model."""
-    # Byte-level vocabularies spell the unprintable bytes with the characters from 256 on.
-    hidden = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
-    spelling = {byte: 256 + place for place, byte in enumerate(hidden)}
     ranks = {
-        base64.b64decode(token, validate=True).decode("latin-1").translate(spelling): int(rank)
+        base64.b64decode(token, validate=True).decode("latin-1").translate(_SPELLING): int(rank)
         for token, rank in (line.split() for line in contents.splitlines() if line)
     }
-    single = "".join(map(chr, range(256))).translate(spelling)
+    single = "".join(map(chr, range(256))).translate(_SPELLING)
     if sorted(ranks.values()) != list(range(len(ranks))) or not ranks.keys() >= set(single):
         raise ValueError("some ranks or bytes are missing")
     tokenizer = byte_level(ranks, merges_by_rank(ranks, ranks), [LLAMA_3_SPLIT], whole_words=True)
