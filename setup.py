@@ -10,6 +10,7 @@ PACKAGE = Path(__file__).with_name("minigrad").joinpath("__init__.py").read_text
 CUDA = ["cuda-bindings>=13.0.3,<14", "nvidia-cuda-nvrtc>=13,<14", "triton>=3.6,<3.10"]
 # Later releases of Triton assemble for some GPUs with CUDA 13, which an older driver cannot load.
 CUDA_12 = ["cuda-bindings>=12.9.4,<13", "nvidia-cuda-nvrtc-cu12>=12.8", "triton>=3.6,<3.7"]
+SERVE = ["starlette>=0.40", "uvicorn>=0.30", "pydantic>=2.7", "prometheus_client>=0.20"]
 
 setup(
     name="minigrad",
@@ -36,9 +37,12 @@ setup(
         "cuda": CUDA,
         "cuda12": CUDA_12,
         "pycuda": [*CUDA, "pycuda>=2026.1"],  # it builds from source, against the CUDA toolkit
+        "serve": SERVE,
         "distributed": ["mpi4py>=4"],
         "nccl": ["mpi4py>=4", "nvidia-nccl-cu13"],
         "test": [
+            *SERVE,
+            "openai",
             "pytest",
             "pytest-xdist",
             "hypothesis",

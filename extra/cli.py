@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 # Modules of extra.commands. The first line of each one's docstring is its help.
-COMMANDS = ("generate", "chat", "perplexity", "quantize", "info")
+COMMANDS = ("generate", "chat", "serve", "perplexity", "quantize", "info")
 # What bad input, bad files or a lacking machine raise. Anything else is a bug, and shows as one.
 _EXPECTED = (ValueError, OSError, MemoryError, FloatingPointError, ImportError, RuntimeError)
 

@@ -185,14 +185,18 @@ class Embedder(_OnText):
             vectors = vectors / vectors.square().sum(1, keepdim=True).sqrt().maximum(1e-12)
         return vectors[:, : self.size]
 
+    def inputs(self, texts: str | Sequence[str], prompt_name: str | None = None) -> list[str]:
+        """The texts as the tokenizer gets them."""
+        if name := prompt_name or self.default_prompt_name:
+            require_known("prompt", name, self.prompts)
+        inputs = [(self.prompts[name] if name else "") + text for text in _texts("encode", texts)]
+        return [text.lower() for text in inputs] if self.lower_case else inputs
+
     def encode(
         self, texts: str | Sequence[str], *, prompt_name: str | None = None, batch_size: int = 32
     ) -> np.ndarray:
         """float32 [texts, size], or [size] for one text. A prompt goes before each text."""
-        if name := prompt_name or self.default_prompt_name:
-            require_known("prompt", name, self.prompts)
-        inputs = [(self.prompts[name] if name else "") + text for text in _texts("encode", texts)]
-        inputs = [text.lower() for text in inputs] if self.lower_case else inputs
+        inputs = self.inputs(texts, prompt_name)
         vectors = self._run(inputs, batch_size) if inputs else np.zeros((0, self.size), np.float32)
         return vectors[0] if isinstance(texts, str) else vectors
 

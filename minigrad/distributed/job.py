@@ -89,6 +89,12 @@ class Job:
                 f"{every[rank].decode().strip()}"
             )
 
+    def share(self, value: Any) -> Any:
+        """The first rank's Python value. It does not wait for any device."""
+        self.started += 1
+        self.meet("sharing a value")
+        return self.world.bcast(value)
+
     def finish(self, request: Any) -> None:
         _wait(request.Test, patient=False)
 

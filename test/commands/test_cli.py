@@ -1,8 +1,10 @@
 """The `minigrad` command, the Llama example and the Llama benchmark, on a small model."""
 
 import io
+import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -20,6 +22,8 @@ from support.llama import (
 from support.ranks import mpiexec
 
 from extra.cli import main
+from extra.generation import Engine, Reply, complete
+from extra.models.llama import LlamaForCausalLM
 from extra.tokenizer import Tokenizer
 from minigrad import Context
 
@@ -54,10 +58,10 @@ def run(capsys):
     return run
 
 
-def reply(folder, reference, text, continues=False):
+def reply(folder, reference, text, continues=False, count=6):
     tokenizer = Tokenizer.from_pretrained(folder)
     prompt = tokenizer.encode(text)
-    new = reference_greedy(reference, prompt, 6)[len(prompt) :]
+    new = reference_greedy(reference, prompt, count)[len(prompt) :]
     return "".join(tokenizer.stream(new, after=prompt if continues else ()))
 
 
@@ -67,6 +71,71 @@ def test_generate(run, folder, reference):
     assert run(*command, "--raw")[1] == reply(folder, reference, "the fox", continues=True) + "\n"
     first, again, other = (run(*command, "--temperature", 2, "--seed", n) for n in (1, 1, 2))
     assert first == again != other
+
+
+@pytest.fixture
+def interpreted():
+    with Context(DEV="NUMPY", CPU=0, CUDA=0):
+        yield
+
+
+def test_stop_strings_drafts_and_the_models_settings(run, tmp_path, folder, reference, interpreted):
+    command = ("generate", shutil.copytree(folder, tmp_path / "m"), "the fox", "--max-new", 6)
+    edit_json(tmp_path / "m/generation_config.json", do_sample=True, temperature=3.0, top_k=9)
+    wanted = reply(folder, reference, "the fox then")
+    assert run(*command, "--draft", folder)[1] == wanted + "\n"
+    assert run(*command, "--stop", wanted[3:5])[1] == wanted[: wanted.find(wanted[3:5])] + "\n"
+    sampled = run(*command, "--generation-config", "--seed", 1)[1]
+    assert sampled == run(*command, "--temperature=3", "--top-k=9", "--seed=1")[1] != wanted + "\n"
+
+
+def test_many_prompts(run, tmp_path, folder, reference, interpreted):
+    texts, chat = ["the lazy dog", "a"], [{"role": "user", "content": "a"}]
+    wanted = [reply(folder, reference, f"{each} then") for each in texts]
+    (tmp_path / "a.txt").write_text("the lazy dog\r\n\r\na", "utf-16")
+    (tmp_path / "a.jsonl").write_text(f'"the lazy dog"\n{json.dumps({"id": 7, "messages": chat})}')
+    for name, last in (("a.txt", {"prompt": "a"}), ("a.jsonl", {"id": 7, "messages": chat})):
+        output = run("generate", folder, "--input", tmp_path / name, "--max-new-tokens", 6)[1]
+        records = list(map(json.loads, output.splitlines()))
+        assert [each.pop("reply") for each in records] == wanted
+        assert records[1] == last | {"finish_reason": "length"}
+    engine = Engine(LlamaForCausalLM.from_pretrained(folder), max_requests=2)
+    replies = complete(engine, Tokenizer.from_pretrained(folder), [chat, "the", chat], 6)
+    continued = reply(folder, reference, "the", continues=True)
+    assert [each.text for each in replies] == [wanted[1], continued, wanted[1]]
+
+
+@pytest.mark.parametrize(
+    "line, cause",
+    [
+        ("{", "not valid JSON"),
+        ('{"text": "a"}', 'either "prompt" or "messages"'),
+        ('{"prompt": "a", "reply": "b"}', 'a "reply" already'),
+        ('{"messages": [1]}', "not [1]"),
+        (f'"{"fox " * 200}"', "context is 128"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_line_among_prompts(run, tmp_path, folder, line, cause):
+    (tmp_path / "a.jsonl").write_text(f'"the fox"\n{line}\n')
+    status, output, errors = run("generate", folder, "--input", tmp_path / "a.jsonl")
+    assert status and not output and "a.jsonl, line 2: " in errors and cause in errors
+
+
+def test_ctrl_c_ends_a_reply_and_not_the_chat(run, folder, reference, monkeypatch, interpreted):
+    def read(own):
+        piece = usual(own)
+        if own.count == 3 and not pressed:
+            pressed.append(signal.raise_signal(signal.SIGINT))
+        return piece
+
+    usual, pressed = Reply.read, []
+    monkeypatch.setattr(Reply, "read", read)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("the fox\nthe dog\n"))
+    status, output, _ = run("chat", folder, "--max-new-tokens", 6)
+    first = reply(folder, reference, "the fox then", count=3).rstrip("\ufffd")
+    second = reply(folder, reference, f"the fox<s>{first}<s>the dog then")
+    assert (status, output) == (0, f"{first}\n{second}\n")
 
 
 def test_generate_over_two_devices_and_two_ranks(run, folder):
@@ -122,7 +191,7 @@ def test_perplexity(run, folder, reference):
     [
         ([], "required: COMMAND"),
         (["translate"], "invalid choice"),
-        (["generate", "MODEL"], "required: PROMPT"),
+        (["generate", "MODEL"], "either a PROMPT or --input"),
         (["generate", "MODEL", ""], "the prompt is empty"),
         (["generate", "MODEL", "fox " * 200], "the model's context is 128"),
         (["generate", "MODEL", "caf\udce9"], "not valid Unicode"),
@@ -137,6 +206,10 @@ def test_perplexity(run, folder, reference):
         (["perplexity", "MODEL", "MODEL"], "Is a directory"),
         (["generate", "MODEL", "the", "fox"], "needs quotes"),
         (["generate", "MODEL/absent", "a", "--top-k", "-1"], "top_k must be"),
+        (["generate", "MODEL", "a", "--draft-tokens", "2"], "needs --draft"),
+        (["serve", "MODEL", "--port", "65536"], "from 0 to 65535"),
+        (["serve", "MODEL", "--port", "0", "--api-key", ""], "not empty"),
+        (["serve", "MODEL", "--port", "0", "--context", "129"], "from 2 to 128"),
         (["chat", "MODEL", "--top-p", "90"], "top_p must be"),
         (["chat", "MODEL", "--max-new-tokens", "-1"], "0 or more"),
         (["chat", "MODEL", "--max-new-tokens", "128"], "no room for a prompt"),

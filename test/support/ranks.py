@@ -10,16 +10,21 @@ from pathlib import Path
 import pytest
 
 
+def launcher(ranks):
+    """The words that go before a command."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    found = shutil.which("mpiexec", path=path)
+    if not found or not importlib.util.find_spec("mpi4py"):
+        pytest.skip("needs mpi4py and mpiexec")
+    return [found, "-n", str(ranks)]
+
+
 def mpiexec(ranks, *arguments, check=True, **environment):
     """`arguments` go to Python. The output is text."""
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-    launcher = shutil.which("mpiexec", path=path)
-    if not launcher or not importlib.util.find_spec("mpi4py"):
-        pytest.skip("needs mpi4py and mpiexec")
     # Open MPI refuses more ranks than cores unless it is told.
     settings = {"PYTHONPATH": os.pathsep.join(sys.path), "OMPI_MCA_rmaps_base_oversubscribe": "1"}
     result = subprocess.run(
-        [launcher, "-n", str(ranks), sys.executable, *map(str, arguments)],
+        [*launcher(ranks), sys.executable, *map(str, arguments)],
         env={**os.environ, **settings, "MPIEXEC_TIMEOUT": "280", **environment},
         stdin=subprocess.DEVNULL,
         capture_output=True,
