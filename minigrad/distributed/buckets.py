@@ -44,20 +44,29 @@ def _buckets(nodes: Sequence[Node], most_bytes: int) -> Iterator[list[int]]:
 
 
 def in_buckets(
-    nodes: Sequence[Node], exchange: Callable[[Node], Node], most_bytes: int
+    nodes: Sequence[Node],
+    exchange: Callable[[Node], Node],
+    most_bytes: int,
+    rows: tuple[int, int] = (1, 1),
 ) -> list[Node]:
-    """What an elementwise `exchange` makes of each node."""
-    results = [node.mark(Op.DETACH) for node in nodes]
+    """What `exchange` makes of each node.
+
+    It takes its argument as `rows[0]` rows, and makes `rows[1]` rows of them, column by column.
+    """
+    results, (before, after) = [node.mark(Op.DETACH) for node in nodes], rows
     for places in _buckets(results, most_bytes):
         if len(places := [place for place in places if results[place].size]) < 2:
             for place in places:
                 results[place] = exchange(results[place])
             continue
         members = tuple(results[place] for place in places)
-        dtype, sizes = members[0].dtype, [node.nbytes for node in members]
-        fill = _Pieces(tuple((0, size) for size in sizes))
-        bucket = exchange(Node(Op.CALL, dtype, (sum(sizes) // dtype.itemsize,), members, fill))
-        for place, end, size in zip(places, itertools.accumulate(sizes), sizes, strict=True):
-            take = _Pieces(((end - size, size),))
-            results[place] = Node(Op.CALL, dtype, nodes[place].shape, (bucket,), take)
+        dtype, widths = members[0].dtype, [node.nbytes // before for node in members]
+        fill = _Pieces(tuple((row * width, width) for row in range(before) for width in widths))
+        length = sum(node.size for node in members)
+        bucket = exchange(Node(Op.CALL, dtype, (length,), members * before, fill))
+        for place, end, width in zip(places, itertools.accumulate(widths), widths, strict=True):
+            take = _Pieces(tuple((row * sum(widths) + end - width, width) for row in range(after)))
+            shape = nodes[place].shape
+            shape = shape if before == after else (shape[0] * after // before, *shape[1:])
+            results[place] = Node(Op.CALL, dtype, shape, (bucket,) * after, take)
     return results

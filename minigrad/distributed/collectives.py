@@ -20,18 +20,20 @@ from minigrad.ir.ops import External, Op
 MOST_BYTES = 1 << 30  # in one call: before version 4 of the standard, MPI counts in 32 bits
 
 
-def _pieces(flat: np.ndarray) -> list[np.ndarray]:
-    length = MOST_BYTES // flat.itemsize
-    return [flat[start : start + length] for start in range(0, flat.size, length)]
+def _pieces(rows: np.ndarray, ranks: int = 1) -> list[np.ndarray]:
+    """Cuts the last axis, so that a piece from each of `ranks` fits in one call."""
+    length = max(MOST_BYTES // rows.itemsize // ranks, 1)
+    return [rows[..., start : start + length] for start in range(0, rows.shape[-1], length)]
 
 
 @dataclass(frozen=True)
 class Collective(External):
-    name: str  # "all_reduce", "all_gather" or "broadcast"
+    name: str  # "all_reduce", "reduce_scatter", "all_gather" or "broadcast"
     dtype: DType
-    shape: Shape  # of each rank's part
+    shape: Shape  # of what each rank gives
     root: int
     in_graph: bool  # NCCL carries it
+    ordered = True
 
     def queued(self) -> None:
         job().started += 1
@@ -64,8 +66,15 @@ class Collective(External):
                     ranks.finish(ranks.world.Ibcast(piece, root))
             return whole
         total = part.astype(np.float32) if self.dtype.is_half else part
-        for piece in _pieces(total):
-            ranks.finish(ranks.world.Iallreduce(ranks.mpi.IN_PLACE, piece, ranks.mpi.SUM))
+        if self.name == "reduce_scatter":
+            rows = total.reshape(ranks.size, -1)
+            total = np.empty_like(rows[0])
+            for terms, own in zip(*(_pieces(x, ranks.size) for x in (rows, total)), strict=True):
+                terms = np.ascontiguousarray(terms)
+                ranks.finish(ranks.world.Ireduce_scatter_block(terms, own, ranks.mpi.SUM))
+        else:
+            for piece in _pieces(total):
+                ranks.finish(ranks.world.Iallreduce(ranks.mpi.IN_PLACE, piece, ranks.mpi.SUM))
         with np.errstate(over="ignore"):
             return total.astype(part.dtype, copy=False)
 
@@ -76,7 +85,8 @@ class Collective(External):
         the result. So the node is promised to the next schedule, which stores it, and it takes the
         one before it as a source.
         """
-        shape = (job().size, *x.shape) if self.name == "all_gather" else x.shape
+        shapes = {"all_gather": (job().size, *x.shape), "reduce_scatter": x.shape[1:]}
+        shape = shapes.get(self.name, x.shape)
         with lock:
             earlier = [cell.node for cell in promised()[-1:]]
             node = Node(Op.CALL, x.dtype, shape, (x.mark(Op.DETACH), *earlier), self)

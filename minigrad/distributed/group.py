@@ -45,6 +45,32 @@ def _node(operation: str, tensor: Tensor) -> Node:
     return tensor.node
 
 
+def _term(operation: str, tensor: Tensor) -> Node:
+    if (x := _node(operation, tensor)).dtype is dtypes.bool:
+        raise TypeError(f"{operation}: cannot add up {tensor!r}; cast it to a number type")
+    return x
+
+
+def _summable(x: Node) -> Node:
+    """NCCL has no sums of these types."""
+    x = x.cast(dtypes.int32) if x.dtype in (dtypes.int16, dtypes.uint16) else x
+    return x.widen() if x.dtype.is_fp8 else x
+
+
+def _in_buckets(
+    exchange: Callable[[Tensor], Tensor],
+    tensors: Sequence[Tensor],
+    most_bytes: int,
+    rows: tuple[int, int],
+) -> list[Tensor]:
+    nodes = [_node(f"{exchange.__name__}_many", tensor) for tensor in tensors]
+    nodes = [x.reshape(x.shape or (1,)) if rows[0] != rows[1] else x for x in nodes]
+    results = buckets.in_buckets(
+        nodes, lambda bucket: exchange(Tensor._computed(bucket)).node, most_bytes, rows
+    )
+    return [Tensor._computed(node) for node in results]
+
+
 @dataclass(frozen=True)
 class Group:
     """Every rank must write the same collectives in the same order; it need not use their results.
@@ -59,9 +85,14 @@ class Group:
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """The sum of every rank's tensor."""
-        if (x := _node("all_reduce", tensor)).dtype is dtypes.bool:
-            raise TypeError(f"all_reduce: cannot add up {tensor!r}; cast it to a number type")
-        return Tensor._computed(self._sum(x))
+        return Tensor._computed(self._sum(_term("all_reduce", tensor)))
+
+    def reduce_scatter(self, tensor: Tensor, axis: int = 0) -> Tensor:
+        """This rank's part, along `axis`, of the sum of every rank's tensor."""
+        x = _term("reduce_scatter", tensor)
+        axis = self._divided_axis("reduce_scatter", tensor, axis)
+        result = self._scattered(x, axis)
+        return Tensor._computed(differentiable(result, x, lambda g: self._joined(g, axis)))
 
     def all_gather(self, tensor: Tensor, axis: int = 0) -> Tensor:
         """Every rank's tensor, joined along `axis` in the order of the ranks."""
@@ -69,7 +100,7 @@ class Group:
         x = x.reshape(x.shape or (1,))
         axis = to_axis("all_gather", axis, len(x.shape))
         result = self._joined(x, axis)
-        return Tensor._computed(differentiable(result, x, lambda g: self._own(self._sum(g), axis)))
+        return Tensor._computed(differentiable(result, x, lambda g: self._scattered(g, axis)))
 
     def broadcast(self, tensor: Tensor, root: int = 0) -> Tensor:
         """The tensor of rank `root`. The others give one of the same shape and dtype."""
@@ -87,11 +118,21 @@ class Group:
         self, tensors: Sequence[Tensor], bucket_bytes: int = buckets.DEFAULT_BYTES
     ) -> list[Tensor]:
         """Each tensor's sum, without a gradient. Small tensors share a collective."""
-        nodes = [_node("all_reduce_many", tensor) for tensor in tensors]
-        sums = buckets.in_buckets(
-            nodes, lambda bucket: self.all_reduce(Tensor._computed(bucket)).node, bucket_bytes
-        )
-        return [Tensor._computed(node) for node in sums]
+        return _in_buckets(self.all_reduce, tensors, bucket_bytes, (1, 1))
+
+    def reduce_scatter_many(
+        self, tensors: Sequence[Tensor], bucket_bytes: int = buckets.DEFAULT_BYTES
+    ) -> list[Tensor]:
+        """The same for `reduce_scatter` along the first axis."""
+        for tensor in tensors:
+            self._divided_axis("reduce_scatter_many", tensor, 0)
+        return _in_buckets(self.reduce_scatter, tensors, bucket_bytes, (self.size, 1))
+
+    def all_gather_many(
+        self, tensors: Sequence[Tensor], bucket_bytes: int = buckets.DEFAULT_BYTES
+    ) -> list[Tensor]:
+        """The same for `all_gather` along the first axis."""
+        return _in_buckets(self.all_gather, tensors, bucket_bytes // self.size, (1, self.size))
 
     def barrier(self) -> None:
         """Runs the collectives written so far, then waits for every rank."""
@@ -109,9 +150,22 @@ class Group:
         return Collective(name, x.dtype, x.shape, root, by_nccl).apply(x)
 
     def _sum(self, x: Node) -> Node:
-        wide = x.cast(dtypes.int32) if x.dtype in (dtypes.int16, dtypes.uint16) else x  # for NCCL
-        wide = wide.widen() if x.dtype.is_fp8 else wide
-        return differentiable(self._collective("all_reduce", wide).cast(x.dtype), x, self._sum)
+        total = self._collective("all_reduce", _summable(x))
+        return differentiable(total.cast(x.dtype), x, self._sum)
+
+    def _divided_axis(self, operation: str, tensor: Tensor, axis: int) -> int:
+        shape = _node(operation, tensor).shape
+        if not shape or shape[axis := to_axis(operation, axis, len(shape))] % self.size:
+            raise ValueError(f"{operation}: {self.size} ranks do not divide axis {axis} of {shape}")
+        return axis
+
+    def _scattered(self, x: Node, axis: int) -> Node:
+        shape = resized(x.shape, axis, x.shape[axis] // self.size)
+        if not x.size:
+            return x.mark(Op.DETACH).reshape(shape)
+        parts = _summable(x).reshape((*shape[:axis], self.size, *shape[axis:]))
+        order = [axis, *range(axis), *range(axis + 1, len(shape) + 1)]
+        return self._collective("reduce_scatter", parts.permute(order)).cast(x.dtype)
 
     def _joined(self, x: Node, axis: int) -> Node:
         shape = resized(x.shape, axis, self.size * x.shape[axis])

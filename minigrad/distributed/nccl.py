@@ -36,6 +36,7 @@ def library() -> ctypes.CDLL:
     data: list[Any] = [c_void_p, c_void_p, c_size_t, c_int]
     queue = [c_void_p, c_void_p]  # the communicator and the stream
     nccl.ncclAllReduce.argtypes = nccl.ncclBroadcast.argtypes = [*data, c_int, *queue]
+    nccl.ncclReduceScatter.argtypes = [*data, c_int, *queue]
     nccl.ncclAllGather.argtypes = [*data, *queue]
     nccl.ncclCommInitRank.argtypes = [c_void_p, c_int, _UniqueId, c_int]
     nccl.ncclGetErrorString.restype = ctypes.c_char_p
@@ -67,6 +68,9 @@ class Communicator:
         with self.driver.current() as stream:
             if kind == "all_reduce":
                 name, data = "ncclAllReduce", [count, _TYPES.index(dtype.name), _SUM]
+            elif kind == "reduce_scatter":
+                each = count // job().size
+                name, data = "ncclReduceScatter", [each, _TYPES.index(dtype.name), _SUM]
             elif kind == "all_gather":
                 name, data = "ncclAllGather", [nbytes, _BYTES]
             else:

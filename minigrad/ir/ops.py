@@ -149,6 +149,7 @@ class External:
 
     name: str
     in_graph = False  # whether `launch` only queues device work, which a graph can record
+    ordered = False  # whether it reads only its first source, and just waits for the others
     program: Any = None  # a kernel that takes the output and the inputs, in place of `launch`
 
     def launch(self, backend: Any, output: int, inputs: Sequence[int]) -> None:

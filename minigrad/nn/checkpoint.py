@@ -2,11 +2,12 @@
 
 Version 2 files what belongs to a parameter under that parameter's key: its name in the model, or
 without a model its place in the list that the optimizer was given. Version 1 has only the paths
-of the tensors in the trainer.
+of the tensors in the trainer. Sharded state is stored whole, so any number of ranks can load it.
 """
 
 from __future__ import annotations
 
+import functools
 import json
 import zlib
 from collections.abc import Sequence
@@ -15,8 +16,9 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.formats.lazy_array import CheckpointError
+from minigrad.formats.lazy_array import CheckpointError, LazyArray
 from minigrad.formats.safetensors_file import FilePath, safe_load, safe_load_metadata, safe_save
+from minigrad.ir.node import Shape
 from minigrad.nn.optim import LAMB, Optimizer
 from minigrad.nn.state import get_state_dict, load_state_dict, upgraded
 from minigrad.tensor import Tensor
@@ -88,6 +90,43 @@ def _by_key(trainer: Any, descriptions: list[Description]) -> dict[str, Tensor]:
     return {names.get(id(tensor), path): tensor for path, tensor in _by_path(trainer).items()}
 
 
+def _whole_shapes(trainer: Any) -> dict[int, Shape]:
+    """Of the tensors, by id, of which this rank has only a slice."""
+    if not trainer.shards_state:
+        return {}
+    pairs = list(zip(trainer.masters, trainer.params, strict=True))
+    for optimizer in trainer.optimizer.leaf_optimizers():
+        for state in optimizer.state_lists().values():
+            pairs += zip(state, optimizer.params, strict=True)
+    return {id(tensor): param.shape for tensor, param in pairs if tensor is not param}
+
+
+def _write(trainer: Any, state: dict[str, Any], path: FilePath, metadata: dict[str, str]) -> None:
+    """Rank 0 writes. It asks the others for one sliced tensor at a time, so none holds them all."""
+    group, shapes = trainer.group, _whole_shapes(trainer)
+    sliced = [(name, tensor) for name, tensor in state.items() if id(tensor) in shapes]
+
+    def exchange(number: int) -> Any:
+        """The whole of the tensor that rank 0 names, or None if that is -1."""
+        if (number := group.broadcast(Tensor([number], trainer.steps.device)).item()) < 0:
+            return None
+        tensor = sliced[number][1]
+        return trainer._slices.joined([tensor], [shapes[id(tensor)]])[0].numpy()
+
+    if group and group.rank:
+        while sliced and exchange(-1) is not None:
+            pass
+        return
+    for number, (name, tensor) in enumerate(sliced):
+        read = functools.partial(exchange, number)
+        state[name] = LazyArray(tensor.dtype.numpy, shapes[id(tensor)], read)
+    try:
+        safe_save(state, path, metadata)
+    finally:
+        if sliced:
+            exchange(-1)
+
+
 def save(trainer: Any, path: FilePath, random: Sequence[int], notes: Any) -> None:
     pairs = zip(trainer.optimizer.leaf_optimizers(), trainer._descriptions, strict=True)
     optimizers = [
@@ -95,7 +134,7 @@ def save(trainer: Any, path: FilePath, random: Sequence[int], notes: Any) -> Non
         for optimizer, description in pairs
     ]
     about = {"version": VERSION, "random": random, "notes": notes, "optimizers": optimizers}
-    safe_save(_by_key(trainer, trainer._descriptions), path, {_METADATA: json.dumps(about)})
+    _write(trainer, _by_key(trainer, trainer._descriptions), path, {_METADATA: json.dumps(about)})
 
 
 def _read_metadata(path: FilePath) -> dict[str, Any]:
@@ -145,12 +184,14 @@ def _matched(here: Description, there: dict[str, Any]) -> Description:
     return Description(here.kind, here.named, there["keys"], ours)
 
 
-def _check_same(saved: dict[str, Tensor], state: dict[str, Tensor]) -> None:
+def _check_same(trainer: Any, saved: dict[str, Tensor], state: dict[str, Tensor]) -> None:
+    shapes = _whole_shapes(trainer)
+
+    def text(tensor: Tensor) -> str:
+        return f"{tensor.dtype.name}{list(shapes.get(id(tensor), tensor.shape))}"
+
     for name in sorted(saved.keys() | state.keys()):
-        there, here = (
-            f"{each[name].dtype.name}{list(each[name].shape)}" if name in each else "absent"
-            for each in (saved, state)
-        )
+        there, here = (text(each[name]) if name in each else "absent" for each in (saved, state))
         if there != here:
             raise ValueError(f"{name} is {there} there and {here} here")
 
@@ -169,7 +210,7 @@ def _match_by_key(trainer: Any, saved: dict[str, Tensor], entries: list[Any]) ->
         optimizer.adopt_unfrozen([tensor for key, tensor in frozen if key in trained])
     trainer.follow_optimizer()
     state = _by_key(trainer, descriptions)
-    _check_same(saved, state)
+    _check_same(trainer, saved, state)
     names = {id(tensor): name for name, tensor in state.items()}
     for optimizer, description, entry in zip(optimizers, descriptions, entries, strict=True):
         places = {key: place for place, key in enumerate(entry["trained"])}
@@ -191,12 +232,15 @@ def load(trainer: Any, path: FilePath) -> tuple[list[int], Any]:
         if about["version"] == 1:
             state = _by_path(trainer)
             saved = upgraded(saved, state)
-            _check_same(saved, state)
+            _check_same(trainer, saved, state)
         else:
             state = _match_by_key(trainer, saved, about["optimizers"])
     except ValueError as error:
         raise CheckpointError(
             f"{path} is from another model, optimizer or dtype: {error}"
         ) from None
+    shapes = _whole_shapes(trainer)
+    for name in (name for name, tensor in state.items() if id(tensor) in shapes):
+        saved[name] = trainer._slices.own(saved[name])
     load_state_dict(state, saved, verbose=False, consume=True)
     return about["random"], about["notes"]

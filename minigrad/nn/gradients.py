@@ -6,24 +6,12 @@ import functools
 import math
 import operator
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from minigrad.dtype import dtypes, least_upper_dtype
 from minigrad.engine.findings import findings
+from minigrad.nn.slices import Ranks, Slices
 from minigrad.tensor import Tensor
-
-
-class Ranks(Protocol):
-    """What a `Trainer` needs of a `minigrad.distributed.Group`."""
-
-    @property
-    def rank(self) -> int: ...
-    @property
-    def size(self) -> int: ...
-    def broadcast(self, tensor: Tensor) -> Tensor: ...
-    def all_reduce(self, tensor: Tensor) -> Tensor: ...
-    def all_reduce_many(self, tensors: list[Tensor]) -> list[Tensor]: ...
-    def barrier(self) -> None: ...
 
 
 class Reached(NamedTuple):
@@ -36,9 +24,15 @@ def widen(x: Tensor) -> Tensor:
 
 
 def sum_over_ranks(
-    group: Ranks, params: list[Tensor], grads: dict[int, Tensor], loss: Tensor, count: int
+    group: Ranks,
+    params: list[Tensor],
+    grads: dict[int, Tensor],
+    loss: Tensor,
+    count: int,
+    sliced: bool,
 ) -> tuple[Tensor, Tensor, Reached]:
-    """Turns `grads`, this rank's by place in `params`, into sums for every parameter.
+    """Turns `grads`, this rank's by place in `params`, into sums for every parameter, or with
+    `sliced` into this rank's slices of them.
 
     `loss` is the mean of `count` losses. Returns those two for all ranks together, and which
     parameters had a gradient. Ranks that differ in these must still exchange the same things, and
@@ -49,9 +43,12 @@ def sum_over_ranks(
     tally = Tensor([*(place in grads for place in places), count], loss.device, dtypes.float32)
     grads.update((place, params[place].detach().zeros_like()) for place in absent)
     # Last first, as the backward pass finishes them.
-    *sums, loss, tally = group.all_reduce_many(
-        [*(widen(grads.pop(place)) for place in reversed(places)), loss * count, tally]
-    )
+    terms = [widen(grads.pop(place)) for place in reversed(places)]
+    if sliced:
+        sums = Slices(group).summed(terms)
+        loss, tally = group.all_reduce_many([loss * count, tally])
+    else:
+        *sums, loss, tally = group.all_reduce_many([*terms, loss * count, tally])
     grads.update(enumerate(reversed(sums)))
     return loss / tally[-1], tally[-1], Reached(absent, tally[:-1] > 0)
 

@@ -11,10 +11,12 @@ import numpy as np
 from minigrad.dtype import DType, dtypes, least_upper_dtype
 from minigrad.engine.cell import recorded_by
 from minigrad.helpers import flatten
+from minigrad.ir.node import Shape
+from minigrad.nn.slices import Unsliced
 from minigrad.nn.ties import tied_views
 from minigrad.tensor import Tensor
 
-__all__ = ["LAMB", "LARS", "SGD", "Adam", "AdamW", "Optimizer", "OptimizerGroup"]
+__all__ = ["LAMB", "LARS", "SGD", "Adam", "AdamW", "Muon", "Optimizer", "OptimizerGroup"]
 
 
 def _wide(*tensors: Tensor) -> DType:
@@ -35,10 +37,6 @@ def stored_zeros(param: Tensor) -> Tensor:
 def _scalar(value: Tensor, param: Tensor) -> Tensor:
     """A shared one-element tensor, fit for arithmetic with `param` whatever its rank and device."""
     return value.reshape(()).to(param.device)
-
-
-def _norm(x: Tensor) -> Tensor:
-    return (x * x).sum().sqrt()
 
 
 def _check(name: str, value: float, below: float = float("inf")) -> None:
@@ -79,6 +77,11 @@ class Optimizer:
     """
 
     _places: tuple[int, ...] = ()  # where each of `params + buffers` was in the given list
+    # Whether the update is right when each parameter is a flat slice: an elementwise one is.
+    shardable = False
+    # While a Trainer lends slices, what they are cut by, and the shapes of the whole parameters.
+    _slices = Unsliced()
+    _shapes: Sequence[Shape] = ()
 
     def __init__(
         self, params: Iterable[Tensor], lr: float, device: Any = None, fused: Any = False
@@ -184,6 +187,9 @@ class Optimizer:
         """Assigns to the parameters and to the optimizer's state, and returns that state."""
         raise NotImplementedError(f"{type(self).__name__} must define schedule_step_with_grads")
 
+    def _norms(self, *tensors: Tensor) -> list[Tensor]:
+        return [self._slices.total((x * x).sum()).sqrt() for x in tensors]
+
     def _with_gradients(self, grads: Sequence[Tensor | None]) -> list[tuple[int, Tensor]]:
         """The place and the gradient of each parameter that has one."""
         found = []
@@ -234,6 +240,8 @@ class LARS(Optimizer):
     With `classic` the rate is applied before the momentum, and otherwise after, as in PyTorch.
     """
 
+    shardable = True
+
     def __init__(
         self,
         params: Iterable[Tensor],
@@ -265,7 +273,7 @@ class LARS(Optimizer):
             weight, update = (each.detach().cast(_wide(param)) for each in (param, grad))
             rate = _scalar(self.lr, param).cast(weight.dtype)
             if self.tcoef:
-                size, slope = _norm(weight), _norm(update)
+                size, slope = self._norms(weight, update)
                 trust = self.tcoef * size / (slope + self.wd * size)
                 rate = rate * ((size > 0) & (slope > 0)).where(trust, 1.0)
             if self.wd:
@@ -297,6 +305,8 @@ class SGD(LARS):
 
 class LAMB(Optimizer):
     """AdamW whose rate for each parameter is scaled by |weight| / |update|, unless `adam`."""
+
+    shardable = True
 
     def __init__(
         self,
@@ -367,7 +377,7 @@ class LAMB(Optimizer):
             if self.wd:
                 update = update + self.wd * weight
             if not self.adam:
-                size, length = _norm(weight), _norm(update)
+                size, length = self._norms(weight, update)
                 rate = rate * ((size > 0) & (length > 0)).where(size / length, 1.0)
             param.assign((weight - rate * update).cast(param.dtype))
         return [self.decay_powers, *self.m, *self.v]
@@ -400,3 +410,69 @@ class Adam(AdamW):
         **hints: Any,
     ) -> None:
         super().__init__(params, lr, b1, b2, eps, weight_decay=0.0, **hints)
+
+
+class Muon(Optimizer):
+    """Momentum whose singular values are brought near 1 (Jordan et al., 2024), as in PyTorch.
+
+    It is meant for a network's hidden matrices. Any other tensor counts as a matrix of its first
+    axis by the rest. The rate is scaled by sqrt(rows / columns) if that is above 1, or with
+    `adjust_lr_fn="match_rms_adamw"` so that AdamW's rates suit it.
+    """
+
+    shardable = True
+
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float = 0.001,
+        momentum: float = 0.95,
+        weight_decay: float = 0.1,
+        ns_steps: int = 5,
+        ns_coefficients: Sequence[float] = (3.4445, -4.775, 2.0315),
+        nesterov: bool = True,
+        eps: float = 1e-7,
+        adjust_lr_fn: str | None = None,
+        **hints: Any,
+    ) -> None:
+        _check("momentum", momentum, below=1)
+        _check("weight_decay", weight_decay)
+        _check("ns_steps", ns_steps, below=100)
+        _check("eps", eps)
+        if adjust_lr_fn not in (None, "original", "match_rms_adamw"):
+            raise ValueError(
+                f"Muon: adjust_lr_fn is original or match_rms_adamw, not {adjust_lr_fn!r}"
+            )
+        super().__init__(params, lr, **hints)
+        self.momentum, self.wd, self.nesterov, self.eps = momentum, weight_decay, nesterov, eps
+        self.ns_steps, self.ns_coefficients = ns_steps, tuple(ns_coefficients)
+        self.adjust_lr_fn = adjust_lr_fn
+        self.b = [_zeros(param) for param in self.params]
+
+    def add_state(self, params: list[Tensor]) -> None:
+        self.b += map(stored_zeros, params)
+
+    def _orthogonal(self, update: Tensor) -> Tensor:
+        if not update.numel():
+            return update
+        rows, columns = (matrix := update.reshape(*update.shape[:1] or (1,), -1)).shape
+        if matrix.dtype is dtypes.float32 and matrix.device.startswith("CUDA"):
+            matrix = matrix.cast(dtypes.bfloat16)  # the iteration is rougher than this rounding
+        matrix = matrix.newton_schulz(self.ns_steps, self.ns_coefficients, self.eps)
+        matched = self.adjust_lr_fn == "match_rms_adamw"
+        scale = 0.2 * max(rows, columns) ** 0.5 if matched else max(1, rows / columns) ** 0.5
+        return matrix.cast(update.dtype).reshape(update.shape) * scale
+
+    def schedule_step_with_grads(self, grads: Sequence[Tensor | None]) -> list[Tensor]:
+        updates = self._with_gradients(grads)
+        allocate(self.params + self.b)
+        for place, grad in updates:
+            param, mean = self.params[place], self.b[place]
+            weight, grad = (each.detach().cast(mean.dtype) for each in (param, grad))
+            mean.assign(self.momentum * mean + (1 - self.momentum) * grad)
+            update = self.momentum * mean + (1 - self.momentum) * grad if self.nesterov else mean
+            (whole,) = self._slices.joined([update], self._shapes[place : place + 1])
+            update = self._slices.own(self._orthogonal(whole)) + self.wd * weight
+            rate = _scalar(self.lr, param).cast(mean.dtype)
+            param.assign((weight - rate * update).cast(param.dtype))
+        return list(self.b)

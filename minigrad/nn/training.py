@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from minigrad.dtype import DType, DTypeLike, dtypes, to_dtype
@@ -14,12 +14,12 @@ from minigrad.engine.findings import findings
 from minigrad.engine.randomness import random_stream
 from minigrad.formats.safetensors_file import FilePath
 from minigrad.ir.node import Node, toposort
+from minigrad.ir.ops import Op
 from minigrad.ir.random import mix
 from minigrad.nn import checkpoint
 from minigrad.nn.fp8 import use_fp8
 from minigrad.nn.gradients import (
     LossScale,
-    Ranks,
     Reached,
     check_max_norm,
     clip_factor,
@@ -30,6 +30,7 @@ from minigrad.nn.gradients import (
     widen,
 )
 from minigrad.nn.optim import Optimizer, allocate, stored_zeros
+from minigrad.nn.slices import Ranks, Slices, Unsliced
 from minigrad.nn.state import get_parameters
 from minigrad.tensor import Tensor
 
@@ -61,9 +62,13 @@ def warmup_cosine(warmup_steps: int, total_steps: int, final: float = 0.0) -> Sc
     return _warmup(warmup_steps, total_steps, final, lambda at: 0.5 + 0.5 * (at * math.pi).cos())
 
 
-def _master(param: Tensor, dtype: DType) -> Tensor:
+def _trainable(value: Tensor) -> Tensor:
+    return Tensor(value, value.device, requires_grad=True)
+
+
+def _master(param: Tensor, dtype: DType, slices: Unsliced) -> Tensor:
     """Converts `param`, and gives the tensor that the optimizer should update for it."""
-    master = Tensor(widen(param), param.device, requires_grad=True) if dtype.is_half else param
+    master = _trainable(slices.own(widen(param))) if dtype.is_half else param
     if param.dtype is not dtype:
         param.replace(Tensor(param, param.device, dtype))
     return master
@@ -71,7 +76,12 @@ def _master(param: Tensor, dtype: DType) -> Tensor:
 
 def _any_real(update: Node, real: dict[Node, Tensor | None], ends: set[Node]) -> Tensor | None:
     """Whether any gradient that `update` reads is real. None, here as in `real`, is for certain."""
-    sources = toposort([update], lambda node: () if node in ends else node.sources) if real else ()
+
+    def read(node: Node) -> Sequence[Node]:
+        ordered = node.op is Op.CALL and node.arg.ordered
+        return () if node in ends else node.sources[:1] if ordered else node.sources
+
+    sources = toposort([update], read) if real else ()
     flags: Any = [real[node] for node in sources if node in real]
     certain = not flags or any(flag is None for flag in flags)
     return None if certain else functools.reduce(operator.or_, flags)
@@ -84,7 +94,8 @@ class Trainer:
     float32 masters in their place. float16 has a `LossScale` unless `loss_scale` is False.
 
     With a `group`, every rank starts from rank 0's parameters, gets a random stream of its own, and
-    steps by the mean of all ranks' losses.
+    steps by the mean of all ranks' losses. With `shard_state`, each holds only its slice of the
+    masters and of the optimizer's state, and the optimizer can no longer be used alone.
 
     With a `model`, checkpoints know the parameters by their names in it, and not by their order.
     With `fp8`, its linear layers but `lm_head` multiply in FP8 while training.
@@ -101,6 +112,7 @@ class Trainer:
         group: Ranks | None = None,
         model: Any = None,
         fp8: bool = False,
+        shard_state: bool = False,
     ) -> None:
         wanted = None if dtype is None else to_dtype(dtype)
         if wanted is not None and wanted not in dtypes.floats:
@@ -113,6 +125,14 @@ class Trainer:
             raise TypeError(f"Trainer: schedule must be a function of the step, not {schedule!r}")
         if group and any(param._peers for param in optimizer.params):
             raise ValueError("Trainer: group is for copies of a model, and this one is a shard")
+        if shard_state and not group:
+            raise ValueError("Trainer: shard_state needs a group")
+        for each in optimizer.leaf_optimizers() if shard_state else ():
+            if not each.shardable:
+                raise ValueError(
+                    f"Trainer: shard_state needs `shardable = True` on {type(each).__name__}, "
+                    "which says that its update is elementwise"
+                )
         if fp8:
             use_fp8(model)
         self.optimizer, self.max_grad_norm, self.schedule = optimizer, max_grad_norm, schedule
@@ -125,7 +145,9 @@ class Trainer:
                 if tensor.dtype in dtypes.all:  # singly, so that there is room for the copy
                     tensor.assign(group.broadcast(tensor.detach())).realize()
             self._seed(random_stream.next.seed, random_stream.next.position)
-        self.masters = [_master(param, wanted or param.dtype) for param in self.params]
+        self._slices = Slices(group) if group and shard_state else Unsliced()
+        self.masters = [_master(each, wanted or each.dtype, self._slices) for each in self.params]
+        self._slice_state(self.params, lambda x: Tensor(x, x.device, requires_grad=False))
         allocate([*self.masters, *self.params])
         if loss_scale is None:
             loss_scale = any(param.dtype is dtypes.float16 for param in self.params)
@@ -135,15 +157,29 @@ class Trainer:
         self.grad_norm = Tensor([0.0], device, dtypes.float32, requires_grad=False)
         self._descriptions = checkpoint.describe(optimizer.leaf_optimizers(), model)
 
+    @property
+    def shards_state(self) -> bool:
+        return isinstance(self._slices, Slices)
+
+    def _slice_state(self, params: list[Tensor], make: Callable[[Tensor], Tensor]) -> None:
+        wanted = set(map(id, params))
+        for each in self.optimizer.leaf_optimizers() if self.shards_state else ():
+            for state in each.state_lists().values():
+                for place, param in enumerate(each.params):
+                    if id(param) in wanted:
+                        state[place] = make(self._slices.own(state[place]))
+
     def follow_optimizer(self) -> None:
         """Takes on the parameters that have been unfrozen. They keep the dtype that they have."""
         self.optimizer.adopt_unfrozen()
         if len(self.params) != len(self.optimizer.params):
             masters = dict(zip(map(id, self.params), self.masters, strict=True))
             self.params = list(self.optimizer.params)
-            for param in self.params:
-                if id(param) not in masters:  # its first update starts from the model's value
-                    masters[id(param)] = stored_zeros(param) if param.dtype.is_half else param
+            joined = [param for param in self.params if id(param) not in masters]
+            for param in joined:  # its first update starts from the model's value
+                half = param.dtype.is_half
+                masters[id(param)] = stored_zeros(self._slices.own(param)) if half else param
+            self._slice_state(joined, stored_zeros)
             self.masters = [masters[id(param)] for param in self.params]
 
     def _seed(self, seed: int, position: int) -> None:
@@ -174,7 +210,7 @@ class Trainer:
             reached = None
             if self.group:
                 loss, count, reached = sum_over_ranks(
-                    self.group, self.params, grads, loss, len(losses)
+                    self.group, self.params, grads, loss, len(losses), self.shards_state
                 )
             state = self._update(grads, count, reached if reached and reached.absent else None)
             Tensor.realize(loss, *state)
@@ -212,7 +248,8 @@ class Trainer:
         if self.loss_scale:
             factor = factor / self.loss_scale.value.reshape(()).to(device)
         if self.loss_scale or self.max_grad_norm:
-            norm = total_norm(((self.params[i], grads[i]) for i in grads), device) * factor
+            norm = total_norm(((self.params[i], grads[i]) for i in grads), device)
+            norm = (self._slices.total(norm * norm).sqrt() if self.shards_state else norm) * factor
             self.grad_norm.assign(norm.float())
             if self.max_grad_norm:
                 factor = factor * clip_factor(norm, self.max_grad_norm)
@@ -227,34 +264,48 @@ class Trainer:
                 own = share.to(rate.device) if isinstance(share, Tensor) else share
                 rate.assign((each.lr * own).cast(rate.dtype))
 
-        pairs = [(self.params[place], self.masters[place]) for place in grads]
-        for param, master in pairs:
-            if master is not param:
-                # Values that were loaded or assigned to the model since the last step win.
-                kept = master.detach().cast(param.dtype) == param.detach()
-                master.assign(kept.where(master.detach(), param.detach().cast(master.dtype)))
-        for place in list(grads):
+        masters, places = self._current_masters(grads), list(grads)
+        for place in places:
             grad = widen(grads.pop(place))
             scale = factor.to(grad.device) if isinstance(factor, Tensor) else factor
-            self.masters[place].grad = grad * scale
+            masters[place].grad = grad * scale
         self.steps.assign(self.steps + (1 if finite is None else finite.cast(dtypes.int64)))
-        with self._lent():
+        with self._lent(masters):
             state = self._step_optimizer(finite, reached)
-        for param, master in pairs:
-            if master is not param:
-                param.assign(master.detach().cast(param.dtype))
+        pairs = [(self.params[i], masters[i]) for i in places if masters[i] is not self.params[i]]
+        rounded = [master.detach().cast(param.dtype) for param, master in pairs]
+        values = self._slices.joined(rounded, [param.shape for param, _ in pairs])
+        for (param, _), value in zip(pairs, values, strict=True):
+            param.assign(value)
         return state + get_parameters([self.params, self.loss_scale, self.steps, self.grad_norm])
 
+    def _current_masters(self, places: Iterable[int]) -> list[Tensor]:
+        """What the optimizer updates in this step."""
+        masters = list(self.masters)
+        for place in places:
+            param, master = self.params[place], masters[place]
+            value = self._slices.own(param.detach())
+            if master is not param:
+                # Values that were loaded or assigned to the model since the last step win.
+                kept = master.detach().cast(param.dtype) == value
+                master.assign(kept.where(master.detach(), value.cast(master.dtype)))
+            elif self.shards_state:  # the parameter is exact, so its slice need not be kept
+                masters[place] = _trainable(value)
+        return masters
+
     @contextlib.contextmanager
-    def _lent(self) -> Iterator[None]:
+    def _lent(self, lent: list[Tensor]) -> Iterator[None]:
         """The optimizer has the masters and scheduled rates only this long, so it can be reused."""
-        masters = dict(zip(map(id, self.params), self.masters, strict=True))
+        masters = dict(zip(map(id, self.params), lent, strict=True))
         leaves = self.optimizer.leaf_optimizers()
         loans: list[tuple[Optimizer, str, Any]] = [
             (each, "params", [masters[id(param)] for param in each.params])
             for each in (self.optimizer, *leaves)
         ]
         loans += [(each, "lr", rate) for each, rate in zip(leaves, self.rates, strict=False)]
+        for each in leaves if self.shards_state else ():
+            shapes = [param.shape for param in each.params]
+            loans += [(each, "_slices", self._slices), (each, "_shapes", shapes)]
         with contextlib.ExitStack() as returns:
             for each, name, value in loans:
                 returns.callback(setattr, each, name, getattr(each, name))
@@ -266,7 +317,7 @@ class Trainer:
         does whatever follows from stand-in gradients alone."""
         watched = get_parameters(self.optimizer) if finite is not None or reached else []
         before = [(tensor, tensor.node) for tensor in {id(t): t for t in watched}.values()]
-        gradients = enumerate(master.grad for master in self.masters if reached)
+        gradients = enumerate(master.grad for master in self.optimizer.params if reached)
         flags = {place: reached.anywhere[place] for place in reached.absent} if reached else {}
         real = {grad.node: flags.get(place) for place, grad in gradients if grad is not None}
         counted = self._counted(reached.anywhere) if reached else {}
@@ -297,9 +348,8 @@ class Trainer:
         calls this, and rank 0 writes.
         """
         self.follow_optimizer()
-        if not self.group or self.group.rank == 0:
-            draw = random_stream.next
-            checkpoint.save(self, path, [draw.seed, draw.position], notes)
+        draw = random_stream.next
+        checkpoint.save(self, path, [draw.seed, draw.position], notes)
         if self.group:
             self.group.barrier()
 

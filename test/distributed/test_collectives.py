@@ -34,6 +34,15 @@ def check_values(group):
         group.size,
         total.tolist(),
     ]
+    long = [np.tile(each, (1, group.size)) * np.arange(3 * group.size) for each in every]
+    mine, part = Tensor(long[group.rank]), np.split(sum(long), group.size, 1)[group.rank]
+    assert group.reduce_scatter(mine.half(), -1).tolist() == part.tolist()
+    parts = group.reduce_scatter_many([mine.T, mine[1], mine[0].int()])
+    assert [x.tolist() for x in parts] == [x.tolist() for x in (part.T, part[1], part[0])]
+    wholes = [x.tolist() for x in group.all_gather_many([own, Tensor(group.rank * 1.0)])]
+    assert wholes == [np.concatenate(every).tolist(), list(range(group.size))]
+    with pytest.raises(ValueError, match="ranks do not divide"):
+        group.reduce_scatter(Tensor(1.0) if group.size == 1 else Tensor.ones(7))
     with pytest.raises(ValueError, match="no rank 9"):
         group.broadcast(own, 9)
     with pytest.raises(TypeError, match="cannot add up"):
@@ -47,6 +56,7 @@ def check_gradients(group):
     for collective, expected in (
         (group.all_reduce, weights),
         (lambda x: group.all_gather(x, 1), weights),
+        (lambda x: group.reduce_scatter(x.repeat(1, group.size), 1), weights),
         (group.broadcast, weights * (group.rank == 0)),
     ):
         x.grad, loss = None, (collective(x * x) * (group.rank + 1)).sum()

@@ -80,6 +80,25 @@ def test_optimizer_follows_pytorch_and_leaves_an_unused_parameter(kind, torch_ki
     assert unused.tolist() == [1, 2]
 
 
+@pytest.mark.parametrize(
+    "settings", [{}, {"nesterov": False, "adjust_lr_fn": "match_rms_adamw", "ns_steps": 3}]
+)
+def test_muon_follows_pytorch(settings, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)  # it would iterate in that
+    start = [START[0], RANDOM.normal(size=(3, 7)).astype(np.float32)]
+    ours, theirs = [Tensor(a) for a in start], [torch.tensor(a, requires_grad=True) for a in start]
+    trainer = Trainer(optim.Muon(ours, 0.1, **settings))
+    step = TinyJit(lambda x: trainer.step(((x @ ours[0]).tanh() @ ours[1]).sin().mean()))
+    torch_optimizer = torch.optim.Muon(theirs, 0.1, **settings)
+    for batch in BATCHES:
+        step(Tensor(batch))
+        torch_optimizer.zero_grad()
+        ((torch.tensor(batch) @ theirs[0]).tanh() @ theirs[1]).sin().mean().backward()
+        torch_optimizer.step()
+    for got, right, first in zip(ours, theirs, start, strict=True):
+        assert relative_error(got.numpy() - first, right.detach().numpy() - first) < 1e-3
+
+
 def test_a_captured_group_sees_a_new_rate():
     params, _ = both_sides()
     group = optim.OptimizerGroup(optim.SGD(params[:1], 0.1), optim.SGD(params[1:], 0.1))

@@ -159,6 +159,8 @@ def check_nccl():
     assert not any("programmatic" in line for line in log)  # only a kernel can signal early
     step(inputs[2])
     assert [line for line in calls() if "becomes" not in line] == ["replay"]
+    group.reduce_scatter(inputs[0]).realize()
+    assert "reduce_scatter 3 of type 6" in calls()
 
 
 def check_sharing():

@@ -218,6 +218,10 @@ static int collective(char *name, size_t count, int type, long communicator, lon
 int ncclAllReduce(void *from, void *to, size_t count, int type, int op, long ranks, long stream) {
     return op ? INVALID_VALUE : collective("all_reduce", count, type, ranks, stream);
 }
+int ncclReduceScatter(void *from, void *to, size_t count, int type, int op, long ranks,
+                      long stream) {
+    return op ? INVALID_VALUE : collective("reduce_scatter", count, type, ranks, stream);
+}
 int ncclBroadcast(void *from, void *to, size_t count, int type, int root, long ranks, long stream) {
     return root ? INVALID_VALUE : collective("broadcast", count, type, ranks, stream);
 }
