@@ -200,7 +200,7 @@ def paired_weights(low: Expr, high: Expr) -> tuple[Expr, list[tuple[Expr, Expr]]
     return (word, [*steps, (scale, offset)]) if scale and offset else None
 
 
-def _factors(term: Expr) -> tuple[Weight, Expr] | None:
+def weight_and_other(term: Expr) -> tuple[Weight, Expr] | None:
     """The weight in a product, and what it multiplies."""
     sources = term.sources if term.op is Op.MUL else ()
     pairs = zip(sources, sources[::-1], strict=True)
@@ -226,7 +226,7 @@ def cheaper_terms(terms: Sequence[Expr]) -> list[Expr]:
         return levels
     runs: dict[Weight, list[tuple[Expr, Expr, tuple[Field, ...]]]] = defaultdict(list)
     for term in terms:
-        if not (found := _factors(term)):
+        if not (found := weight_and_other(term)):
             return list(terms)
         weight, x = found
         runs[weight._replace(fields=())].append((term, x, weight.fields))

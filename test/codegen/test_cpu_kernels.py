@@ -137,6 +137,18 @@ def test_quantized_products(any_width, bits, group_size, zero, columns):
         assert_close(x @ weight.T, exact(x) @ wanted.T)
 
 
+@pytest.mark.parametrize(
+    "bits, group_size, zero", [(2, 64, "integer"), (4, 64, "float"), (8, 32, "symmetric")]
+)
+def test_whole_words_of_codes_in_several_work_items(any_width, bits, group_size, zero):
+    with Context(DEV="NUMPY"):
+        weight = RoundingConfig(bits, group_size, zero).quantize(normal(403, 320)).realize()
+    wanted, weight = exact(weight), weight.to("CPU").realize()
+    for size in (1, 1e-25, 1e30):
+        x = Tensor(random.standard_normal(320) * size, dtype="float32").realize()
+        assert_close(weight @ x, wanted @ exact(x))
+
+
 def test_a_norm_a_product_and_a_rotation_are_one_kernel(any_width):
     x, weight, state = normal(200), normal(1056, 200), normal(33, 2, 16)
     wanted = exact(weight) @ (exact(x) / np.sqrt((exact(x) ** 2).mean()))

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from minigrad.codegen import edges
 from minigrad.codegen.c_printer import c_type
-from minigrad.codegen.cpu.lanes import ROWS, Lanes
+from minigrad.codegen.cpu.lanes import ROWS, Lanes, spread_row, turns
 from minigrad.codegen.cpu.multiply import Packed, multiply, tallest
 from minigrad.codegen.cpu.printer import CPUPrinter
 from minigrad.codegen.extents import live_batches, live_depth, live_rows
@@ -271,23 +271,26 @@ class _Dot:
         rows, self.pitch = round_up(self.size(_LEFT), height), round_up(depth, 16) + 16
         out.scratch("a", self.dtype, rows * self.pitch)
         out.scratch("c", self.dtype, rows * wide)
-        line = "i64 line = j + r < right ? j + r : right - 1;"
+        line = f"i64 line = {spread_row('left', 'right', self.size(_RIGHT))};"
         with self.tiles(_BAND):
             out.line(f"i64 start = 0, stop = {depth};")
             self.fill_lines(_LEFT, "top", "bottom", rows)
-            with out.loop("j", "left", "right", ROWS), out.loop("i", 0, rows, height):
+            with out.loop("turn", 0, turns("left", "right")), out.loop("i", 0, rows, height):
                 out.line(f"Floats sums[{height}][{ROWS}];")
                 with out.unrolled("n", height * ROWS):
                     out.line(f"sums[n / {ROWS}][n % {ROWS}] = (Floats){{0}};")
                 with out.loop("step", 0, depth // count), out.unrolled("r", ROWS):
                     out.define("line", line)
-                    self.lanes.prefetch([vector], variable("line", self.size(_RIGHT)), depth)
+                    self.lanes.prefetch([vector], variable("line", self.size(_RIGHT)))
                     right = self.lanes(vector)
                     with out.unrolled("n", height):
                         left = f"((Floats *)(a + (i + n) * {self.pitch}))[step]"
                         out.line(f"sums[n][r] += {left} * {right};")
                 with out.unrolled("n", height):
-                    out.line(f"sum_each(c + (i + n) * {wide} + j - left, sums[n]);")
+                    out.line(f"f32 totals[{ROWS}];", "sum_each(totals, sums[n]);")
+                    with out.unrolled("r", ROWS):
+                        out.define("line", line)
+                        out.line(f"c[(i + n) * {wide} + line - left] = totals[r];")
             if edges.has_rest(depth, count):
                 with out.loop("line", "left", "right"), out.loop("k", depth - depth % count, depth):
                     product = f"a[n * {self.pitch} + k] * {out(self.value(_RIGHT, True))}"

@@ -12,14 +12,25 @@ typedef i32 Ints __attribute__((vector_size(4 * LANES), aligned(1)));
 #elif LANES == 8 && defined(__AVX2__) && defined(__F16C__)
 #define HALF "x"
 #endif
+// Keeps the compiler from putting off the work on a vector, which would leave the core waiting.
+#ifdef HALF
+#define FINISH(x) __asm__ volatile("" : "+v"(x))
+#else
+#define FINISH(x)
+#endif
 
 // A register that begins with `count` bytes, a power of two. Nothing after them is read.
+// Up to 8 bytes are repeated to its end.
 INLINE Words first_bytes(const void *from, int count) {
-    typedef u64 Pairs __attribute__((vector_size(4 * LANES)));
+#define REPEAT(T) \
+    if (count == sizeof(T)) { \
+        typedef T Each __attribute__((vector_size(4 * LANES))); \
+        T few; \
+        return __builtin_memcpy(&few, from, sizeof few), (Words)((Each){0} + few); \
+    }
+    REPEAT(u8) REPEAT(u16) REPEAT(u32) REPEAT(u64)
     Words words = {0};
-    u64 few = 0;
     if (count == 4 * LANES) return *(const Words *)from;
-    if (count <= 8) return __builtin_memcpy(&few, from, count), (Words)((Pairs){0} + few);
 #ifdef HALF
     if (count == 16) __asm__("vmovups %1, %x0" : "=x"(words) : "m"(*(const u8(*)[16])from));
     else __asm__("vmovups %1, %t0" : "=x"(words) : "m"(*(const u8(*)[32])from));

@@ -9,11 +9,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from minigrad.codegen import edges
 from minigrad.codegen.c_printer import c_type
 from minigrad.codegen.cpu.printer import SIMD, CPUPrinter
 from minigrad.codegen.unpacking import table_code
 from minigrad.dtype import dtypes
-from minigrad.helpers import next_power_of_two, round_up
+from minigrad.helpers import next_power_of_two
 from minigrad.ir.index import TRUE, Expr, keeps_value, linear, stride_of, terms_of, variable
 from minigrad.ir.node import toposort
 from minigrad.ir.ops import Op
@@ -23,8 +24,19 @@ from minigrad.ir.scalar import convert
 _ON_FLOATS = {Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/"}
 _ON_WORDS = {Op.AND: "&", Op.OR: "|", Op.XOR: "^", Op.SHL: "<<", Op.SHR: ">>"}
 _FRACTION_BITS = 23
-_AHEAD = 4096  # bytes
+_AHEAD = 512  # bytes
 ROWS = 4  # summed at once by `sum_each`: one row's chain of additions would leave the core waiting
+
+
+def turns(first: str, end: str) -> str:
+    return f"({end} - {first} + {ROWS - 1}) / {ROWS}"
+
+
+def spread_row(first: str, end: str, rows: int) -> str:
+    """Row `r` of a `turn`. They lie far apart, as a processor fetches ahead best when each stream
+    has pages to itself. Past the end of all `rows`, the last is repeated."""
+    row = f"{first} + r * ({turns(first, end)}) + turn"
+    return f"{row} < {end} ? {row} : {end} - 1" if edges.has_rest(rows, ROWS) else row
 
 
 def _kind(expr: Expr) -> str:
@@ -141,15 +153,16 @@ class Lanes:
                 found.setdefault(load.arg, (name, near[0], load.dtype.itemsize))
         return list(found.values())
 
-    def prefetch(self, values: Sequence[Expr], row: Expr, columns: int) -> None:
-        """Asks for what follows `values`, which are neighbours in a row of a streamed matrix."""
+    def prefetch(self, values: Sequence[Expr], row: Expr) -> None:
+        """Asks for what follows `values`, which are one `step` along a row of a streamed matrix."""
         for name, start, itemsize in self.streams(values):
-            row_bytes = min(stride_of(start, row) or 0, columns) * itemsize
-            if 8 * row_bytes >= columns:  # a table of scales is too slow a stream to need it
-                ahead = _AHEAD if row_bytes > _AHEAD else round_up(_AHEAD, ROWS * row_bytes)
-                address = f"(char *)({name} + {self.out(start)})"
-                for offset in range(0, row_bytes * len(values) * self.count // columns, 64):
-                    self.out.line(f"__builtin_prefetch({address} + {ahead + offset});")
+            step = next((atom for atom in terms_of(start)[0] if atom.arg == "step"), None)
+            size = (stride_of(start, step) or 0) * itemsize if step else 0
+            if size >= self.count and stride_of(start, row):  # scales are too slow a stream
+                for offset in range(_AHEAD, _AHEAD + size, 64):
+                    self.out.line(
+                        f"__builtin_prefetch((char *)({name} + {self.out(start)}) + {offset});"
+                    )
 
     def known(self, expr: Expr) -> str | None:
         key = (self, expr)
@@ -185,6 +198,8 @@ class Lanes:
         text = f"{widen}(first_bytes({address}, {span * size}))"
         if (mask := load.sources[1]) is not TRUE:
             text = f"{self.out(mask)} ? {text} : ({_kind(load)}){{0}}"
+        if span * size <= 8 and span <= 4:  # they repeat, so no lane needs to look far
+            offsets = [lane - lane % span + offset for lane, offset in enumerate(offsets)]
         if offsets == list(range(self.count)):
             return text
         self.out.line(f"{_kind(load)} {(name := self.out.fresh('lanes'))} = {text};")

@@ -9,12 +9,16 @@ scale is applied once to their sum. The vector is dealt out to the lanes in the 
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from minigrad.codegen import edges
-from minigrad.codegen.cpu.lanes import ROWS, Lanes
+from minigrad.codegen.cpu.fields import Fields, products_in
+from minigrad.codegen.cpu.lanes import ROWS, Lanes, spread_row, turns
 from minigrad.codegen.cpu.printer import CPUPrinter
 from minigrad.codegen.program import Program, Target
 from minigrad.codegen.work import Result, Scattered
@@ -53,6 +57,7 @@ class _Vector:
         self.row, self.column = variable("row", self.rows), variable("column", self.columns)
         self.stored = dict(kernel.lowering().parameters)  # grows as scratch is filled
         self.totals: dict[Node, Expr] = {}
+        self.fields: dict[tuple[Node, _Span], Fields] = {}
         self.dealt: list[tuple[int, Node]] = []
 
         words = [node.size for node in kernel.inputs if node.dtype is dtypes.uint32]
@@ -120,32 +125,52 @@ class _Vector:
             products = [f"(({') + ('.join(halves)})) * {' * '.join(map(self.lanes, shared))}"]
         self.out.line(*(f"sums[r] += {product};" for product in products))
 
+    def terms(self, stage: Node, span: _Span) -> list[Expr]:
+        """A step's part of a row's sum."""
+        lowering, first = self.lowering(), self.row * self.columns
+        return [lowering.at(stage.sources[0], first + columns) for _, columns in self.places(span)]
+
+    def read_dealt(self, span: _Span) -> None:
+        for dealt, columns in self.places(span):
+            for place, node in self.dealt:
+                text = f"(*(Floats *)({self.out.parameters[place]}_dealt + {self.out(dealt)}))"
+                self.lanes.assume(scalar.load(place, node.dtype, columns, TRUE), text)
+
+    def prepare_fields(self) -> None:
+        for stage, span in itertools.product(self.kernel.stages_of(Op.REDUCE), self.spans):
+            if products := products_in(self.terms(stage, span)):
+                fields = self.fields[stage, span] = Fields(self.lanes, products, span.steps)
+                with self.out.loop("step", 0, span.steps):
+                    self.read_dealt(span)
+                    fields.prepare()
+
     def add_rows(self, stage: Node, name: str) -> None:
-        out, lowering = self.out, self.lowering()
+        out = self.out
 
-        def term(column: Expr) -> Expr:
-            return lowering.at(stage.sources[0], self.row * self.columns + column)
+        @contextlib.contextmanager
+        def each_row() -> Iterator[None]:
+            with out.unrolled("r", ROWS):
+                out.define("row", f"i64 row = {spread_row('top', 'bottom', self.rows)};")
+                yield
 
-        # An item is whole turns of this loop, so only the matrix has an edge.
-        row = edges.clamped(
-            edges.steps("first", self.rows, ROWS) + edges.steps("r", ROWS), self.rows
-        )
-        with out.loop("first", "top", "bottom", ROWS):
-            out.line(f"Floats sums[{ROWS}] = {{{{0}}}};")
+        with out.loop("turn", 0, turns("top", "bottom")):
+            out.line(f"Floats sums[{ROWS}] = {{{{0}}}};", f"f32 totals[{ROWS}];")
             for span in self.spans:
-                with out.loop("step", 0, span.steps), out.unrolled("r", ROWS):
-                    out.define("row", f"i64 row = {row};")
-                    for dealt, columns in (places := self.places(span)):
-                        for place, node in self.dealt:
-                            text = f"(*(Floats *)({out.parameters[place]}_dealt + {out(dealt)}))"
-                            self.lanes.assume(scalar.load(place, node.dtype, columns, TRUE), text)
-                    terms = [term(columns) for _, columns in places]
-                    self.lanes.prefetch(terms, self.row, self.columns)
-                    self.add_step(terms)
-            out.line(f"sum_each({name} + first, sums);")
+                with out.loop("step", 0, span.steps):
+                    if fields := self.fields.get((stage, span)):
+                        fields.add(each_row, self.row)
+                        continue
+                    with each_row():
+                        self.read_dealt(span)
+                        self.lanes.prefetch(terms := self.terms(stage, span), self.row)
+                        self.add_step(terms)
+            out.line("sum_each(totals, sums);")
+            with each_row():
+                out.line(f"{name}[row] = totals[r];")
         if self.covered < self.columns:
+            term = self.lowering().at(stage.sources[0], self.row * self.columns + self.column)
             with out.loop("row", "top", "bottom"), out.loop("column", self.covered, self.columns):
-                out.line(f"{name}[row] += {out(term(self.column))};")
+                out.line(f"{name}[row] += {out(term)};")
 
     def rows_in_item(self, target: Target) -> int:
         kernel = self.kernel
@@ -160,6 +185,7 @@ class _Vector:
     def write(self, run: int) -> None:
         out, kernel = self.out, self.kernel
         self.make_vectors()
+        self.prepare_fields()
         with out.loop("item", "begin", "end"):
             out.line(f"i64 top = item * {run};")
             out.line(edges.stop("bottom", "top", run, self.rows))
