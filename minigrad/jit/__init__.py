@@ -51,6 +51,9 @@ class TinyJit:
     serves a range of sizes on each axis of an argument that has been seen to change."""
 
     __class_getitem__: Any = classmethod(types.GenericAlias)
+    # Unless None, a promise: while it stays the same object, so do the function's models and
+    # settings, apart from their tensors' values. Each capture then checks them only once.
+    version: object = None
 
     def __init__(
         self,
@@ -119,7 +122,7 @@ class TinyJit:
             call = Call(self.fxn, self._state, args, kwargs, self._copy_views)
             # The GPU is waiting, and nearly every call is like the one before.
             if self.captures and (latest := self.captures[0]).signature == call.signature:
-                if not (HostClock.current or latest.objection(call)):
+                if not (HostClock.current or latest.objection(call, self.version)):
                     return self._replay(call, latest)
             with spent_on("guards"):
                 return self._dispatch(call)
@@ -129,7 +132,7 @@ class TinyJit:
         # Its own shapes first. The forms are looked up only if those have no capture.
         for each in itertools.chain([call], self._axes.known(call)):
             for capture in (x for x in self.captures if x.signature == each.signature):
-                if not (objection := capture.objection(each)):
+                if not (objection := capture.objection(each, self.version)):
                     with spent_on("replaying"):
                         return self._replay(each, capture)
                 reason = reason or objection

@@ -24,6 +24,7 @@ _tenants = operator.attrgetter("tenants")
 
 class Capture:
     made_at = 0  # how many calls of its function had been replayed by then
+    _checked_version: object = None
 
     def __init__(
         self, call: Call, recording: Recording, results: Results, guard: Guard, arenas: Any
@@ -81,7 +82,7 @@ class Capture:
         pairs = zip(self._assumed.variables, call.variables, strict=True)
         return {id(captured): given.bound_value() for captured, given in pairs}
 
-    def objection(self, call: Call) -> str | None:
+    def objection(self, call: Call, version: object) -> str | None:
         """Why the function might not do for `call`, which has this signature, what it did then."""
         if self._assumed.ranges and not self._assumed.hold(self._bindings(call)):
             return "a Variable or a length that it needs as a number changed"
@@ -92,8 +93,10 @@ class Capture:
         for cell, shared in zip(call.given, self._shared):  # noqa: B905 (a keyword is slow)
             if cell is not shared and (shared or cell in self._own):
                 return "the memory that its arguments share with its state changed"
-        for label in self.guard.changes(call):
-            return f"{label} changed"
+        if version is None or version is not self._checked_version:
+            for label in self.guard.changes(call):
+                return f"{label} changed"
+            self._checked_version = version
         if self._edit is not edits.latest and self.is_dead():
             return "a tensor was replaced, frozen or unfrozen"
         return None if Node.labeller in (None, self.labeller) else "it lacks the profiler's labels"

@@ -25,6 +25,18 @@ def test_assigns_left_pending_inside_and_outside_are_flushed():
     assert same_jitted(program) == [611]
 
 
+def test_state_is_checked_once_for_each_version():
+    model = types.SimpleNamespace(scale=2, weight=Tensor([1]).realize())
+    step = TinyJit(lambda x: x * model.scale * model.weight)
+    step.version = object()
+    assert [step(Tensor([1])).item() for _ in range(3)] == [2, 2, 2]
+    model.scale = 3
+    model.weight.assign(Tensor([5]))
+    assert step(Tensor([1])).item() == 10
+    step.version = object()
+    assert [step(Tensor([1])).item() for _ in range(3)] == [15, 15, 15]
+
+
 def test_lazy_readers_keep_their_values_across_replays():
     def program(jit):
         state, argument = Tensor([0, 0]), Tensor([0, 0])
