@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -102,7 +101,6 @@ def _keep(state: State, logits: Tensor, chosen: Tensor, target: Tensor, result: 
 def _forward(state: State, model: Any, form: Form, array: Tensor, length: Any, keys: Any) -> None:
     """Reads a step's tokens, and chooses the likeliest one to follow each of its outputs."""
     batch = Batch(state.geometry, form, array, length, keys)
-    model = model() if isinstance(model, weakref.ref) else model
     if form.queries > 1:
         drafted = batch["draft"]
         store(state.tokens.reshape(-1), drafted, (drafted < 0).where(NOWHERE, batch["source"]))
@@ -175,6 +173,7 @@ class Decoder:
             function: TinyJit(functools.partial(function, self.state), dynamic=False)
             for function in (_seat, _forward, _sample, _report)
         }
+        self.captured[_forward].version = object()  # an engine's model never changes
 
     def _run(self, function: Callable[..., None], *arguments: Any) -> None:
         with ModeBlock(no_grad=True):
@@ -189,6 +188,8 @@ class Decoder:
         return Tensor(array, self.state.tokens.device)
 
     def seat(self, seat: int, settings: np.ndarray, tokens: Sequence[int]) -> None:
+        if self.geometry.lockstep:  # a call of `generate` begins, and the model may have changed
+            self.captured[_forward].version = object()
         row = np.zeros((1, self.geometry.row_length), np.int32)
         row[0, : len(settings)] = settings
         row[0, len(settings) : len(settings) + len(tokens)] = tokens
@@ -204,9 +205,7 @@ class Decoder:
             length = Variable("length", 2, form.tokens).bind(max(batch.length, 2))
             if self._gpu and batch.length == self.geometry.chunk:  # most steps have this length
                 length = batch.length
-        # An engine's model does not change, so TinyJit is spared a check of it in every step.
-        given = model if self.geometry.lockstep else weakref.ref(model)
-        self._run(_forward, given, form, self._upload(batch.array), length, keys)
+        self._run(_forward, model, form, self._upload(batch.array), length, keys)
         return first
 
     def _draws(self, draws: Sequence[Draw]) -> tuple[Tensor, Any]:
