@@ -32,6 +32,7 @@ setup(
         "protobuf",  # sentencepiece's files
         "tokenizers>=0.21,<1",
         "jinja2>=3.1.6",
+        "tensorboard",
     ],
     extras_require={
         "cuda": CUDA,

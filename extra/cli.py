@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 # Modules of extra.commands. The first line of each one's docstring is its help.
-COMMANDS = ("generate", "chat", "serve", "perplexity", "quantize", "info")
+COMMANDS = ("generate", "chat", "serve", "finetune", "perplexity", "quantize", "info")
 # What bad input, bad files or a lacking machine raise. Anything else is a bug, and shows as one.
 _EXPECTED = (ValueError, OSError, MemoryError, FloatingPointError, ImportError, RuntimeError)
 
@@ -54,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # they show even when cached
     try:
         arguments = _parser().parse_args(argv)
-        if getattr(arguments, "tensor_parallel", False):
+        if any(vars(arguments).get(name) for name in ("tensor_parallel", "data_parallel")):
             # Before anything can fail: the others would wait for ever for a rank that never joins.
             importlib.import_module("minigrad.distributed").init()
         arguments.run(arguments)

@@ -39,8 +39,9 @@ def decode_text(data: bytes, name: str) -> str:
     try:
         text = data.decode(encoding_of(data))
     except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
         raise ValueError(
-            f"{name} is not Unicode text (byte {error.start} is "
+            f"{name} is not Unicode text (on line {line}, byte {error.start} is "
             f"{error.object[error.start]:#04x}); save it as UTF-8"
         ) from None
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -47,6 +47,10 @@ def add_parallel_argument(parser: ArgumentParser) -> None:
 
 
 def find(arguments: Namespace) -> Located:
+    """Fetches the files, unless an option is wrong."""
+    if getattr(arguments, "quant", None) is not None:
+        to_config(arguments.quant)
+    _limits(getattr(arguments, "max_memory", None))
     return locate(arguments.model, LlamaConfig, arguments.revision, arguments.adapter)
 
 
@@ -58,25 +62,36 @@ def load_tokenizer(found: Located) -> Tokenizer:
     return Tokenizer.from_pretrained(found.model)
 
 
-def load(arguments: Namespace) -> tuple[LlamaForCausalLM, Tokenizer]:
-    """The model, whose weights are read only if they must be quantized, and its tokenizer."""
-    quant = None if arguments.quant is None else to_config(arguments.quant)
-    pairs = [pair.partition("=") for pair in (arguments.max_memory or "").split(",") if pair]
-    if not all(size for _, _, size in pairs):
-        raise ValueError(f"--max-memory {arguments.max_memory}: write DEVICE=SIZE, as in CUDA=4GiB")
-    found = find(arguments)
-    group = distributed.init() if arguments.tensor_parallel else None
+def silence_other_ranks(group: distributed.Group | None) -> None:
     if group and group.rank:  # rank 0 speaks for all
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    settings: dict[str, Any] = {
-        "dtype": arguments.dtype,
-        "device_map": arguments.device_map,
-        "max_memory": {device: size for device, _, size in pairs} or None,
-        "group": group,
-        "adapter": found.adapter,
-    }
-    # Quantizing is slow, so a tokenizer's fault must show first.
-    tokenizer = load_tokenizer(found) if quant else None
-    model = LlamaForCausalLM.from_pretrained(found.model, quant=quant, **settings)
+
+
+def _limits(text: str | None) -> Any:
+    pairs = [pair.partition("=") for pair in (text or "").split(",") if pair]
+    if not all(size for _, _, size in pairs):
+        raise ValueError(f"--max-memory {text}: write DEVICE=SIZE, as in CUDA=4GiB")
+    return {device: size for device, _, size in pairs} or None
+
+
+def load_model(arguments: Namespace, found: Located, adapter: bool = True) -> LlamaForCausalLM:
+    """Its weights are read only if they must be quantized."""
+    model = LlamaForCausalLM.from_pretrained(
+        found.model,
+        quant=arguments.quant,
+        dtype=arguments.dtype,
+        device_map=arguments.device_map,
+        max_memory=_limits(arguments.max_memory),
+        group=distributed.init() if arguments.tensor_parallel else None,
+        adapter=found.adapter if adapter else False,
+    )
     model.name_or_path, model.revision = found.name, found.revision
-    return model, tokenizer or load_tokenizer(found)
+    return model
+
+
+def load(arguments: Namespace) -> tuple[LlamaForCausalLM, Tokenizer]:
+    found = find(arguments)
+    silence_other_ranks(distributed.init() if arguments.tensor_parallel else None)
+    # Quantizing is slow, so a tokenizer's fault must show first.
+    tokenizer = load_tokenizer(found) if arguments.quant else None
+    return load_model(arguments, found), tokenizer or load_tokenizer(found)

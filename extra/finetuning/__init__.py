@@ -1,0 +1,1 @@
+"""What `minigrad finetune` is made of. See docs/finetune.md."""
