@@ -29,9 +29,10 @@ INLINE f32 f16_to_f32(f16 x) {
     asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(x));
     return result;
 #else
-    u32 size = x & 0x7fff, moved = (size << 13) + (size >= 0x7c00 ? 0x70000000 : 0x38000000);
-    u32 bits = size < 0x400 ? f32_to_bits((f32)(i32)size * 5.9604644775390625e-8f) : moved;
-    return f32_from_bits(bits | (u32)(x & 0x8000) << 16);
+    // Read as if it were normal, a subnormal value is too large, and twice that is 2^-14 too large.
+    f32 normal = f32_from_bits(((u32)x << 13 & 0xfffe000) + 0x70000000) * 0x1p-112f;
+    u32 first = f32_to_bits(normal), second = f32_to_bits(2 * normal - 0x1p-14f);
+    return f32_from_bits((first < second ? first : second) | ((u32)x << 16 & 0x80000000));
 #endif
 }
 
@@ -41,12 +42,13 @@ INLINE f16 f32_to_f16(f32 x) {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result) : "f"(x));
     return result;
 #else
-    // Adding one half lines a subnormal result up with the last bits, and rounds it on the way.
-    u32 bits = f32_to_bits(x), size = bits & 0x7fffffff;
-    u32 small = f32_to_bits(f32_from_bits(size) + 0.5f) - 0x3f000000;
-    u32 normal = (size - 0x38000000 + 0xfff + (size >> 13 & 1)) >> 13;
-    u32 large = size > 0x7f800000 ? 0x7e00 : 0x7c00;
-    return (bits >> 16 & 0x8000) | (size >= 0x47800000 ? large : size < 0x38800000 ? small : normal);
+    // Adding a power of two rounds it, and leaves its code in the last bits. Branches would keep a
+    // compiler from vectorizing this.
+    u32 bits = f32_to_bits(x), given = bits & 0x7fffffff;
+    u32 size = given < 0x47800000 ? given : 0x47800000;
+    u32 power = ((size > 0x38800000 ? size : 0x38800000) & 0x7f800000) + (13 << 23);
+    u32 code = f32_to_bits(f32_from_bits(size) + f32_from_bits(power)) + ((power - 0x3f000000) >> 13);
+    return (bits >> 16 & 0x8000) | code | ((0x7f800000 - given) >> 22 & 0x200);
 #endif
 }
 
@@ -62,7 +64,7 @@ INLINE f32 e4m3_to_f32(e4m3 x) {
 #endif
 }
 
-// Rounds as f32_to_f16 does. Whatever is too large gets the code `most`.
+// Adding a power of two rounds a subnormal result. Whatever is too large gets the code `most`.
 INLINE u8 to_fp8(f32 x, u32 mantissa, u32 bias, u32 most) {
     u32 bits = f32_to_bits(x), size = bits & 0x7fffffff, cut = 23 - mantissa;
     u32 lining = (128 - bias + cut) << 23;

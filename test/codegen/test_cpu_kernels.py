@@ -88,6 +88,18 @@ def test_every_half_value_widens_exactly(any_width, dtype):
     np.testing.assert_array_equal(found.float().numpy(), values.float().numpy())
 
 
+def test_float16_rounds_as_numpy_does_at_and_beside_every_tie():
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    np.testing.assert_array_equal(Tensor(halves).float().numpy(), halves.astype(np.float32))
+    ties = np.arange(1 << 20, dtype=np.uint32) << 12
+    x = np.concatenate([ties - 1, ties, ties + 1]).view(np.float32)
+    with np.errstate(all="ignore"):
+        wanted = x.astype(np.float16)
+    for found in (Tensor(x).half().numpy(), Tensor(x).half().float().numpy()):
+        np.testing.assert_array_equal(found, wanted)
+        np.testing.assert_array_equal(np.signbit(found), np.signbit(wanted))
+
+
 @pytest.mark.parametrize(
     "rows, columns, depth, layout, dtype",
     [

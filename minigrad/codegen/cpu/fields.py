@@ -59,12 +59,12 @@ class Fields:
             lanes.prefetch(words, row)
             out.line(*(f"words[{i}][r] = {lanes(word)};" for i, word in enumerate(words)))
             if zero:
-                out.line(f"parts[r] = -{lanes(zero)} * {self.total};", "FINISH(parts[r]);")
+                out.line(f"parts[r] = -{lanes(zero)} * {self.total};", "IN_REGISTER(parts[r]);")
         for scaled, (field, _) in zip(self.scaled, self.fields, strict=True):
             code = f"(Ints)(words[{words.index(field.word)}][r] {_alone(field)[0]})"
             with out.unrolled("r", ROWS):
                 out.line(f"parts[r] += __builtin_convertvector({code}, Floats) * {scaled};")
-                out.line("FINISH(parts[r]);")
+                out.line("IN_REGISTER(parts[r]);")
         with each_row():
             out.line(f"sums[r] += parts[r] * {lanes(scale) if scale else 1};")
             if offset:

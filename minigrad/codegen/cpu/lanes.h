@@ -12,11 +12,11 @@ typedef i32 Ints __attribute__((vector_size(4 * LANES), aligned(1)));
 #elif LANES == 8 && defined(__AVX2__) && defined(__F16C__)
 #define HALF "x"
 #endif
-// Keeps the compiler from putting off the work on a vector, which would leave the core waiting.
+// Has a vector ready here: a compiler can neither put off the work on it, nor load it again.
 #ifdef HALF
-#define FINISH(x) __asm__ volatile("" : "+v"(x))
+#define IN_REGISTER(x) __asm__ volatile("" : "+v"(x))
 #else
-#define FINISH(x)
+#define IN_REGISTER(x)
 #endif
 
 // A register that begins with `count` bytes, a power of two. Nothing after them is read.

@@ -12,6 +12,15 @@ INLINE f32 exp2_near_zero(f32 r) {
     return (((p * r + 0.055503324f) * r + 0.24022648f) * r + 0.6931472f) * r + 1;
 }
 
+// To float16 and back, in half the work of the two conversions.
+INLINE f32 as_f16(f32 x) {
+    u32 bits = f32_to_bits(x), exponent = bits & 0x7f800000;
+    exponent = exponent < 0x47800000 ? exponent : 0x47800000;
+    f32 power = f32_from_bits((exponent > 0x38800000 ? exponent : 0x38800000) + (13 << 23));
+    f32 size = (f32_from_bits(bits & 0x7fffffff) + power - power) * 0x1p112f * 0x1p-112f;
+    return f32_from_bits(f32_to_bits(size) | (bits & 0x80000000));
+}
+
 INLINE f32 choose(int condition, f32 x, f32 y) {
     // On bits, so that a compiler cannot turn it into a branch and copy the code that follows.
     u32 mask = -(u32)condition;

@@ -8,7 +8,9 @@ from minigrad.codegen.c_printer import c_type
 from minigrad.dtype import DType
 from minigrad.schedule.target import Target
 
-_MULTIPLY = """static void {name}(const {T} *a, const {T} *from, {T} *c, i64 depth, int first) {{
+# Left alone, GCC loads `b` again for each row, and a caller's values take up registers.
+_MULTIPLY = """__attribute__((noinline))
+static void {name}(const {T} *a, const {T} *from, {T} *c, i64 depth, int first) {{
     typedef {T} Vector __attribute__((vector_size({vector_bytes})));
     const Vector *b = (const Vector *)from;
     Vector sums[{height}][{vectors}];
@@ -17,12 +19,21 @@ _MULTIPLY = """static void {name}(const {T} *a, const {T} *from, {T} *c, i64 dep
         sums[n / {vectors}][n % {vectors}] = (Vector){{0}};
         __builtin_prefetch((Vector *)(c + n / {vectors} * {wide}) + n % {vectors}, 1);
     }}
-    for (i64 k = 0; k < depth; k++)
+#pragma GCC unroll 4
+    for (i64 k = 0; k < depth; k++) {{
+        Vector held[{vectors}];
+#pragma GCC unroll 3
+        for (int j = 0; j < {vectors}; j++) {{
+            Vector loaded = b[k * {vectors} + j];
+            IN_REGISTER(loaded);
+            held[j] = loaded;
+        }}
 #pragma GCC unroll 32
         for (int n = 0; n < {height} * {vectors}; n++) {{
             int i = n / {vectors}, j = n % {vectors};
-            sums[i][j] += a[i * {row_stride} + k * {k_stride}] * b[k * {vectors} + j];
+            sums[i][j] += a[i * {row_stride} + k * {k_stride}] * held[j];
         }}
+    }}
 #pragma GCC unroll 32
     for (int n = 0; n < {height} * {vectors}; n++) {{
         Vector *to = (Vector *)(c + n / {vectors} * {wide}) + n % {vectors};

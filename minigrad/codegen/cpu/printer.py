@@ -9,7 +9,7 @@ from minigrad.codegen import edges
 from minigrad.codegen.c_printer import CPrinter, c_type, with_prelude
 from minigrad.codegen.program import ALIGNMENT, Program, Target
 from minigrad.codegen.work import Result, Scattered, Work, parameter_names
-from minigrad.dtype import DType
+from minigrad.dtype import DType, dtypes
 from minigrad.helpers import round_up
 from minigrad.ir.index import Expr
 from minigrad.ir.ops import Op
@@ -29,6 +29,12 @@ class CPUPrinter(CPrinter):
     def local_type(self, expr: Expr) -> str:
         # A compiler vectorizes a load only if it can tell that the index does not wrap.
         return "i64" if expr.op in (Op.LINEAR, Op.DIGIT) else super().local_type(expr)
+
+    def formula(self, expr: Expr) -> str:
+        if expr.op is Op.CAST and (half := expr.sources[0]).op is Op.CAST:
+            if half.dtype is dtypes.float16 and half.sources[0].dtype is expr.dtype:
+                return f"as_f16({self(half.sources[0])})"
+        return super().formula(expr)
 
     def scratch(self, name: str, dtype: DType, size: int, first: str = "0") -> int:
         """Adds a parameter: an array in the thread's own memory, indexed from `first`."""
