@@ -90,10 +90,11 @@ class Job:
             )
 
     def share(self, value: Any) -> Any:
-        """The first rank's Python value. It does not wait for any device."""
+        """The first rank's Python value; the others get copies. It waits for no device."""
         self.started += 1
         self.meet("sharing a value")
-        return self.world.bcast(value)
+        copy = self.world.bcast(value)
+        return copy if self.rank else value
 
     def finish(self, request: Any) -> None:
         _wait(request.Test, patient=False)
