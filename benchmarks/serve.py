@@ -7,7 +7,7 @@
   http      the same, streamed from the server to clients in another process
   single    one request, beside `model.generate`
   checking  a step that checks four drafted tokens, beside a plain one
-  copying   with real weights, speculation on a reply that copies its prompt and on one that cannot
+  copying   with real weights, speculation on a reply that copies its prompt, and with wrong drafts
 
 By default all but the last run. Settings: MODEL (8B), LAYERS, QUANT, DEFAULT_FLOAT, TEMPERATURE,
 TOP_K, TOP_P, BANDWIDTH and CNT as for llama.py; TFLOPS (the device's limit, by default an H100's);
@@ -153,13 +153,16 @@ def single(engine: Engine) -> None:
 
 
 class Guesser:
-    """Drafts in every step."""
+    """Its drafts are wrong. An `insistent` one is asked in every step all the same."""
+
+    def __init__(self, insistent: bool) -> None:
+        self.insistent = insistent
 
     def is_hopeful(self, request: Request) -> bool:
         return True
 
     def draft(self, requests: list[Request], counts: list[int]) -> list[list[int]]:
-        for request in requests:
+        for request in requests if self.insistent else ():
             request.misses = 0
         return [[3] * count for count in counts]
 
@@ -172,7 +175,7 @@ def checking(engine: Engine) -> None:
             engine.drafter = drafter
             return step_seconds(engine, prompt, 30)
 
-        checked, plain = fastest(lambda: timed(Guesser()), lambda: timed(None))
+        checked, plain = fastest(lambda: timed(Guesser(True)), lambda: timed(None))
         times = f"{checked * 1e3:.2f} ms; plain {plain * 1e3:.2f} ms: {checked / plain:.3f}"
         print(f"checking, after {length} tokens: {times}", flush=True)
 
@@ -182,10 +185,11 @@ def copying(model: LlamaForCausalLM) -> None:
     engines = [Engine(model, max_requests=1, context=512, draft=x) for x in (None, "prompt")]
     tasks = {
         "copying": (f"{_PASSAGE}\n\nOnce more, word for word:\n\n{_PASSAGE[:24]}", sampling()),
-        "inventing": ("Some thoughts on harbours:", Sampling(1.0, seed=0)),
+        "always wrong": ("Some thoughts on harbours:", Sampling(1.0, seed=0)),
     }
-    for label, (prompt, settings) in tasks.items():
-        replies = set()
+    drafters = engines[1].drafter, Guesser(False)
+    for (label, (prompt, settings)), drafter in zip(tasks.items(), drafters, strict=True):
+        replies, engines[1].drafter = set(), drafter
 
         def timed(engine: Engine, prompt: str = prompt, settings: Sampling = settings) -> float:
             start = time.perf_counter()
