@@ -31,7 +31,7 @@ class WrongValues(ArithmeticError):
     pass
 
 
-def _flat(coordinates: Sequence[np.ndarray], shape: Sequence[int]) -> np.ndarray:
+def _flat(coordinates: Sequence[Any], shape: Sequence[int]) -> np.ndarray:
     """Along an axis of one element any coordinate will do, as in a broadcast."""
     return np.ravel_multi_index(tuple(coordinates), tuple(shape), mode="clip")
 
@@ -139,29 +139,34 @@ class _Sampler:
         small = Node(Op.SCATTER, node.dtype, distinct.shape, tuple(stand_ins), node.arg)
         return interpreter.evaluate([small], stand_ins)[0][np.searchsorted(distinct, index)]
 
+    def _lines(self, node: Node, starts: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        """Many sums share a line, which is worked out once."""
+        distinct, which = np.unique(starts.reshape(-1), return_inverse=True)
+        return self.at(node, distinct[:, None] + offsets)[which]
+
     def _total(self, node: Node, index: np.ndarray) -> np.ndarray:
         """Each element's terms lie along a new last axis."""
-        at, first = _coordinates(index[:, None], node.shape), node.sources[0]
+        at, first = [each[:, None] for each in _coordinates(index, node.shape)], node.sources[0]
         if node.op is Op.CHUNK:
             rows = at[0] * node.arg[1] + np.arange(node.arg[1])
             terms = self.at(first, _flat([rows, at[1]], first.shape))
             present = rows < first.shape[0]
         elif node.op is Op.MATMUL:
-            parts = []
-            for source, line in zip(node.sources, itertools.cycle(at[1:])):
-                lines, which = np.unique(at[0] * source.shape[1] + line, return_inverse=True)
-                depth = source.shape[2]
-                parts.append(
-                    self.at(source, lines[:, None] * depth + np.arange(depth))[which[:, 0]]
-                )
+            starts = (
+                (source, _flat([at[0], line, 0], source.shape))
+                for source, line in zip(node.sources, itertools.cycle(at[1:]))
+            )
+            parts = [self._lines(each, start, np.arange(each.shape[2])) for each, start in starts]
             factors = [np.concatenate(parts[side::2], 1) for side in (0, 1)]
         else:
             axes = node.arg[1] if node.op is Op.REDUCE else node.arg
             sizes = [max(source.shape[axis] for source in node.sources) for axis in axes]
-            steps = np.unravel_index(np.arange(math.prod(sizes))[None], sizes)
-            for axis, step in zip(axes, steps, strict=True):
-                at[axis] = step
-            factors = [self.at(source, _flat(at, source.shape)) for source in node.sources]
+            steps = dict(zip(axes, np.indices(sizes).reshape(len(sizes), -1), strict=True))
+            along = [steps.get(axis, 0) for axis in range(len(at))]
+            factors = [
+                self._lines(each, _flat(at, each.shape), _flat(along, each.shape))
+                for each in node.sources
+            ]
             terms, present = factors[0], np.True_
         if node.op in (Op.DOT, Op.MATMUL):
             left, right = (each.astype(np.float64) for each in factors)
@@ -186,6 +191,7 @@ def _sample(node: Node, random: np.random.Generator) -> np.ndarray:
     long = node.op is Op.MATMUL and node.sources[0].shape[2] > 4096
     shape, share = node.shape, 4 if long or (node.op is Op.CHUNK and node.arg[1] > 256) else 1
     columns = next((size for size in reversed(shape) if size > 1), 1)
+    columns = shape[-1] if node.op is Op.ATTENTION else columns  # each row reads all the keys
     rows, across = (
         np.unique([0, size - 1, *random.integers(size, size=count // share)])
         for size, count in ((math.prod(shape) // columns, _ROWS), (columns, _COLUMNS))
@@ -201,7 +207,7 @@ def _compare(
     if (live := kernel.live) and node.op is not Op.CHUNK:  # it need not store the others
         place = index * (kernel.size // node.size) % live.period
         if node.op is Op.ATTENTION:
-            place = np.unravel_index(index, node.shape)[node.arg.order.index(len(node.shape) - 2)]
+            place = _coordinates(index, node.shape)[node.arg.order.index(len(node.shape) - 2)]
         index = index[place < int(known[live.extent]) * live.stride]
         if not index.size:
             return
