@@ -82,6 +82,7 @@ _OPERATIONS = 6900
 _CACHED_BYTES, _STREAMED_BYTES, _STORED_BYTES = 105, 20, 26
 _SHORTEST_STEP, _UNPACKING_STEP = 150, 150  # along 64 elements of K
 _NEXT_TILE, _LAUNCH = 400, 1600
+_LINE, _STRADDLING, _SPLIT_FLOATS = 128, 1.6, 4
 
 
 def one_pass(dtype: DType) -> bool:
@@ -127,8 +128,15 @@ def time_of(tile: Tile, dot: Dot, target: Target) -> float:
     (batch, rows, columns, depth), itemsize = dot.shape, dot.dtype.itemsize
     lines = min(tile.rows, rows) + min(tile.columns, columns) / (4 if dot.packed else 1)
     area = tile.rows * tile.columns * (2 if isinstance(tile, TritonTile) and tile.rows < 64 else 1)
+    if depth * itemsize % _LINE and not all(dot.transposed):  # each fetch straddles two lines
+        lines *= _STRADDLING
     step = _softly(64 * area * itemsize / _OPERATIONS, 64 * lines * itemsize / _CACHED_BYTES)
-    waves = ceil_div(tile.blocks(dot.shape), target.processors)
+    waves: float = ceil_div(tile.blocks(dot.shape), target.processors)
+    if not one_pass(dot.dtype):  # it takes two blocks to keep a multiprocessor busy
+        step, waves = step * _SPLIT_FLOATS, max(waves, 1.75)
+    elif isinstance(tile, HopperTile) and not dot.packed:
+        # Its result is turned round; or it leaves room for only three stages, and short ones.
+        step *= 1 + 0.02 * tile.swapped + 0.05 * (waves > 1 and 208 < tile.width < 256)
     if dot.packed and isinstance(tile, HopperTile):  # narrow blocks share a multiprocessor
         step = max(_softly(step, _UNPACKING_STEP * tile.groups), _SHORTEST_STEP * 1.5 / waves)
     else:
