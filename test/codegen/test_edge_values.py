@@ -81,6 +81,24 @@ def test_every_operation_in_triton(gpu, dtype):
             compare(name, result.numpy(), wanted, result.dtype)
 
 
+def test_division_and_roots_round_exactly_in_a_half_dots_epilogue(gpu):
+    """Hopper's kernels have their own."""
+    shape, rare = (128, 128), np.float32([*FLOATS, 1e-45, -1e-40, 1.2e-38, 3e38, -1e38])
+    bits = np.random.default_rng(0).integers(0, 2**32, (129, 128), np.uint32)
+    x, y = bits[1:].view(np.float32), bits[0].view(np.float32)
+    x[: len(rare)], y[: len(rare)] = rare[:, None], rare
+    with Context(DEV=gpu):
+        ones = Tensor(np.ones(shape, np.float16))
+        quotient = ((ones @ ones.T > 0).where(Tensor(x), 0) / Tensor(y)).realize()
+        root = (ones @ ones.T > 0).where(Tensor(x), 0).sqrt().realize()
+    with np.errstate(all="ignore"):
+        wanted, usual = x / y, (abs(x) > 2.0**-100) & (abs(x / y) > 2.0**-126)
+        np.testing.assert_array_equal(root.numpy(), np.sqrt(x))
+    np.testing.assert_array_equal(quotient.numpy()[usual], wanted[usual])
+    np.testing.assert_allclose(quotient.numpy(), wanted, 2.0**-23, 2.0**-149)
+    assert (np.signbit(quotient.numpy()) == np.signbit(wanted))[~np.isnan(wanted)].all()
+
+
 def test_a_variable_beside_uint64_stays_an_integer():
     x, one = Tensor([2**63 + 2], dtype="uint64"), Variable("one", -1, 1).bind(1)
     assert ((x + one).item(), (x ^ one).item()) == (2**63 + 3, 2**63 + 3)

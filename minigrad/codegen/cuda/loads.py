@@ -55,7 +55,7 @@ def fetch(out: CUDAPrinter, values: Sequence[Expr]) -> None:
         scope.values.update({load: f"{name}.at[{i}]" for i, load in enumerate(pack)})
 
 
-def _is_direct(load: Expr) -> bool:
+def is_direct(load: Expr) -> bool:
     """Whether it is made whatever memory holds, so that it can be made at any time."""
     index, mask = load.sources
     return mask is TRUE and not any(expr.op is Op.LOAD for expr in toposort([index]))
@@ -64,7 +64,7 @@ def _is_direct(load: Expr) -> bool:
 def prefetch(out: CUDAPrinter, values: Sequence[Expr]) -> None:
     """Asks the L2 cache for every load whose address is known."""
     for first, *_ in _packs(values):
-        if first.names <= out.scopes[-1].names and _is_direct(first):
+        if first.names <= out.scopes[-1].names and is_direct(first):
             out.line(f"prefetch({_address(out, first)});")
 
 
@@ -91,12 +91,12 @@ class Stream:
         """Makes the first turn's loads. If `early`, before the wait for the previous kernel, which
         leaves to `resume` those whose addresses are loaded."""
         self.out.line(*(f"{kind} {own};" for _, kind, own in self.packs))
-        now = [each for each in self.packs if not early or _is_direct(each[0][0])]
+        now = [each for each in self.packs if not early or is_direct(each[0][0])]
         self.out.early_reads.update(pack[0].arg for pack, _, _ in now if early)
         self._request("", first, now)
 
     def resume(self, first: str) -> None:
-        if indirect := [each for each in self.packs if not _is_direct(each[0][0])]:
+        if indirect := [each for each in self.packs if not is_direct(each[0][0])]:
             self._request("", first, indirect)
 
     def _request(self, header: str, value: str, packs: list[_Held]) -> None:

@@ -278,15 +278,15 @@ class _Wide(_Backward):
             self.multiply_slopes(f"share[{strip}]", self.room, f"(2 * group + {strip})")
         for strip in range(2):
             out.line(f"finish_products<{1 - strip}>(), pin(share[{strip}]);")
-            with out.block("EACH(i, 16)"):
-                factor = out.real(self.arg.slope_scale)
+            with out.block("EACH(i, 8)"):
                 out.line(
                     "int query = start + warp % 4 * 16 + threadIdx.x % 32 / 4 + i % 2 * 8;",
-                    f"int feature = (2 * group + {strip}) * 64 + i / 2 * 8 + quad * 2;",
-                    f"f32 *pair = share[{strip}] + 2 * i;",
+                    f"int feature = 128 * group + {64 * strip} + i / 2 * 16;",
+                    "feature += quad % 2 * 8 + quad / 2 * 4;",
+                    f"auto four = trade_pairs(share[{strip}] + i / 2 * 8 + i % 2 * 2);",
+                    f"EACH(j, 4) four.at[j] *= {out.real(self.arg.slope_scale)};",
                     f"if (query < {self.looped} && feature < {self.depth})",
-                    f"    add_pair({corner} + (i64)query * {stride} + feature,",
-                    f"        pair[0] * {factor}, pair[1] * {factor});",
+                    f"    add_atomically({corner} + (i64)query * {stride} + feature, four);",
                 )
 
     def store_gradients(self) -> None:

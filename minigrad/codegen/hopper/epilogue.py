@@ -1,16 +1,18 @@
 """Takes a dot's finished tile from shared memory through its epilogue, in whole rows.
 
 A thread keeps to its columns, and takes a few rows at once so that their loads are in flight
-together.
+together. The next few are asked of the L2 cache meanwhile.
 """
 
 from __future__ import annotations
 
 from minigrad.codegen.c_printer import c_type
+from minigrad.codegen.cuda.loads import is_direct
 from minigrad.codegen.hopper.printer import HopperPrinter
 from minigrad.codegen.work import Work
 from minigrad.helpers import ceil_div
 from minigrad.ir.index import placeholder, variable
+from minigrad.ir.node import toposort
 from minigrad.ir.ops import Op
 from minigrad.schedule.tiles import Tile
 
@@ -26,16 +28,13 @@ def write_epilogue(out: HopperPrinter, tile: Tile, pitch: int, thread: str, thre
     down = threads // across
     steps = range(min(_ROWS_AT_ONCE, ceil_div(min(tile.rows, rows), down)))
     column = variable("place", columns // width) * width + out.lane
-    works = [
-        Work(
-            out.kernel,
-            variable("batch", batches) * rows + variable(f"row{step}", rows),
-            column,
-            columns,
-            placeholder(f"product{step}", dot.dtype),
-        )
-        for step in steps
-    ]
+    batch = variable("batch", batches)
+
+    def work_on(row: str, step: int) -> Work:
+        product = placeholder(f"product{step}", dot.dtype)
+        return Work(out.kernel, batch * rows + variable(row, rows), column, columns, product)
+
+    works = [work_on(f"row{step}", step) for step in steps]
     out.line(
         f"int thread = {thread}, bottom = min({tile.rows}, {rows} - first_row);",
         f"int right = min({tile.columns}, {columns} - first_column) * (thread < {across * down});",
@@ -51,8 +50,19 @@ def write_epilogue(out: HopperPrinter, tile: Tile, pitch: int, thread: str, thre
                 out.define(f"row{step}", f"int row{step} = first_row + y{step};")
                 out.line(f"{pack} sums{step} = (({pack} *)(finished + y{step} * {pitch}))[x];")
             out.fetch_packs([value for work in works for value in work.last_pass()])
+            for step in steps if min(tile.rows, rows) > down * len(steps) else ():
+                later = f"min(y + {(step + len(steps)) * down}, bottom - 1)"
+                out.define(f"later{step}", f"int later{step} = first_row + {later};")
+                _prefetch(out, work_on(f"later{step}", step), f"later{step}")
             for step, work in zip(steps, works, strict=True):
                 _store(out, work, step, c_type(dot.dtype), f"y + {step * down} < bottom")
+
+
+def _prefetch(out: HopperPrinter, work: Work, row: str) -> None:
+    for load in toposort(work.last_pass()):
+        if load.op is Op.LOAD and row in load.names and is_direct(load):
+            if packed := out.load_start(load):
+                out.line(f"prefetch({out.parameters[load.arg]} + {out(packed[0])});")
 
 
 def _store(out: HopperPrinter, work: Work, step: int, kind: str, condition: str) -> None:

@@ -108,14 +108,21 @@ INLINE f32 two_to(f32 x) {
     return x;
 }
 
+// Both are right but for the last bit or two, and take tiny numbers for zero.
+INLINE f32 rough_inverse(f32 x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+INLINE f32 rough_inverse_root(f32 x) {
+    asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 // Within 2^-11 of its value, as float16 is.
 INLINE f32 quick_tanh(f32 x) {
     asm("tanh.approx.f32 %0, %0;" : "+f"(x));
     return x;
-}
-
-INLINE void add_pair(f32 *to, f32 x, f32 y) {
-    PTX("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(x), "f"(y));
 }
 
 #endif

@@ -9,7 +9,8 @@ from minigrad.codegen.cuda.printer import CUDAPrinter
 from minigrad.codegen.program import Program, Target, TensorMap
 from minigrad.dtype import DType, dtypes
 from minigrad.helpers import round_up
-from minigrad.ir.index import literal
+from minigrad.ir.index import Expr, literal
+from minigrad.ir.ops import Op
 from minigrad.schedule.kernel import Kernel
 
 GROUP = 128  # threads that multiply together
@@ -61,6 +62,11 @@ class HopperPrinter(CUDAPrinter):
             "extern __shared__ __align__(1024) char shared[];",
             "int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);",  # now known to be uniform
         )
+
+    def formula(self, expr: Expr) -> str:
+        if expr.op is Op.DIV and expr.dtype is dtypes.float32:
+            return f"div_f32({', '.join(map(self, expr.sources))})"
+        return super().formula(expr)
 
     def reserve(self, name: str, nbytes: int, alignment: int = 1024, kind: str = "char") -> None:
         start = round_up(self.shared_bytes, alignment)

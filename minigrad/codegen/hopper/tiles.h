@@ -4,6 +4,24 @@ enum Kind { F16, BF16, TF32, E4M3_E4M3, E4M3_E5M2, E5M2_E4M3, E5M2_E5M2 };
 
 INLINE f32 exp2_f32(f32 x) { return two_to(x); }
 
+// CUDA's own division and root branch on rare inputs, so a thread would work on one element at a
+// time, and here there are too few warps to fill the gaps. These round as those do, except in
+// the last bit of a quotient whose dividend is below 2^-100 or which is subnormal.
+INLINE f32 div_f32(f32 x, f32 y) {
+    f32 scale = fabsf(y) > 0x1p126f ? 0.25f : fabsf(y) < 0x1p-126f ? 0x1p24f : 1;
+    x *= scale, y *= scale;
+    f32 rough = rough_inverse(y), inverse = fmaf(fmaf(-y, rough, 1), rough, rough);
+    f32 first = x * inverse, better = fmaf(fmaf(-y, first, x), inverse, first);
+    return fabsf(better) > 0 ? better : x * rough;
+}
+
+INLINE f32 sqrt_f32(f32 x) {
+    bool tiny = x < 0x1p-100f;
+    f32 y = tiny ? x * 0x1p50f : x, inverse = rough_inverse_root(y), first = y * inverse;
+    f32 better = fmaf(fmaf(-first, first, y), 0.5f * inverse, first);
+    return x + x == x ? (x < 0 ? better : x) : tiny ? better * 0x1p-25f : better;
+}
+
 // A place in a ring, and the parity of the times that it has gone round.
 template <int stages> struct Ring {
     u32 slot = 0, parity = 0;
@@ -52,6 +70,18 @@ template <int lines, int strips> INLINE void clear_rest(char *tile, int kept, in
 // As the left operand of another product.
 template <Kind kind, int N> INLINE void round_sums(u32 (&pairs)[N], const f32 *sums) {
     EACH(i, N) pairs[i] = round_pair<kind == BF16>(sums[2 * i], sums[2 * i + 1]);
+}
+
+// A thread has a pair in each eight columns of a row. For two such eights, an even thread gets four
+// neighbours in the first and an odd one in the second, so that memory sees half as many requests.
+INLINE Pack<f32, 4> trade_pairs(const f32 *sums) {
+    Pack<f32, 4> four;
+    bool odd = threadIdx.x % 2;
+    EACH(i, 2) {
+        f32 got = __shfl_xor_sync(~0u, odd ? sums[i] : sums[4 + i], 1);
+        four.at[i] = odd ? got : sums[i], four.at[2 + i] = odd ? sums[4 + i] : got;
+    }
+    return four;
 }
 
 // A warp's 16 rows of sums go to shared memory, rounded to halves. They are rows there too, unless
