@@ -143,7 +143,9 @@ def time_of(tile: Tile, dot: Dot, target: Target) -> float:
         step = max(step, _SHORTEST_STEP * itemsize / 2)
     last = tile.rows * tile.columns * itemsize / _STORED_BYTES
     working = waves * (ceil_div(depth, 64) * step + _NEXT_TILE) + last
-    moved = batch * ((rows + columns / (4 if dot.packed else 1)) * depth + rows * columns)
+    # Blocks that ask for a line while it is on its way from memory get it more slowly.
+    shared = 0.25 if dot.packed else 0.85 + 0.15 * min(ceil_div(rows, tile.rows), 4)
+    moved = batch * ((rows + columns * shared) * depth + rows * columns)
     return _softly(working, moved * itemsize / (_STREAMED_BYTES * target.processors))
 
 
