@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container
 
+_MOST_WAITING = 64  # tokens; a run of invalid bytes would otherwise take quadratic time
+
 
 class TextStream:
     """A token's text depends on what precedes it, so each is decoded behind some `shown` ones."""
@@ -19,10 +21,11 @@ class TextStream:
         if token in self._hidden:
             return ""
         self._waiting.append(token)
-        if not (text := self.finish()) or text.endswith("\ufffd"):
+        text = self.finish()
+        if (not text or text.endswith("\ufffd")) and len(self._waiting) < _MOST_WAITING:
             return ""
         new, self._waiting = self._waiting, []
-        self._shown = new if (alone := self._decode(new)) else self._shown + new
+        self._shown = new if (alone := self._decode(new)) else (self._shown + new)[-_MOST_WAITING:]
         self._before = alone or self._decode(self._shown)
         return text
 

@@ -138,6 +138,8 @@ def test_streaming_waits_only_for_a_split_character(pieces):
     assert seen[:3] == [("the", 1), (" ", 2), ("🦙", 6)]
     assert "".join(tokenizer.stream(tokenizer.encode("fox"), after=ids[:1])) == " fox"
     assert "".join(tokenizer.stream(ids[:4])) == tokenizer.decode(ids[:4])  # cut short in the llama
+    invalid = list(tokenizer.stream(ids[2:3] * 200))
+    assert "".join(invalid) == "\ufffd" * 200 and len(invalid) > 2
 
 
 def test_tiktoken_file(ranked, ranks):
