@@ -154,6 +154,7 @@ class Decoder:
         self.reading = [Form(min(beside, n), 1, n) for n in sizes]
         self.outputs = max(form.outputs(seats) for form in self.decoding + self.checking)
         self.depth, self._turn = max(_RESULTS // self.outputs, 2), 0
+        self.decoded = 0  # steps that read no prompt
 
         def zeros(*shape: int, dtype: Any = dtypes.int32) -> Tensor:
             return Tensor.zeros(*shape, dtype=dtype, device=model.device).contiguous()
@@ -205,6 +206,7 @@ class Decoder:
             length = Variable("length", 2, form.tokens).bind(max(batch.length, 2))
             if self._gpu and batch.length == self.geometry.chunk:  # most steps have this length
                 length = batch.length
+        self.decoded += not form.tokens
         self._run(_forward, model, form, self._upload(batch.array), length, keys)
         return first
 

@@ -28,7 +28,7 @@ from .scheduler import Scheduler
 if TYPE_CHECKING:
     from minigrad.distributed import Group
 
-_UNCAPTURED_STEPS = 2  # after the prompt's; they may compile, so no token should wait for them
+_UNCAPTURED_STEPS = 2  # a decoder's first; they may compile, so no token should wait for them
 _SLIDING_PAGE = 64
 # Kept beside the models, so that they go with them and are no part of a copy or a state dict.
 _idle: weakref.WeakKeyDictionary[Generative, Decoder] = weakref.WeakKeyDictionary()
@@ -232,12 +232,14 @@ class Job:
             running = [True] * len(rows)
             for done in range(self.count):
                 # Reading costs the device a little, so it thins out: 1 step in 32 may be wasted.
-                steps = 1 if streamed or not done else 1 + done // 32 if self.stops else self.count
+                # The last step is left to run while the host takes in the others.
+                steps = 1 + done // 32 if self.stops else max(self.count - done - 1, 1)
+                steps = 1 if streamed or not done else steps
                 tokens: list[int | None] = []
                 for request, on in zip(self.requests, running, strict=True):
                     place = request.prompt_length + done
                     while len(request.tokens) <= place and not request.finish:
-                        scheduler.step(steps, ahead=done >= _UNCAPTURED_STEPS)
+                        scheduler.step(steps, ahead=decoder.decoded >= _UNCAPTURED_STEPS)
                     if on and len(request.tokens) <= place:
                         raise FloatingPointError(NOT_FINITE)
                     tokens.append(request.tokens[place] if on else None)

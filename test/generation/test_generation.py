@@ -105,12 +105,12 @@ def test_teacher_forcing_and_scores(model, reference):
     )
 
 
-def test_without_end_tokens_the_host_waits_for_the_first_and_the_last(model, monkeypatch):
+def test_without_end_tokens_the_host_waits_for_the_first_and_the_last_two(model, monkeypatch):
     model.generate(PROMPT, 4)
     read, reads = Tensor._read, []
     monkeypatch.setattr(Tensor, "_read", lambda *given: reads.append(given) or read(*given))
     model.generate(PROMPT, 30)
-    assert len(reads) == 2
+    assert len(reads) == 3
 
 
 def test_streams_of_one_model_do_not_disturb_each_other(model, reference):
@@ -133,7 +133,7 @@ def test_a_stream_that_runs_ahead_gives_no_extra_token(model, monkeypatch, end):
     monkeypatch.setattr(backend, "read_ahead", read_ahead)
     streamed = [token for (token,) in model.stream(PROMPT, 8, eos_token_id=free[end])]
     assert streamed == free[: free.index(free[end]) + 1]
-    assert len(ahead) == max(len(streamed) - 2, 0)
+    assert len(ahead) == len(streamed)
 
 
 def test_a_wrapped_layer_reads_its_python_values_anew_for_each_call(model):
