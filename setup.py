@@ -10,7 +10,7 @@ PACKAGE = Path(__file__).with_name("minigrad").joinpath("__init__.py").read_text
 CUDA = ["cuda-bindings>=13.0.3,<14", "nvidia-cuda-nvrtc>=13,<14", "triton>=3.6,<3.10"]
 # Later releases of Triton assemble for some GPUs with CUDA 13, which an older driver cannot load.
 CUDA_12 = ["cuda-bindings>=12.9.4,<13", "nvidia-cuda-nvrtc-cu12>=12.8", "triton>=3.6,<3.7"]
-SERVE = ["starlette>=0.40", "uvicorn>=0.30", "pydantic>=2.7", "prometheus_client>=0.20"]
+SERVE = ["starlette>=0.40", "uvicorn>=0.30", "pydantic>=2.8", "prometheus_client>=0.20"]
 
 setup(
     name="minigrad",

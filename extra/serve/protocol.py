@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import pydantic
 from pydantic import AfterValidator, Field
 from pydantic_core import from_json
 
 MOST_CHOICES, MOST_STOPS, LONGEST_STOP, MOST_INPUTS = 128, 16, 256, 2048
+MOST_ITEMS = 4096  # in a list that is not of ids, or in an object
+_Item = TypeVar("_Item")
+# Describing a million faults would hold up every other response.
+_List = Annotated[list[_Item], Field(fail_fast=True)]
+_Few = Annotated[list[_Item], Field(fail_fast=True, max_length=MOST_ITEMS)]
+_STRINGS = ("str", "constrained-str")  # as pydantic names a member of a union
 _TYPES = {401: "authentication_error", 500: "server_error", 503: "server_error"}
 
 
@@ -47,6 +53,8 @@ class _Object(pydantic.BaseModel):
     def _without_nulls(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             raise ValueError("expected a JSON object")
+        if any(isinstance(x, dict) and len(x) > MOST_ITEMS for x in (given, *given.values())):
+            raise ValueError(f"an object has more than {MOST_ITEMS} members")
         return {name: value for name, value in given.items() if value is not None}
 
 
@@ -68,7 +76,7 @@ def _refusal_for(error: pydantic.ValidationError) -> Refusal:
     """Of the ways in which a value fails the members of a union, the deepest says the most."""
     fault = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
     words = (str(word) for word in fault["loc"])
-    place = ".".join(word for word in words if "[" not in word and word != "str")[:100]
+    place = ".".join(word for word in words if "[" not in word and word not in _STRINGS)[:100]
     if fault["type"] == "extra_forbidden":
         return Refusal(400, f"{place} is not supported", place, "unsupported_parameter")
     reason = fault["msg"].removeprefix("Value error, ")
@@ -82,7 +90,7 @@ class _StreamOptions(_Object):
 
 _Stop = Annotated[str, Field(min_length=1, max_length=LONGEST_STOP)]
 _Count = Annotated[int, Field(ge=0)]
-_Ids = list[Annotated[int, Field(ge=0, lt=1 << 31)]]
+_Ids = _List[Annotated[int, Field(ge=0, lt=1 << 31)]]
 
 
 class Generation(Body):
@@ -90,7 +98,7 @@ class Generation(Body):
 
     max_tokens: _Count | None = None
     n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
-    stop: _Stop | Annotated[list[_Stop], Field(max_length=MOST_STOPS)] = []
+    stop: _Stop | Annotated[_List[_Stop], Field(max_length=MOST_STOPS)] = []
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     temperature: float | None = None
@@ -106,7 +114,7 @@ class Generation(Body):
 
 
 class Completion(Generation):
-    prompt: str | _Ids | list[str] | list[_Ids]
+    prompt: str | _Ids | _Few[str] | _Few[_Ids]
     logprobs: int | None = None
     echo: bool = False
     best_of: _only(1) = 1  # type: ignore[valid-type]
@@ -135,9 +143,9 @@ class _ToolCall(_Object):
 
 class Message(_Object):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_Text] | None = None
+    content: str | _Few[_Text] | None = None
     name: str | None = None
-    tool_calls: list[_ToolCall] = []
+    tool_calls: _Few[_ToolCall] = []
     tool_call_id: str | None = None
     annotations: _only([]) = []  # type: ignore[valid-type]
 
@@ -155,11 +163,11 @@ class Tool(_Object):
 
 
 class Chat(Generation):
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: Annotated[_Few[Message], Field(min_length=1)]
     max_completion_tokens: _Count | None = None
     logprobs: bool = False
     top_logprobs: int | None = None
-    tools: list[Tool] = []
+    tools: _Few[Tool] = []
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[Literal["enable_thinking"], bool] = {}
@@ -174,6 +182,6 @@ class Chat(Generation):
 
 
 class Embedding(Body):
-    input: str | Annotated[list[str], Field(min_length=1, max_length=MOST_INPUTS)]
+    input: str | Annotated[_List[str], Field(min_length=1, max_length=MOST_INPUTS)]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None

@@ -49,6 +49,8 @@ class Service(ABC):
 
     def refuse_far_too_long(self, text: str, context: int, param: str) -> None:
         """Going by its start, as it would take seconds to tokenize megabytes."""
-        if len(text) > (enough := _CHARACTERS * context):
+        enough = _CHARACTERS * context
+        while len(text) > enough:
             if len(self.tokenizer.encode(text[:enough])) > context:
                 raise too_long(f"{param} has more tokens than the context of {context}", param)
+            enough *= 3
