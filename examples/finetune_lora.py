@@ -2,7 +2,8 @@
 
     python examples/finetune_lora.py TEXT_FILE [--model NAME] [--save adapters.safetensors]
 
-The end of the text is held out, and its loss is printed before and after.
+The end of the text is held out, and its loss is printed before and after. `load_adapter` reads
+the saved file. `minigrad finetune` does more, and this shows the loop.
 """
 
 from __future__ import annotations
@@ -61,7 +62,7 @@ def main(arguments: argparse.Namespace) -> None:
     @TinyJit
     @Tensor.train()
     def step(ids: Tensor) -> Tensor:
-        return trainer.step(model(ids)[:, :-1].float().sparse_categorical_crossentropy(ids[:, 1:]))
+        return trainer.step(model.loss(ids))
 
     print(f"held-out loss before: {np.mean(window_losses(model, held_out, model.device)):.4f}")
     random = np.random.default_rng(0)

@@ -199,7 +199,7 @@ def _merge(layer: Any, dequantize: bool) -> None:
 def merge_lora(model: Any, dequantize: bool = False) -> None:
     """Adds each adapter into its layer's weight and removes it. The model can be trained again.
 
-    A quantized weight is rounded anew to the same bits, or with `dequantize` becomes a float one.
+    A quantized weight keeps its bits, by stochastic rounding. With `dequantize` it becomes float.
     """
     layers = {id(layer): layer for layer in adapters_of(model).values()}
     if not layers:

@@ -15,6 +15,7 @@ from extra.models.llama import LlamaForCausalLM
 from minigrad import Context, Tensor, nn
 from minigrad.nn.state import get_parameters, load_state_dict, safe_load, safe_save
 from minigrad.quant import (
+    GPTQConfig,
     add_lora,
     load_adapter,
     lora_state_dict,
@@ -182,15 +183,24 @@ def test_dropout_acts_on_the_adapters_input_while_training():
 
 
 @pytest.mark.parametrize("spread", [0.002, 0.1])
-@pytest.mark.parametrize("spec", ["int4", "rtn3:g32", "hqq4", "int8", "nf4", "mxfp4", "fp8"])
+@pytest.mark.parametrize(
+    "spec", ["int4", "gptq", "rtn3:g48", "hqq4", "int8", "nf4", "mxfp4", "fp8"]
+)
 def test_merging_into_quantized_weights_keeps_even_a_small_change(spec, spread):
-    quantize_(layer := nn.Linear(256, 96), spec)
+    layer = nn.Linear(256, 192)
+    layer.weight = Tensor.randn(192, 256) / 28
+    quantize_(layer, GPTQConfig(calibration=[Tensor.randn(99, 256)]) if spec == "gptq" else spec)
     disturb(add_lora(layer, 4), spread)
-    old, change, bits = layer.weight.numpy(), layer.change().numpy(), layer.weight.dtype.bits
+    old, change, kind = layer.weight.numpy(), layer.change().numpy(), layer.weight.dtype
     merge_lora(exact := copy.deepcopy(layer), dequantize=True)
     assert_close(exact.weight, old + change, 1e-6)
     merge_lora(layer)
     moved = layer.weight.numpy() - old
-    assert layer.weight.dtype.bits == bits and len(get_parameters(layer)) == 2
-    assert (moved * change).sum() / (change**2).sum() == pytest.approx(1, abs=0.15)
+    assert layer.weight.dtype.bits == (bits := kind.bits) and len(get_parameters(layer)) == 2
+    assert layer.weight.dtype is kind or spread > 0.01
+    for half in np.split(np.argsort(np.abs(change), axis=None), 2):  # its small entries too
+        ours, exact = moved.ravel()[half], change.ravel()[half]
+        noise = np.linalg.norm((ours - exact) * exact) / (exact @ exact)
+        assert ours @ exact / (exact @ exact) == pytest.approx(1, abs=0.1 + 3 * float(noise))
+        assert noise < 0.2
     assert (moved - change).std() < max(2.5 / 2**bits, 0.05) * (old + change).std()

@@ -82,7 +82,9 @@ def follow_peft(run, model, data, folder, length, size, steps, lr, device):
     theirs.save_pretrained(folder / "theirs")
     for name in ("ours", "theirs"):
         there = peft.AutoPeftModelForCausalLM.from_pretrained(folder / name, dtype=torch.float32)
-        here = LlamaForCausalLM.from_pretrained(folder / name, dtype="float32", device=device)
+        here = LlamaForCausalLM.from_pretrained(
+            folder / name, dtype="float32", device=device or None
+        )
         assert_close(here(IDS), reference_logits(there.requires_grad_(False), IDS))
     return found
 

@@ -312,6 +312,14 @@ def test_the_loss_with_padding_labels_embeddings_and_balanced_experts(tmp_path, 
 
 
 @interpreted
+def test_the_hidden_states_of_every_layer(tmp_path):
+    ours, theirs = pair(tmp_path, "gemma2")
+    expected = theirs(torch.tensor(IDS), output_hidden_states=True).hidden_states
+    for found, wanted in zip(ours.hidden_states(IDS), expected, strict=True):
+        assert_close(found, wanted.numpy())
+
+
+@interpreted
 def test_no_packed_sequence_is_predicted_from_the_one_before(tmp_path):
     ours, _ = pair(tmp_path, "qwen3")
     packed = ours.loss(IDS.reshape(1, -1), position_ids=[[*range(24)] * 2])

@@ -6,6 +6,7 @@ from support.decoders import small_model
 from support.emulator import H100, targeting
 from support.llama import assert_close, random_ids
 
+from extra.models.bert import Bert, BertConfig
 from extra.models.llama import LlamaConfig, LlamaForCausalLM
 from minigrad import Context, Tensor, TinyJit, checkpoint, nn
 from minigrad.engine.realize import Schedule
@@ -114,6 +115,17 @@ def test_the_switch_on_a_model(kind, tmp_path):
         model.gradient_checkpointing_enable()
         found = values_and_gradients(lambda: model.loss(ids, position_ids=places), *inputs)
     assert_same(found, wanted)
+
+
+def test_the_switch_on_an_encoder():
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 24}
+    with Context(DEV="NUMPY"):
+        model = Bert(BertConfig(vocab_size=96, num_hidden_layers=2, **sizes))
+        inputs, ids = parameters(model.encoder), random_ids(2, 9)
+        wanted = values_and_gradients(lambda: model(ids).sin().sum(), *inputs)
+        model.gradient_checkpointing_enable()
+        assert model(ids).node.region
+        assert_same(values_and_gradients(lambda: model(ids).sin().sum(), *inputs), wanted)
 
 
 def test_each_further_layer_costs_only_its_input():
