@@ -87,6 +87,7 @@ def test_pefts_adapter_loads_saves_again_and_merges(base, tmp_path, name):
     assert_close(reference_logits(merged.requires_grad_(False), IDS), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dora", "ends", "whole"])
 def test_gradients_are_pefts(base, tmp_path, name):
     their_adapter(base, tmp_path, **SETTINGS[name])

@@ -160,6 +160,7 @@ def test_an_interrupted_run_resumes_exactly(run, base, tmp_path, monkeypatch):
     assert merging < 1.5 * rounding
 
 
+@pytest.mark.slow
 def test_the_other_commands_take_the_adapter(run, base, tmp_path, capsys):
     (text := tmp_path / "book.txt").write_text("the quick brown fox saw the lazy dog\n" * 9)
     options = "--seq-len 16 --steps 8 --lr 0.02 --optimizer muon --checkpointing".split()
@@ -219,6 +220,7 @@ def test_a_run_that_is_killed_on_the_compiled_device_resumes_exactly(run, base, 
     assert weights(parts) == weights(whole) and logged(parts) == logged(whole)
 
 
+@pytest.mark.slow
 def test_two_ranks_with_sharded_state_follow_one_process(run, base, tmp_path):
     options = [*SMALL, *"--full --schedule constant --warmup 0 --held-out 0.2".split()]
     assert run(alone := tmp_path / "alone", *options, "--steps", 5)[0] == 0
