@@ -15,10 +15,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
 from minigrad.helpers import ceil_div, round_up
-from minigrad.ir.node import Node, concatenate, toposort
+from minigrad.ir.node import Node, toposort
 from minigrad.ir.ops import Op
 from minigrad.ir.packed import under_views
-from minigrad.ir.simplify import lift_dot, rewrite, without_reshapes
+from minigrad.ir.simplify import lift_dot, rewrite
 from minigrad.schedule.attention import attention_form, laid_out
 from minigrad.schedule.channels import follow_channels
 from minigrad.schedule.columns import padded_for
@@ -28,6 +28,7 @@ from minigrad.schedule.indexed import indexed_forms
 from minigrad.schedule.lines import rounded_scan, scan_form, sort_form
 from minigrad.schedule.order import MOST_BATCH_DOTS
 from minigrad.schedule.packed import place_unpacking
+from minigrad.schedule.scatters import scatter_form
 from minigrad.schedule.target import Target
 
 # Column sums first add runs of this many rows: few enough for one block of a row kernel to take.
@@ -48,8 +49,8 @@ def to_forms(roots: Sequence[Node], target_of: Callable[[str], Target]) -> list[
             # Memory order, not the view's, decides between summing rows and summing columns.
             axes = [source.arg[axis] for axis in node.arg[1]]
             return source.sources[0].reduce(node.arg[0], axes).permute(source.arg)
-        if node.op is Op.SCATTER and target_of(node.device).kind == "cuda":
-            return _few_rows(node)
+        if node.op is Op.SCATTER:
+            return scatter_form(node, target_of(node.device))
         return lift_dot(node, original) or rounded_scan(node)
 
     roots = rewrite(indexed_forms(follow_channels(roots, target_of), target_of), expand)
@@ -102,29 +103,6 @@ def _wanted_order(node: Node, consumers: dict[Node, list[Node]]) -> list[int]:
         else:
             return units + axes
         node = user
-
-
-def _few_rows(node: Node) -> Node | None:
-    """Many rows added into a tiny table are column sums: atomic adds would wait on one another."""
-    if node.arg is not Op.ADD or len(node.shape) != 2 or node.shape[0] > 4:
-        return None
-    base, values, rows, columns = node.sources
-    if (
-        values.size < 64 * node.size
-        or values.shape[-1] != node.shape[1]
-        or columns.op is not Op.EXPAND
-    ):
-        return None
-    along = columns.sources[0]
-    if (
-        without_reshapes(along).op is not Op.IOTA
-        or not along.size == along.shape[-1] == node.shape[1]
-    ):
-        return None
-    chosen = (rows.equals(row).where(values, 0) for row in range(node.shape[0]))
-    return base + concatenate(
-        [each.reshape((values.size // along.size, along.size)).sum(0) for each in chosen], 0
-    )
 
 
 def _row_length(rows: int, columns: int, target: Target) -> int:

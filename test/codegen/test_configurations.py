@@ -145,6 +145,13 @@ def indexed_quantized(new, tokens, columns, depth, spec):
     return [new(tokens, 1, 1, depth) @ stack[ids].transpose(2, 3)]
 
 
+@case("GPU", "sparse rows", 131, 24)
+def embedding_gradient(new, rows, width):
+    """Some ids are repeated, and some are out of range."""
+    table, ids = new(rows, width), Tensor([[5, 130, 5, 0, 131], [7, 5, 0, -200, 64]])
+    return with_gradients(new, table[ids], table)[1:]
+
+
 @case("GPU", "vector", 268, 520)
 @case("GPU", "vector", 131, 77, dtype="float32")
 @case("CPU", "vector", 131, 77, dtype="float32")
