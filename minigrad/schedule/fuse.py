@@ -18,9 +18,11 @@ from minigrad.ir.simplify import without_reshapes
 from minigrad.schedule.forms import CHUNK_ROWS
 from minigrad.schedule.groups import FINAL, UNFUSED, Access, Group, Grouping
 from minigrad.schedule.kernel import Kernel, loop_size
+from minigrad.schedule.packed import dot_of
 from minigrad.schedule.reasons import why_stored
 from minigrad.schedule.storage import Storage
 from minigrad.schedule.target import Target
+from minigrad.schedule.tiles import hopper_tiles
 from minigrad.schedule.vectors import is_matrix_vector, vector_kernels
 
 _MOST_NODES = 600
@@ -28,6 +30,9 @@ _MOST_BUFFERS = 40
 _WIDEST_ROW_WITH_CHUNKS = 4096  # column sums are kept in registers
 _MOST_EPILOGUE_STREAMS = 5  # tiles loaded or stored: more would not fit in registers
 _MOST_EPILOGUE_COST = 96
+# An update in place hides behind the next tile's products if each processor has several tiles, and
+# they are this deep for each byte of an element that the update moves.
+_SEVERAL_TILES, _DEPTH_A_BYTE = 3 * 128 * 256, 128
 _MOST_MATRICES = 3
 _TINY = 1 << 18  # elements: such a kernel costs its launch and little else
 
@@ -41,6 +46,12 @@ def _same_loop(large: Group, small: Group) -> bool:
 
 
 class _Fuser(Grouping):
+    def __init__(
+        self, stages: list[Node], storage: Storage, target_of: Callable[[str], Target]
+    ) -> None:
+        super().__init__(stages, storage)
+        self.target_of = target_of
+
     def obstacle(self, large: Group, small: Group) -> str | None:
         """Why the two cannot be one kernel, in the words that the profiler shows."""
         ops, columns = large.ops | small.ops, large.columns or small.columns or 0
@@ -81,12 +92,21 @@ class _Fuser(Grouping):
         dot = next(stage for stage in members if stage.op is Op.MATMUL)
         # Summing a tile's columns across warps costs more than a kernel of its own does.
         unfit = (Op.MATMUL, Op.REDUCE, Op.CHUNK, Op.SCATTER)
-        if any(stage.op in unfit or stage in self.victims for stage in members - {dot}):
+        if any(stage.op in unfit for stage in members - {dot}):
             return False
         streams = [n for n in buffers if n.size >= dot.size and n not in self.reads[dot]]
         # A larger result is likely to be read whole, as by a sum over a short axis.
         moved = sum(n.dtype.itemsize * (n.size // dot.size if n.sources else 1) for n in streams)
+        if not (members - {dot}).isdisjoint(self.victims):
+            return self.hides(dot, moved)
         return moved <= _MOST_EPILOGUE_STREAMS * dot.dtype.itemsize
+
+    def hides(self, dot: Node, moved: int) -> bool:
+        """Whether an update in place, such as an optimizer's, can run behind the products."""
+        sizes, target = dot_of(dot), self.target_of(dot.device)
+        overlaps = sizes.dtype.is_half and bool(hopper_tiles(sizes, target))
+        several = dot.size >= _SEVERAL_TILES * target.processors
+        return overlaps and several and moved * _DEPTH_A_BYTE <= sizes.shape[3]
 
     def merge(self, first: Node, second: Node) -> None:
         large, small = sorted((self.group[first], self.group[second]), key=lambda g: -g.size)
@@ -161,7 +181,7 @@ class _Fuser(Grouping):
 
 def fuse(stages: list[Node], storage: Storage, target_of: Callable[[str], Target]) -> list[Kernel]:
     """`stages` has sources first."""
-    fuser = _Fuser(stages, storage)
+    fuser = _Fuser(stages, storage, target_of)
     fuser.merge_attention()
     if FUSE:
         # Twice, because work done once a row can only join after the row's reduction has.

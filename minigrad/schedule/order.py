@@ -69,10 +69,8 @@ class _Orderer:
             if (victim := self.victims.get(output)) is None:
                 continue
             readers = [each for each in self.readers[victim] if each not in self.done]
-            elementwise = output.op not in (Op.CHUNK, Op.SCATTER) and kernel.skeleton in (
-                "rows",
-                "vector",
-            )
+            elementwise = output.op not in (Op.CHUNK, Op.SCATTER, Op.MATMUL)
+            elementwise = elementwise and kernel.skeleton in ("rows", "vector", "matmul")
             if readers == [task] and elementwise and victim in kernel.in_step:
                 kernel.aliases[victim] = output
             elif readers:
@@ -85,7 +83,7 @@ class _Orderer:
             task.priority = task.kernel.position
             if batching and sum(node.nbytes for node in task.kernel.parameters) < _SMALL_BYTES:
                 needed = min([each.priority for each in task.waiters], default=end)
-                task.priority = max(task.priority, needed - 1e-3)
+                task.priority = needed - 1e-3
 
     def run(self, batch_key: Callable[[Kernel], Hashable]) -> list[list[Task]]:
         self.prioritise(any(batch_key(task.kernel) for task in self.tasks))
