@@ -1,15 +1,18 @@
 """Times the CPU back end beside llama.cpp, NumPy and PyTorch, on the same number of threads.
 
-    python benchmarks/cpu.py [decode] [matmul] [bert] [import]
+    python benchmarks/cpu.py [decode] [prompt] [matmul] [bert] [import]
 
-Each measurement has a process of its own, and is the best of CNT (3) runs. Settings: THREADS, MODEL
-(a Llama, which is written as GGUF files that both sides load), TOKENS (128, after a prompt of 64),
+Each side has a process of its own. They take turns, and each figure is the median of CNT (5) runs.
+Settings: THREADS, MODEL (a Llama, which is written as GGUF files that both sides load), TYPES (of
+those files: F16,Q8_0,Q4_0), TOKENS (128, decoded after a prompt of 64), PROMPT (4096 tokens),
 LAYERS (of BERT, 12), and LLAMA_PYTHON (an interpreter that has llama-cpp-python, if this one does
-not). A peer that is not installed is left out.
+not). A peer that is not installed is left out. llama.cpp runs with and without flash attention,
+and the faster counts.
 """
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import subprocess
@@ -18,29 +21,42 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-RUNS, TOKENS = int(os.getenv("CNT", 3)), int(os.getenv("TOKENS", 128))
-PROMPT, SIDE, BATCH = list(range(1000, 1064)), 2048, (8, 128)
+RUNS, TOKENS = int(os.getenv("CNT", 5)), int(os.getenv("TOKENS", 128))
+SIDE, BATCH = 2048, (8, 128)
+LENGTHS = {"decode": (64, TOKENS + 1), "prompt": (int(os.getenv("PROMPT", 4096)), 1)}
 BERT = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}
 BERT["num_hidden_layers"] = int(os.getenv("LAYERS", 12))
-_GGUF_NAMES = {"F16": "16-bit", "Q8_0": "Q8_0", "Q4_0": "Q4_0"}
 
 
-def best_seconds(run: Callable[[], object], warm_ups: int, runs: int = RUNS) -> float:
-    times = []
-    for _ in range(warm_ups + runs):
+def seconds(run: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+def take_turns(measure: Callable[[], list[float]], warm_up: Callable[[], object]) -> None:
+    """The part of a side's process that `alternate` drives."""
+    warm_up()
+    print("[]", flush=True)
+    for _ in sys.stdin:
+        print(json.dumps(measure()), flush=True)
+
+
+def time_text(work: str, tokens: Callable[[list[int], int], Iterator[object]]) -> None:
+    """The first token ends the prompt's work, and starts the clock of decoding."""
+    length, count = LENGTHS[work]
+    prompt = [1000 + place % 4096 for place in range(length)]
+
+    def rate() -> list[float]:
         start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return min(times[warm_ups:])
+        first, *times = (time.perf_counter() for _ in tokens(prompt, count))
+        return [len(times) / (times[-1] - first) if times else length / (first - start)]
 
-
-def token_rate(tokens: Callable[[], Iterator[object]]) -> float:
-    """From the first token, which ends the prompt's work, to the last."""
-    runs = ([time.perf_counter() for _ in tokens()] for _ in range(1 + RUNS))
-    return max((len(times) - 1) / (times[-1] - times[0]) for times in runs)
+    take_turns(rate, rate)
 
 
 def write_gguf(model: str, kind: str, file: Path) -> None:
@@ -78,43 +94,51 @@ def write_gguf(model: str, kind: str, file: Path) -> None:
     writer.close()
 
 
-def decode_minigrad(file: str, kind: str) -> list[float]:
+def text_minigrad(work: str, file: str, kind: str) -> None:
     from spot_check import checked
 
     from extra.models.llama import LlamaForCausalLM
 
-    model = LlamaForCausalLM.from_pretrained(file, dtype="float16" if kind == "F16" else None)
-    rate = token_rate(lambda: model.stream(PROMPT, TOKENS + 1, eos_token_id=[]))
+    dtype = {"F16": "float16", "BF16": "bfloat16"}.get(kind)
+    model = LlamaForCausalLM.from_pretrained(file, dtype=dtype)
+    time_text(work, lambda prompt, count: model.stream(prompt, count, eos_token_id=[]))
     model.release_cache()
     with checked():
-        list(model.stream(PROMPT, TOKENS + 1, eos_token_id=[]))
-    return [rate]
+        length, count = LENGTHS[work]
+        list(model.stream(list(range(length)), count, eos_token_id=[]))
 
 
-def decode_peer(file: str, kind: str) -> list[float]:
+def text_peer(work: str, file: str, flash: str) -> None:
     import llama_cpp
 
-    threads, context = int(os.environ["THREADS"]), len(PROMPT) + TOKENS + 1
+    threads = dict.fromkeys(("n_threads", "n_threads_batch"), int(os.environ["THREADS"]))
     model = llama_cpp.Llama(
-        file, n_ctx=context, n_threads=threads, n_threads_batch=threads, verbose=False
+        file, n_ctx=sum(LENGTHS[work]), flash_attn=flash == "1", verbose=False, **threads
     )
 
-    def tokens() -> Iterator[object]:
+    def tokens(ids: list[int], count: int) -> Iterator[object]:
         model.reset()
-        ids = PROMPT
-        for _ in range(TOKENS + 1):
+        for _ in range(count):
             model.eval(ids)
             logits = llama_cpp.llama_get_logits_ith(model.ctx, -1)
             yield (ids := [int(np.ctypeslib.as_array(logits, (model.n_vocab(),)).argmax())])
 
-    return [token_rate(tokens)]
+    time_text(work, tokens)
+
+
+def time_product(multiply: Callable[[], object]) -> None:
+    take_turns(lambda: [2e-9 * SIDE**3 / min(seconds(multiply) for _ in range(3))], multiply)
+
+
+def time_bert(*runs: Callable[[], object]) -> None:
+    take_turns(lambda: [1e3 * seconds(run) for run in runs], lambda: [run() for run in runs * 2])
 
 
 def _matrices() -> np.ndarray:
     return np.random.default_rng(0).standard_normal((2, SIDE, SIDE), np.float32)
 
 
-def matmul_minigrad() -> list[float]:
+def matmul_minigrad() -> None:
     from spot_check import checked
 
     from minigrad import Tensor
@@ -122,12 +146,12 @@ def matmul_minigrad() -> list[float]:
     left, right = (Tensor(each).realize() for each in _matrices())
     with checked():
         (left @ right).realize()
-    return [2e-9 * SIDE**3 / best_seconds(lambda: (left @ right).realize(), 1, 4 * RUNS)]
+    time_product(lambda: (left @ right).realize())
 
 
-def matmul_peer() -> list[float]:
+def matmul_peer() -> None:
     left, right = _matrices()
-    return [2e-9 * SIDE**3 / best_seconds(lambda: left @ right, 1, 4 * RUNS)]
+    time_product(lambda: left @ right)
 
 
 def _bert_inputs() -> list[np.ndarray]:
@@ -137,7 +161,7 @@ def _bert_inputs() -> list[np.ndarray]:
     return [random.integers(0, 30000, BATCH), mask.astype(int), random.integers(0, 2, BATCH[0])]
 
 
-def bert_minigrad() -> list[float]:
+def bert_minigrad() -> None:
     from spot_check import check
 
     from extra.models.bert import BertForSequenceClassification
@@ -159,14 +183,12 @@ def bert_minigrad() -> list[float]:
             loss.backward()
             return loss.realize(*optimizer.schedule_step())
 
-    runs = (lambda: forward(*inputs[:2]).numpy(), lambda: step(*inputs).item())
-    times = [1e3 * best_seconds(run, 2) for run in runs]
+    time_bert(lambda: forward(*inputs[:2]).numpy(), lambda: step(*inputs).item())
     check(forward, *inputs[:2])
     check(step, *inputs)
-    return times
 
 
-def bert_peer() -> list[float]:
+def bert_peer() -> None:
     import torch
     from transformers import BertConfig, BertForSequenceClassification
 
@@ -181,7 +203,7 @@ def bert_peer() -> list[float]:
         optimizer.step()
 
     forward = torch.inference_mode()(lambda: model.eval()(ids, mask))
-    return [1e3 * best_seconds(run, 1) for run in (forward, step)]
+    time_bert(forward, step)
 
 
 def import_time(module: str) -> float:
@@ -193,31 +215,38 @@ def import_time(module: str) -> float:
         return 1e3 * min(map(float, runs))
 
 
-def measure(function: Callable[..., list[float]], *arguments: str, python: str = "") -> list[float]:
-    """Nothing if it fails, with the reason on standard error."""
-    command = [python or sys.executable, __file__, "--measure", function.__name__, *arguments]
-    finished = subprocess.run(command, capture_output=True, text=True)
-    if finished.returncode:
-        reason = finished.stderr.strip().rpartition("\n")[2] or f"status {finished.returncode}"
-        print(f"{function.__name__} failed: {reason}", file=sys.stderr)
-        return []
-    return json.loads(finished.stdout.splitlines()[-1])
+def alternate(*sides: list[str]) -> list[list[float]]:
+    """Each side's medians, or nothing if it fails. A side is an interpreter, the name of a function
+    here, and its arguments."""
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    runs: dict[Any, list[list[float]]] = {}
+    for python, *call in sides:
+        runs[side := subprocess.Popen([python, __file__, "--side", *call], **pipes)] = []
+        side.stdout.readline()
+    for side in [*runs] * RUNS:
+        with contextlib.suppress(BrokenPipeError):
+            os.write(side.stdin.fileno(), b"\n")
+            runs[side] += [json.loads(line)] if (line := side.stdout.readline()) else []
+    for side in runs:
+        side.communicate()
+    return [[] if side.returncode else np.median(own, 0).tolist() for side, own in runs.items()]
 
 
-def report(works: list[str], unit: str, peer: str, ours: list[float], theirs: list[float]) -> None:
+def report(works: list[str], unit: str, peer: str, ours: list[float], *peers: list[float]) -> None:
     if not ours:
         sys.exit(1)
     for place, (work, figure) in enumerate(zip(works, ours, strict=True)):
         line = f"{work:28} {figure:8.1f} {unit:8}"
-        if theirs:
+        if theirs := max(peers):
             line += f" {peer:10} {theirs[place]:8.1f}   ratio {figure / theirs[place]:.2f}"
         print(line, flush=True)
 
 
 def main(works: list[str]) -> None:
     from minigrad import Device
+    from minigrad.runtime.cpu.compiler import processor_description
 
-    known = ["decode", "matmul", "bert", "import"]
+    known = [*LENGTHS, "matmul", "bert", "import"]
     if unknown := [work for work in works if work not in known]:
         sys.exit(f"error: {unknown[0]!r} is not one of {', '.join(known)}")
     works, threads = works or known, str(Device["CPU"].target.processors)
@@ -226,26 +255,32 @@ def main(works: list[str]) -> None:
     for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # they would hold NumPy back
         os.environ.pop(name, None)
     os.environ["DEV"] = "CPU"
-    print(f"{threads} threads")
-    for kind, name in _GGUF_NAMES.items() if "decode" in works else ():
+    print(f"{threads} threads on", " ".join(processor_description().split("flags")[0].split()))
+    python, model = sys.executable, os.getenv("MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    texts = [work for work in LENGTHS if work in works]
+    for kind in os.getenv("TYPES", "F16,Q8_0,Q4_0").split(",") if texts else ():
         with tempfile.TemporaryDirectory() as folder:
-            file = Path(folder, "model.gguf")
-            write_gguf(os.getenv("MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct"), kind, file)
-            ours = measure(decode_minigrad, str(file), kind)
-            theirs = measure(decode_peer, str(file), kind, python=os.getenv("LLAMA_PYTHON", ""))
-        report([f"decode, {name}"], "tokens/s", "llama.cpp", ours, theirs)
+            write_gguf(model, kind, file := Path(folder, "model.gguf"))
+            for work in texts:
+                peer = [os.getenv("LLAMA_PYTHON", python), "text_peer", work, str(file)]
+                ours = [python, "text_minigrad", work, str(file), kind]
+                figures = alternate(ours, [*peer, "0"], [*peer, "1"])
+                report([f"{work}, {kind}"], "tokens/s", "llama.cpp", *figures)
     if "matmul" in works:
-        figures = measure(matmul_minigrad), measure(matmul_peer)
+        figures = alternate([python, "matmul_minigrad"], [python, "matmul_peer"])
         report([f"{SIDE}^3 float32 matmul"], "GFLOP/s", "NumPy", *figures)
     if "bert" in works:
-        figures = measure(bert_minigrad), measure(bert_peer)
+        figures = alternate([python, "bert_minigrad"], [python, "bert_peer"])
         report(["BERT forward, 8x128", "BERT training step, 8x128"], "ms", "PyTorch", *figures)
     if "import" in works:
         report(["import"], "ms", "NumPy", [import_time("minigrad")], [import_time("numpy")])
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--measure"]:
-        print(json.dumps(globals()[sys.argv[2]](*sys.argv[3:])))
+    if sys.argv[1:2] == ["--side"]:
+        try:
+            globals()[sys.argv[2]](*sys.argv[3:])
+        except ModuleNotFoundError as error:
+            sys.exit(f"{sys.argv[2]} is left out: {error}")
     else:
         main(sys.argv[1:])

@@ -21,6 +21,7 @@ class Target:
     shared_bytes: int = 0  # the most shared memory that a GPU block may have
     vector_bytes: int = 16  # the width of a CPU's vector registers
     chooser: Chooser | None = None  # tests and tuning overrule the compiler's preferences with it
+    bfloat16_pairs: bool = False  # whether a CPU is faster at products of two bfloat16s to a lane
 
     def choose(self, decision: str, options: Sequence[T], preferred: T) -> T:
         """Every choice between ways to compute the same thing is made through here."""

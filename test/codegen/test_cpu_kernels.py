@@ -130,6 +130,19 @@ def test_dots_with_ragged_edges(any_width, rows, columns, depth, layout, dtype):
     assert_close(total, wanted.sum(0), tolerance)
 
 
+@pytest.mark.parametrize("depth, transposed", [(401, False), (77, True)])
+def test_products_of_bfloat16_pairs(any_width, monkeypatch, depth, transposed):
+    target = dataclasses.replace(Device["CPU"].target, bfloat16_pairs=True)
+    monkeypatch.setattr(Device["CPU"], "target", target)
+    left, right = (
+        normal(depth, n, dtype="bfloat16").T if transposed else normal(n, depth, dtype="bfloat16")
+        for n in (37, 53)
+    )
+    found = left.dot(right.T, dtype="float32")
+    assert "add_pairs" in found.schedule()[-1].program.source
+    assert_close(found, exact(left) @ exact(right).T)
+
+
 @pytest.mark.parametrize(
     "bits, group_size, zero, columns",
     [

@@ -244,27 +244,37 @@ class _Dot:
         out.scratch("b", self.dtype, wide * slab)
         out.scratch("c", self.dtype, kept * wide)
         out.scratch("staged", self.dtype, max(wide, strip))
+        kinds = {operand.dtype for operand in self.dot.sources}
+        pairs = self.target.bfloat16_pairs and kinds == {dtypes.bfloat16}
+        steps = "(stop - start + 1) / 2" if pairs else "stop - start"
         with self.tiles(strip), out.loop("start", 0, end := self.last_k(), slab):
             out.line(edges.stop("stop", "start", slab, depth))
             if end != depth:
                 out.line(f"if (stop > {end}) stop = {end};")
             self.pack_right()
+            if pairs:
+                with out.loop("j", 0, "right - left", panel):
+                    out.line(f"pair_up(b + j * {slab}, stop - start, {panel});")
             with out.loop("i", "top", "bottom", strip):
                 out.line(f"i64 below = i + {strip} < bottom ? i + {strip} : bottom;")
                 if by_columns:
                     self.fill_across(_LEFT, "i", "below", "a", strip)
                 else:
                     self.fill_lines(_LEFT, "i", "below", strip)
+                if pairs:
+                    width = strip if by_columns else 1
+                    with out.loop("r", 0, strip, width):
+                        out.line(f"pair_up(a + r * {self.pitch}, stop - start, {width});")
                 with out.loop("j", 0, "right - left", panel):
                     self.prefetch(strip, by_columns)
                     with out.loop("r", 0, strip, height):
                         sums = f"c + (i + r - {origin}) * {wide} + j"
                         operands = f"a + r, b + j * {slab}"
-                        out.line(f"multiply({operands}, {sums}, stop - start, !start);")
+                        out.line(f"multiply({operands}, {sums}, {steps}, !start);")
                 with out.block(f"if (stop == {end})"):
                     self.finish("i", "below", f"c[(row - {origin}) * {wide} + column - left]")
         strides = (1, strip) if by_columns else (self.pitch, 1)
-        return multiply("multiply", packed, self.dtype, strides, wide, self.target)
+        return multiply("multiply", packed, self.dtype, strides, wide, self.target, pairs)
 
     def write_streamed(self, vector: Expr, height: int) -> None:
         out, count, wide, depth = self.out, self.lanes.count, self.tiling.wide, self.depth

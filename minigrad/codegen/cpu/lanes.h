@@ -106,6 +106,32 @@ INLINE Floats round_to_f16(Floats x) {
 #endif
 }
 
+// Both products of the two bfloat16s in `left` with the two in each lane, added to the sums.
+INLINE Floats add_pairs(Floats sums, const f32 *left, Floats right) {
+    Words x = (Words){0} + *(const u32 *)left, y = (Words)right;
+#if LANES == 16 && defined(__AVX512BF16__)
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(x), "v"(y));
+    return sums;
+#else
+    sums += (Floats)(x & 0xffff0000) * (Floats)(y & 0xffff0000);
+    return sums + (Floats)(x << 16) * (Floats)(y << 16);
+#endif
+}
+
+// Makes pairs of neighbouring lines of `width` floats, which hold bfloat16 values. It reads and
+// writes whole pairs, so an odd number of lines needs room for one more.
+INLINE void pair_up(f32 *floats, i64 lines, int width) {
+    u32 *bits = (u32 *)floats;
+    if (lines % 2) __builtin_memset(bits + lines * width, 0, 4 * width);
+    i64 outer = width == 1 ? 1 : (lines + 1) / 2, inner = width == 1 ? (lines + 1) / 2 : width;
+    for (i64 i = 0; i < outer; i++)
+#pragma omp simd
+        for (i64 j = 0; j < inner; j++) {
+            i64 from = width == 1 ? 2 * j : 2 * i * width + j;
+            bits[i * width + j] = bits[from] >> 16 | bits[from + width];
+        }
+}
+
 // Each half of the two, added to the other half. Lanes of `x` and of `y` alternate.
 INLINE Floats folded(Floats x, Floats y) {
     return SHUFFLE(x, y, FIRST_HALVES) + SHUFFLE(x, y, SECOND_HALVES);

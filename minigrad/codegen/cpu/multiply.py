@@ -31,7 +31,8 @@ static void {name}(const {T} *a, const {T} *from, {T} *c, i64 depth, int first) 
 #pragma GCC unroll 32
         for (int n = 0; n < {height} * {vectors}; n++) {{
             int i = n / {vectors}, j = n % {vectors};
-            sums[i][j] += a[i * {row_stride} + k * {k_stride}] * held[j];
+            const {T} *left = a + i * {row_stride} + k * {k_stride};
+            sums[i][j] = {product};
         }}
     }}
 #pragma GCC unroll 32
@@ -55,11 +56,18 @@ def tallest(target: Target) -> int:
 
 
 def multiply(
-    name: str, block: Packed, dtype: DType, strides: tuple[int, int], wide: int, target: Target
+    name: str,
+    block: Packed,
+    dtype: DType,
+    strides: tuple[int, int],
+    wide: int,
+    target: Target,
+    pairs: bool = False,
 ) -> str:
     """A C function that adds `a` times the panel `b` to `c`, or with `first` replaces `c`.
 
-    `strides` are `a`'s, between rows and along K. The rows of `c` are `wide` apart.
+    `strides` are `a`'s, between rows and along K. The rows of `c` are `wide` apart. With
+    `pairs`, each element of the operands is two bfloat16s.
     """
     return _MULTIPLY.format(
         name=name,
@@ -68,5 +76,6 @@ def multiply(
         row_stride=strides[0],
         k_stride=strides[1],
         wide=wide,
+        product="add_pairs(sums[i][j], left, held[j])" if pairs else "sums[i][j] + *left * held[j]",
         **vars(block),
     )

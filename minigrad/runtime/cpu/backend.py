@@ -14,7 +14,7 @@ from minigrad.codegen.program import Program, Target
 from minigrad.helpers import THREADS, SettingError
 from minigrad.runtime.allocator import format_bytes
 from minigrad.runtime.backend import Graph, Launch, check_arguments
-from minigrad.runtime.cpu.compiler import CCompiler, load_library, vector_bytes
+from minigrad.runtime.cpu.compiler import CCompiler, has_bfloat16_pairs, load_library, vector_bytes
 from minigrad.runtime.errors import CompileError
 from minigrad.runtime.host import HostBackend
 from minigrad.runtime.loader import Loader
@@ -95,7 +95,8 @@ class CPUGraph(Graph):
 
 class CPUBackend(HostBackend):
     def __init__(self, name: str) -> None:
-        super().__init__(name, Target("cpu", _threads(), vector_bytes=vector_bytes()))
+        width, pairs = vector_bytes(), has_bfloat16_pairs()
+        super().__init__(name, Target("cpu", _threads(), vector_bytes=width, bfloat16_pairs=pairs))
 
     def prepare(self, programs: Sequence[Program]) -> None:
         _functions.prepare(programs)

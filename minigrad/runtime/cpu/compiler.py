@@ -47,6 +47,10 @@ def vector_bytes() -> int:
     return 64 if "avx512f" in features else 32 if "avx" in features else 16
 
 
+def has_bfloat16_pairs() -> bool:
+    return "avx512_bf16" in processor_description().split()
+
+
 def _machine_flags() -> list[str]:
     if platform.machine().lower() not in ("x86_64", "amd64"):
         return ["-mcpu=native", "-fsigned-char"]
