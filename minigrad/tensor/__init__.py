@@ -8,7 +8,7 @@ import math
 import warnings
 import weakref
 from collections.abc import Sequence
-from typing import Any, NoReturn, Self, overload
+from typing import Any, NoReturn, Self, cast, overload  # noqa: F401 (tinygrad's BERT takes `cast`)
 
 from minigrad.dtype import DTypeLike, dtypes, to_dtype
 from minigrad.engine.cell import Handle, PackedCell
