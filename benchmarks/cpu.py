@@ -6,8 +6,7 @@ Each side has a process of its own. They take turns, and each figure is the medi
 Settings: THREADS, MODEL (a Llama, which is written as GGUF files that both sides load), TYPES (of
 those files: F16,Q8_0,Q4_0), TOKENS (128, decoded after a prompt of 64), PROMPT (4096 tokens),
 LAYERS (of BERT, 12), and LLAMA_PYTHON (an interpreter that has llama-cpp-python, if this one does
-not). A peer that is not installed is left out. llama.cpp runs with and without flash attention,
-and the faster counts.
+not). A peer that is not installed is left out.
 """
 
 from __future__ import annotations
@@ -46,7 +45,9 @@ def take_turns(measure: Callable[[], list[float]], warm_up: Callable[[], object]
         print(json.dumps(measure()), flush=True)
 
 
-def time_text(work: str, tokens: Callable[[list[int], int], Iterator[object]]) -> None:
+def time_text(
+    work: str, tokens: Callable[[list[int], int], Iterator[object]], compiles: bool
+) -> None:
     """The first token ends the prompt's work, and starts the clock of decoding."""
     length, count = LENGTHS[work]
     prompt = [1000 + place % 4096 for place in range(length)]
@@ -56,7 +57,7 @@ def time_text(work: str, tokens: Callable[[list[int], int], Iterator[object]]) -
         first, *times = (time.perf_counter() for _ in tokens(prompt, count))
         return [len(times) / (times[-1] - first) if times else length / (first - start)]
 
-    take_turns(rate, rate)
+    take_turns(rate, rate if compiles else lambda: list(tokens(prompt[:64], count)))
 
 
 def write_gguf(model: str, kind: str, file: Path) -> None:
@@ -101,19 +102,19 @@ def text_minigrad(work: str, file: str, kind: str) -> None:
 
     dtype = {"F16": "float16", "BF16": "bfloat16"}.get(kind)
     model = LlamaForCausalLM.from_pretrained(file, dtype=dtype)
-    time_text(work, lambda prompt, count: model.stream(prompt, count, eos_token_id=[]))
+    time_text(work, lambda prompt, count: model.stream(prompt, count, eos_token_id=[]), True)
     model.release_cache()
     with checked():
         length, count = LENGTHS[work]
         list(model.stream(list(range(length)), count, eos_token_id=[]))
 
 
-def text_peer(work: str, file: str, flash: str) -> None:
+def text_peer(work: str, file: str) -> None:
     import llama_cpp
 
     threads = dict.fromkeys(("n_threads", "n_threads_batch"), int(os.environ["THREADS"]))
     model = llama_cpp.Llama(
-        file, n_ctx=sum(LENGTHS[work]), flash_attn=flash == "1", verbose=False, **threads
+        file, n_ctx=sum(LENGTHS[work]), flash_attn=True, verbose=False, **threads
     )
 
     def tokens(ids: list[int], count: int) -> Iterator[object]:
@@ -123,7 +124,7 @@ def text_peer(work: str, file: str, flash: str) -> None:
             logits = llama_cpp.llama_get_logits_ith(model.ctx, -1)
             yield (ids := [int(np.ctypeslib.as_array(logits, (model.n_vocab(),)).argmax())])
 
-    time_text(work, tokens)
+    time_text(work, tokens, False)
 
 
 def time_product(multiply: Callable[[], object]) -> None:
@@ -232,12 +233,12 @@ def alternate(*sides: list[str]) -> list[list[float]]:
     return [[] if side.returncode else np.median(own, 0).tolist() for side, own in runs.items()]
 
 
-def report(works: list[str], unit: str, peer: str, ours: list[float], *peers: list[float]) -> None:
+def report(works: list[str], unit: str, peer: str, ours: list[float], theirs: list[float]) -> None:
     if not ours:
         sys.exit(1)
     for place, (work, figure) in enumerate(zip(works, ours, strict=True)):
         line = f"{work:28} {figure:8.1f} {unit:8}"
-        if theirs := max(peers):
+        if theirs:
             line += f" {peer:10} {theirs[place]:8.1f}   ratio {figure / theirs[place]:.2f}"
         print(line, flush=True)
 
@@ -264,7 +265,7 @@ def main(works: list[str]) -> None:
             for work in texts:
                 peer = [os.getenv("LLAMA_PYTHON", python), "text_peer", work, str(file)]
                 ours = [python, "text_minigrad", work, str(file), kind]
-                figures = alternate(ours, [*peer, "0"], [*peer, "1"])
+                figures = alternate(ours, peer)
                 report([f"{work}, {kind}"], "tokens/s", "llama.cpp", *figures)
     if "matmul" in works:
         figures = alternate([python, "matmul_minigrad"], [python, "matmul_peer"])
