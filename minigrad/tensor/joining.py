@@ -177,9 +177,14 @@ class Joining(Topic):
             if not x.dtype.is_float and not float(value).is_integer():
                 x = x.cast(dtypes.default_float)
             return self._computed(padded(x, widths, value))
+        if mode == "circular":  # it wraps what cropping leaves
+            x = _cropped(x, widths)
+            if any(
+                min(pair) < 0 and max(pair) > n for pair, n in zip(widths, x.shape, strict=True)
+            ):
+                raise NotImplementedError(f"pad: {padding} wraps more of {self!r} than it leaves")
+            widths = [(max(before, 0), max(after, 0)) for before, after in widths]
         for axis, (before, after) in enumerate(widths):
-            if mode == "circular" and min(before, after) < 0:
-                raise NotImplementedError(f"pad: circular padding cannot be negative: {padding}")
             if before > 0 or after > 0:
                 x = _extended(x, axis, max(before, 0), max(after, 0), mode)
         return self._computed(_cropped(x, widths))

@@ -67,6 +67,13 @@ def test_nonzero_and_fixed_sizes():
     assert [x.tolist() for x in first(Tensor([0, 0, 0, 4]))] == [[[3], [-1]], [4, 9]]
 
 
+def test_circular_padding_crops_first():
+    widths = (1, -2, -1, 2)
+    check([(1, 5, 4)], lambda x: x.pad(widths, "circular"), lambda x: F.pad(x, widths, "circular"))
+    with pytest.raises(NotImplementedError, match="wraps more"):
+        Tensor.ones(5).pad((3, -5), "circular")
+
+
 def test_shapes_and_keywords():
     x = Tensor([[1, 2], [3, 4]])
     assert x.pad_to(None, 3, value=7).shrink_to((1, None)).tolist() == [[1, 2, 7]]
