@@ -1,17 +1,20 @@
 """Hand-written GPU kernels, which must behave alike on a GPU and on the emulator."""
 
 import math
+import re
 
 import ml_dtypes
 import numpy as np
 import pytest
 from support.handwritten import cuda, run, triton
 
+from minigrad.codegen.program import Program
 from minigrad.device import Device
 from minigrad.dtype import dtypes
 from minigrad.runtime.backend import Launch
 from minigrad.runtime.buffer import Buffer
 from minigrad.runtime.cuda.compiler import compile_cubin
+from minigrad.runtime.cuda.tensor_maps import MAP_ALIGNMENT, MAP_PADDING
 from minigrad.runtime.errors import CompileError
 
 RANDOM = np.random.default_rng(0)
@@ -187,3 +190,11 @@ def test_cubins_report_their_resources():
 def test_a_compile_error_names_the_kernel_and_the_cause(make):
     with pytest.raises(CompileError, match=r"(?s)could not compile kernel for sm_90.*missing"):
         compile_cubin(make("missing(a);"), 90)
+
+
+def test_tensor_maps_are_where_pycuda_is_told_to_put_them():
+    source = f"""struct __align__({MAP_ALIGNMENT}) Maps {{ long at[16]; }};
+        extern "C" __global__ void kernel(const __grid_constant__ Maps maps) {{}}"""
+    image = compile_cubin(Program("kernel", "cuda", source, (), (1, 1, 1), 1), 90).image
+    (offset,) = re.findall(rb"\x04\x17\x0c\0{7}(.)\0", image, re.S)  # argument 0's entry
+    assert ord(offset) == MAP_PADDING

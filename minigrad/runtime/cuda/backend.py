@@ -24,7 +24,13 @@ from minigrad.runtime.buffer import Buffer
 from minigrad.runtime.cuda.compiler import Cubin, CUDACompiler, nvrtc_version, triton_release
 from minigrad.runtime.cuda.driver import Driver, Handle, KernelCall, library
 from minigrad.runtime.cuda.pycuda_driver import PyCUDADriver
-from minigrad.runtime.cuda.tensor_maps import MAP_WORDS, address_of, aligned_words, encoded
+from minigrad.runtime.cuda.tensor_maps import (
+    MAP_PADDING,
+    MAP_WORDS,
+    address_of,
+    aligned_words,
+    encoded,
+)
 from minigrad.runtime.cuda.versions import check_compilers
 from minigrad.runtime.errors import CompileError, DeviceError
 from minigrad.runtime.host import array_address
@@ -222,7 +228,8 @@ class CUDABackend(Backend):
         ]
         parameters = self._arguments.fill(addresses, scratch, maps)
         count = len(addresses) + 2 * (program.language == "triton") + MAP_WORDS * len(maps)
-        return KernelCall(function, program.grid, threads, shared_bytes, parameters, count)
+        padding = MAP_PADDING * bool(maps)
+        return KernelCall(function, program.grid, threads, shared_bytes, parameters, count, padding)
 
     def launch(self, program: Program, addresses: Sequence[int]) -> None:
         if 0 in program.grid:

@@ -22,6 +22,7 @@ class KernelCall(NamedTuple):
     shared_bytes: int
     parameters: int  # the address of an array of pointers to the arguments
     parameter_count: int  # in words of 64 bits
+    padding: int  # bytes before the first, if they are given as one block
 
 
 class _OutOfMemory(DeviceError):

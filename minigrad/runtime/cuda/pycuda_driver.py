@@ -117,7 +117,7 @@ class PyCUDADriver:
 
     def launch(self, call: KernelCall) -> None:
         first = ctypes.c_uint64.from_address(call.parameters).value  # the others follow it
-        packed = ctypes.string_at(first, 8 * call.parameter_count)
+        packed = bytes(call.padding) + ctypes.string_at(first, 8 * call.parameter_count)
         shape = call.grid, (call.threads, 1, 1)
         # The one launch that keeps no state in the function, which threads share.
         self._call(call.function._launch_kernel, *shape, packed, call.shared_bytes, self.stream)

@@ -11,6 +11,7 @@ from minigrad.runtime.cuda.driver import Driver, library
 from minigrad.runtime.errors import DeviceError
 
 MAP_WORDS, MAP_ALIGNMENT = 16, 64
+MAP_PADDING = -0x210 % MAP_ALIGNMENT  # Hopper's arguments start there in constant memory
 _TYPES = {1: 0, 2: 1, 4: 7}  # by size: uint8, uint16, and float32, which may be added to
 _SWIZZLE_128_BYTES, _PROMOTE_256_BYTES = 3, 3
 
