@@ -10,7 +10,7 @@
 enum {
     ALIGNMENT = 256,
     CHUNKS_PER_THREAD = 8,
-    MOST_THREADS = 1024,  // as in cpu.py
+    MOST_THREADS = 1024,  // as in backend.py
     SPIN_NANOSECONDS = 50000,  // covers the gap between launches; longer would starve other work
     STACK_BYTES = 8 << 20,
 };
@@ -163,7 +163,8 @@ long run_launches(Launch *launch, long count, long threads) {
 
 // A forked child has none of its parent's helpers, and starts its own when it needs them.
 static void reset(void) {
-    pool.owned = pool.started = pool.unclaimed = pool.unfinished = pool.out_of_memory = 0;
+    pool.owned = 0, pool.started = 0, pool.unclaimed = 0, pool.unfinished = 0;  // for Clang 14
+    pool.out_of_memory = 0;
     pool.done = (Gate){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0};
     for (int helper = 0; helper < MOST_THREADS; helper++) pool.work[helper] = pool.done;
 }
