@@ -22,7 +22,7 @@ from minigrad.ir.simplify import lift_dot, rewrite
 from minigrad.schedule.attention import attention_form, laid_out
 from minigrad.schedule.channels import follow_channels
 from minigrad.schedule.columns import padded_for
-from minigrad.schedule.dots import LONG_ROW, to_matmul
+from minigrad.schedule.dots import LONG_ROW, fold, slices, to_matmul
 from minigrad.schedule.fp8 import fp8_form
 from minigrad.schedule.indexed import indexed_forms
 from minigrad.schedule.lines import rounded_scan, scan_form, sort_form
@@ -33,7 +33,7 @@ from minigrad.schedule.target import Target
 
 # Column sums first add runs of this many rows: few enough for one block of a row kernel to take.
 CHUNK_ROWS = 32
-_LONGEST_CHUNK = 256
+_LONGEST_CHUNK, _FEW_TERMS = 256, 8
 
 
 def to_forms(roots: Sequence[Node], target_of: Callable[[str], Target]) -> list[Node]:
@@ -114,6 +114,12 @@ def _row_length(rows: int, columns: int, target: Target) -> int:
     return next((length for length in lengths if columns % length == 0), 4096)
 
 
+def _is_attention(node: Node) -> bool:
+    """It is stored whole, so the sum of a group of heads can be left to whatever reads that."""
+    base = under_views(node)[1]
+    return _is_attention(base.sources[0]) if base.op is Op.CAST else base.op is Op.ATTENTION
+
+
 def _reduce(node: Node, target: Target) -> Node | None:
     (op, axes), source = node.arg, node.sources[0]
     kept = [axis for axis in range(len(source.shape)) if axis not in axes]
@@ -124,6 +130,8 @@ def _reduce(node: Node, target: Target) -> Node | None:
         outer = node.size // width
         source = source.permute([*kept[: len(kept) - len(inner_axes)], *axes, *inner_axes])
         source = source.reshape((outer, length, width))
+        if length <= _FEW_TERMS and _is_attention(node.sources[0]):
+            return fold(op, slices(source, 1)).reshape(node.shape)
         run = length if length <= _LONGEST_CHUNK else CHUNK_ROWS
         source = padded_for(source, 1, run, op) if outer > 1 else source
         source = source.reshape((source.size // width, width))
