@@ -34,6 +34,7 @@ from serve_cases import Requests
 from spot_check import WrongValues
 
 from extra.generation import Engine, Request, Sampling, complete
+from extra.generation.speculation import is_due
 from extra.models.llama import LlamaForCausalLM
 from extra.tokenizer import Tokenizer
 from minigrad import Context, Device, Tensor, getenv, nn
@@ -159,11 +160,9 @@ class Guesser:
         self.insistent = insistent
 
     def is_hopeful(self, request: Request) -> bool:
-        return True
+        return self.insistent or is_due(request)
 
     def draft(self, requests: list[Request], counts: list[int]) -> list[list[int]]:
-        for request in requests if self.insistent else ():
-            request.misses = 0
         return [[3] * count for count in counts]
 
 

@@ -67,7 +67,7 @@ class Request:
         self.pending = 0  # tokens that those steps choose
         self.read_afresh_at = len(prompt)  # the length at which RoPE's frequencies last jumped
         self.alone = False  # it has overflowed, and its second try shares nothing
-        self.misses = self.drafts_from = 0  # useless drafts in a row, and the length they wait for
+        self.misses = self.drafts_from = 0  # useless drafts less useful ones; when the next is due
 
     @property
     def reply(self) -> list[int]:

@@ -177,10 +177,9 @@ class Scheduler:
         forms = self.decoder.checking
         if not (self.drafter and forms and 0 < len(rows) <= forms[-1].rows):
             return [_Work(each, 1) for each in rows]
-        eager = [each for each in rows if not each.alone and each.drafts_from <= each.length]
+        eager = [each for each in rows if not each.alone and self.drafter.is_hopeful(each)]
         if not settled:
-            hopeful = any(map(self.drafter.is_hopeful, eager))
-            return None if hopeful else [_Work(each, 1) for each in rows]
+            return None if eager else [_Work(each, 1) for each in rows]
         counts = [min(forms[0].queries, each.limit - each.length) - 1 for each in eager]
         drafts = {}
         for request, draft in zip(eager, self.drafter.draft(eager, counts), strict=True):

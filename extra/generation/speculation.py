@@ -16,22 +16,22 @@ if TYPE_CHECKING:
     from .engine import Engine
 
 _NGRAMS = (8, 3)  # tokens that must match, the more trustworthy first
-_LONGEST_WAIT = 256
+_LONGEST_WAIT, _MOST_CREDIT = 256, 6  # in tokens, and in misses
 
 
 class PromptDrafter:
     """What followed the latest tokens when they last came up in the same text."""
 
     def is_hopeful(self, request: Request) -> bool:
-        """Whether a draft is worth waiting for the device to catch up."""
-        return bool(self._look_up(request, 1))
+        """Whether a draft is worth a step. A long match is, however many drafts have missed."""
+        return bool(self._look_up(request, 1, _NGRAMS if is_due(request) else _NGRAMS[:1]))
 
     def draft(self, requests: Sequence[Request], counts: Sequence[int]) -> list[list[int]]:
         return list(map(self._look_up, requests, counts))
 
-    def _look_up(self, request: Request, count: int) -> list[int]:
+    def _look_up(self, request: Request, count: int, ngrams: Sequence[int] = _NGRAMS) -> list[int]:
         text, size = request.tokens.tobytes(), request.tokens.itemsize
-        for length in _NGRAMS:
+        for length in ngrams:
             end, wanted = len(text) - size, text[-length * size :]
             while (found := text.rfind(wanted, 0, end)) > 0 and found % size:
                 end = found + len(wanted) - 1
@@ -48,7 +48,7 @@ class ModelDrafter:
         self.engine = engine
 
     def is_hopeful(self, request: Request) -> bool:
-        return True
+        return is_due(request)
 
     def draft(self, requests: Sequence[Request], counts: Sequence[int]) -> list[list[int]]:
         engine, guesses = self.engine, []
@@ -66,6 +66,10 @@ class ModelDrafter:
 
 def judge(request: Request, accepted: int) -> None:
     """Drafts that keep missing come ever more rarely, so that they cost next to nothing."""
-    request.misses = 0 if accepted > 1 else request.misses + (not accepted)
-    if not accepted and request.misses > 1:
-        request.drafts_from = len(request.tokens) + min(4**request.misses // 2, _LONGEST_WAIT)
+    request.misses = max(request.misses + 1 - 2 * accepted, -_MOST_CREDIT)
+    wait = min(4**request.misses, _LONGEST_WAIT) if request.misses > 1 and not accepted else 0
+    request.drafts_from = len(request.tokens) + wait
+
+
+def is_due(request: Request) -> bool:
+    return request.drafts_from <= request.length

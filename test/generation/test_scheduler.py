@@ -10,7 +10,7 @@ from extra.generation import Request, Sampling, decoder
 from extra.generation.batch import Form
 from extra.generation.sampling import SETTINGS
 from extra.generation.scheduler import Scheduler
-from extra.generation.speculation import PromptDrafter
+from extra.generation.speculation import PromptDrafter, is_due, judge
 
 END = 0
 
@@ -103,3 +103,13 @@ def test_random_requests(seeds, monkeypatch):
             wanted = [following(text[:n]) for n in places[: len(request.reply)]]
             assert request.reply == wanted and END not in wanted[:-1], seed
             assert request.finish == "cancelled" or len(wanted) == len(places) or wanted[-1] == END
+
+
+def test_misses_put_off_drafts_unless_many_have_helped_or_the_match_is_long():
+    new, proven = (Request([*range(20), 1, 2, 3], 9, Sampling(), 0) for _ in range(2))
+    judge(proven, 4)
+    for request in (new, proven) * 3:
+        judge(request, 0)
+    assert list(map(PromptDrafter().is_hopeful, (new, proven))) == [False, True]
+    new.tokens.extend(range(4, 9))
+    assert PromptDrafter().is_hopeful(new) and not is_due(new)
