@@ -217,9 +217,9 @@ class Decoder:
         target = seat * self.geometry.row_length + sampling.SETTINGS + place
         result = self._turn * self.outputs + output
         array[:, : len(draws)] = output, seat, place, np.where(stores, target, NOWHERE), result
-        if self.geometry.lockstep or self.outputs <= 2:
+        if self.geometry.lockstep or self.outputs == 1:
             return self._upload(array), self.outputs
-        return self._upload(array), Variable("draws", 2, self.outputs).bind(max(len(draws), 2))
+        return self._upload(array), Variable("draws", 1, self.outputs).bind(len(draws))
 
     def sample(self, draws: Sequence[Draw], features: Features) -> None:
         self._run(_sample, *self._draws(draws), features)
@@ -254,7 +254,7 @@ class Decoder:
             batch = pack(geometry, form, tables, [], 0)
             batch.length, batch.keys = length, geometry.most_keys // 4
             steps.append(functools.partial(self.forward, model, batch))
-        draws = [Draw(n, 0, 0, False) for n in range(self.outputs // 8)]
+        draws = [Draw(n, 0, 0, False) for n in range(min(max(self.outputs // 8, 2), self.outputs))]
         for features in itertools.product((False, True), repeat=len(Features._fields)):
             steps.append(functools.partial(self.sample, draws, Features(*features)))
         for step in (*steps, functools.partial(self.report, draws)):
