@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -75,11 +76,10 @@ def _record(number: int, line: str) -> Record:
 
 
 def read_records(path: str | os.PathLike[str]) -> list[Record]:
-    """The file is JSON Lines if its name says so, or if its name is silent and it starts with {."""
+    """The file is JSON Lines if its name says so, or if it starts as an object does."""
     text, suffix = read_text(path), Path(path).suffix.lower()
-    unsaid = suffix not in (".txt", ".md") and text.lstrip().startswith("{")
     records = [Record(None, text)]
-    if unsaid or suffix in (".jsonl", ".ndjson", ".json"):
+    if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*\{\s*"', text):
         records = []
         for number, line in enumerate(text.split("\n"), 1):  # `splitlines` would cut at U+2028
             try:

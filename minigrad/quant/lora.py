@@ -26,7 +26,7 @@ class Adapted:
     lora_saves_weight = False  # the adapter's file brought `weight` too
 
     def change(self) -> Tensor:
-        return (self.lora_b * self.lora_scale) @ self.lora_a
+        return (self.lora_b.float() * self.lora_scale) @ self.lora_a.float()
 
     def merged_change(self) -> Tensor:
         return self.change()
@@ -104,7 +104,7 @@ def attach(layer: Any, parts: dict[str, Tensor], scale: float, dropout: float) -
     for name, value in (parts | {"lora_scale": scales}).items():
         old = getattr(layer, name, None)
         if old is not None and old.shape == value.shape:
-            old.assign(value)  # an optimizer may hold it
+            old.assign(value.cast(old.dtype))  # an optimizer may hold it
         else:
             setattr(layer, name, value)
     layer.lora_dropout = float(dropout)

@@ -65,7 +65,7 @@ def test_a_call_of_a_tool_is_learnt_and_its_result_is_not():
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32-le"])
-@pytest.mark.parametrize("name", ["chats.jsonl", "chats"])
+@pytest.mark.parametrize("name", ["chats.jsonl", "chats.txt"])
 def test_files_read_the_same_however_they_were_saved(tmp_path, encoding, name):
     text = write_chats(tmp_path / "plain.jsonl", [CHAT, *conversations(2)]).read_text("utf-8")
     (tmp_path / name).write_bytes(("\r\n" + text.replace("\n", "\r\n \r\n")).encode(encoding))
