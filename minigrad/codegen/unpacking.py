@@ -219,9 +219,20 @@ def _level_terms(terms: Sequence[Expr]) -> list[Expr] | None:
     return [apply(Op.MUL, _fold(Op.ADD, run), scale) for scale, run in runs.items()]
 
 
-def cheaper_terms(terms: Sequence[Expr]) -> list[Expr]:
+def _scaled_vector(products: list[tuple[Weight, Expr]]) -> Expr:
+    """Their sum, with each weight's scale and zero moved to the vector."""
+    run, rest = [], []
+    for weight, x in products:
+        run.append((scaled := apply(Op.MUL, x, weight.scale) if weight.scale else x, weight.fields))
+        rest += [apply(Op.NEG, apply(Op.MUL, weight.zero, scaled))] if weight.zero else []
+        rest += [apply(Op.MUL, weight.offset, x)] if weight.offset else []
+    total = _run_total(Weight(()), run)
+    return apply(Op.ADD, total, _fold(Op.ADD, rest)) if rest else total
+
+
+def cheaper_terms(terms: Sequence[Expr], loop: str) -> list[Expr]:
     """Terms with the same sum, which a warp computes together. Products with weights of one group
-    become a single term."""
+    become a single term, as do those whose scales stay the same while the variable `loop` runs."""
     if levels := _level_terms(terms):
         return levels
     runs: dict[Weight, list[tuple[Expr, Expr, tuple[Field, ...]]]] = defaultdict(list)
@@ -230,6 +241,9 @@ def cheaper_terms(terms: Sequence[Expr]) -> list[Expr]:
             return list(terms)
         weight, x = found
         runs[weight._replace(fields=())].append((term, x, weight.fields))
+    if len(runs) > 1 and not any(part and loop in part.names for key in runs for part in key[1:]):
+        each = [(key._replace(fields=own), x) for key, run in runs.items() for _, x, own in run]
+        return [_scaled_vector(each)]
     result = []
     for group, run in runs.items():
         if len(run) >= _SHORTEST_RUN:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from minigrad.ir.index import Expr, variable
 from minigrad.ir.lower import Lowering
-from minigrad.ir.node import Node
+from minigrad.ir.node import Node, toposort
 from minigrad.ir.ops import Op
 from minigrad.schedule.groups import FINAL, UNFUSED, Access, Group, Grouping, element_roots
 from minigrad.schedule.kernel import Kernel, body_of, loop_size
@@ -49,6 +49,21 @@ def paired_rows(rows: int, distance: int) -> tuple[Expr, Expr]:
     """Two rows `distance` apart, in terms of the variables `band` and `offset`."""
     first = variable("band", rows // (2 * distance)) * (2 * distance) + variable("offset", distance)
     return first, first + distance
+
+
+def row_period(kernel: Kernel) -> int:
+    """After how many rows a matrix has the same scales again, as with groups on axis 0. Or 1."""
+    columns, lowering = kernel.columns or 1, kernel.lowering()
+    row = variable("row", rows := kernel.size // columns)
+    for stage in kernel.stages_of(Op.REDUCE):
+        lowering.at(stage.sources[0], row * columns)
+    for _, index in lowering.loads:
+        digits = (each for each in toposort([index]) if each.op is Op.DIGIT)
+        for divisor, modulus in (each.arg for each in digits if each.sources[0] is row):
+            if divisor == 1 and modulus and rows % (4 * modulus) == 0:
+                if index is row % modulus * columns:
+                    return modulus
+    return 1
 
 
 def _reads_in_pairs(grouping: Grouping, stage: Node, group: Group, distance: int) -> bool:
@@ -124,5 +139,5 @@ def vector_kernels(
     kernels: dict[Group, Kernel | None] = dict.fromkeys(prologues.values())
     for group, distance in products.items():
         kernel = kernels[group] = grouping.kernel(group, prologues.get(group))
-        kernel.pair_distance = distance or 1
+        kernel.pair_distance = distance or row_period(kernel)
     return kernels

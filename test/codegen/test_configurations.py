@@ -115,6 +115,7 @@ def varying_depth(new, columns, length):
 @case("GPU", "unpacking", 3, 24, 256, "int4")
 @case("GPU", "split K", 35, 24, 768, "rtn4:g32", QUANT_KERNEL="fused")
 @case("GPU", "vector", 1, 44, 1056, "rtn4:g32")
+@case("GPU", "vector", 1, 120, 160, "rtn4:g24:axis=0")
 @case("CPU", "unpacking", 3, 24, 256, "int4", dtype="float32")
 def quantized(new, rows, columns, depth, spec):
     with Context(DEV="NUMPY"):

@@ -11,6 +11,7 @@ rows, and the shifts that unpack a quantized matrix are constants.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -26,7 +27,7 @@ from minigrad.ir.index import TRUE, ZERO, Expr, placeholder, variable
 from minigrad.ir.node import Node, toposort
 from minigrad.ir.ops import Op
 from minigrad.schedule.kernel import Kernel
-from minigrad.schedule.vectors import paired_rows
+from minigrad.schedule.vectors import paired_rows, row_period
 
 Terms = list[list[Expr]]  # what one thread adds up for one row, at each step
 _WARP = 32
@@ -93,6 +94,9 @@ class _Vector:
         self.rows = (variable("band", rows),) if rows % 2 else paired_rows(rows, self.distance)
         groups, width, self.threads, _ = extents(kernel)
         self.bundles, self.packs = groups // self.pairs, self.columns // width
+        # A block keeps to bundles that share their scales, so that it applies those only once.
+        period = math.lcm(self.distance, shared := row_period(kernel))
+        self.period = 1 if shared == 1 or share.turns or self.bundles % (2 * period) else period
         self.warps = self.threads // _WARP
         steps = range(ceil_div(self.packs, self.threads))
         places = [variable(f"place{step}", self.packs) for step in steps]
@@ -107,7 +111,7 @@ class _Vector:
             self.turns, self.resident = share.turns if self.spare_registers(held) >= 0 else 1, 0
         else:
             self.turns, self.resident = self.resident_turns(held, target)
-        self.blocks = ceil_div(self.bundles, self.turns)
+        self.blocks = round_up(ceil_div(self.bundles, self.turns), self.period)
 
     def spare_registers(self, held: int) -> int:
         """How many more a thread can have, with its block alone on a multiprocessor."""
@@ -118,17 +122,20 @@ class _Vector:
         threads, sums = self.threads, len(self.totals) * self.pairs
         room = _REGISTERS // (threads * min(_WORKING_REGISTERS + held, 256))
         resident = max(min(room, (512 if threads <= 256 else 768) // threads), 1)
-        turns = ceil_div(self.bundles, resident * target.processors)
+        blocks = max(resident * target.processors // self.period, 1) * self.period
+        turns = ceil_div(self.bundles, blocks)
         most = max(min(threads // self.pairs, _MOST_SUMS // (sums * self.warps)), 1)
         return ceil_div(turns, ceil_div(turns, most)), resident
 
     def terms(self, stage: Node, row: Expr) -> Terms:
         source, start = stage.sources[0], row * self.columns
-        return [cheaper_terms([self.lowering.at(source, start + c) for c in s]) for s in self.steps]
+        steps = ([self.lowering.at(source, start + c) for c in step] for step in self.steps)
+        return [cheaper_terms(step, "bundle") for step in steps]
 
     def row_of(self, pair: int, side: int) -> Expr:
         """A turn's pairs are evenly spaced through the matrix, as rows are that share scales."""
-        group = variable("bundle", self.bundles) + pair * self.bundles
+        group = variable("bundle", self.bundles // self.period) * self.period
+        group += variable("phase", self.period) + pair * self.bundles
         first = group // self.distance * (len(self.rows) * self.distance) + group % self.distance
         return first + side * self.distance
 
@@ -211,11 +218,12 @@ class _Vector:
 
         out.line("let_next_start();", "int x = threadIdx.x;")
         self.define_places()
-        stream.start("blockIdx.x")
+        out.define("phase", f"int phase = blockIdx.x % {self.period};")
+        stream.start(first := f"blockIdx.x / {self.period}")
         with out.block("if (blockIdx.x == 0)"):
             prefetch(out, products + _values(early))  # such as a norm's gain
         out.line("wait_for_previous();")
-        stream.resume("blockIdx.x")
+        stream.resume(first)
         out.define("band", f"int band = group / {self.distance};")
         out.define("offset", f"int offset = group % {self.distance};")
         fetch(out, products + _values(early) + epilogue)
@@ -225,10 +233,11 @@ class _Vector:
             out.line("__syncthreads();")
             self.gather([total], "0")
         self.declare(totals, self.turns * self.pairs)
-        more = f"at < {self.bundles}" if self.turns > 1 else "turn < 1"
-        loop = f"for (int turn = 0, at = blockIdx.x; {more}; turn++, at += {self.blocks})"
+        bundles, step = self.bundles // self.period, self.blocks // self.period
+        more = f"at < {bundles}" if self.turns > 1 else "turn < 1"
+        loop = f"for (int turn = 0, at = {first}; {more}; turn++, at += {step})"
         with out.block(f"#pragma unroll 1\n{loop}"):
-            stream.advance(f"at + {self.blocks}", self.bundles if self.turns > 1 else 0)
+            stream.advance(f"at + {step}", bundles if self.turns > 1 else 0)
             out.define("bundle", "int bundle = at;")
             fetch(out, products)
             self.reduce(totals, "turn")
