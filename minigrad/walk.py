@@ -6,8 +6,8 @@ import contextlib
 import copy
 import functools
 import itertools
+import re
 import sys
-import sysconfig
 import types
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -113,8 +113,8 @@ def _is_users_module(name: str) -> bool:
     scope = getattr(sys.modules.get(name), "__dict__", {})
     if (package := name.partition(".")[0]) == "minigrad" or package in sys.stdlib_module_names:
         return name.startswith("minigrad.extra")
-    libraries = sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
-    installed = str(scope.get("__file__")).startswith(libraries)
+    # A virtual environment may also see the system's packages, and the user's own.
+    installed = re.search(r"/(site|dist)-packages/", str(scope.get("__file__")))
     return not installed or "minigrad" in map(_package, list(scope.values()))
 
 
