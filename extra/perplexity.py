@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,6 +38,17 @@ def _checked(window: Any) -> np.ndarray:
     return ids
 
 
+def _measured(
+    measure: Callable[[Tensor], Tensor], windows: Iterable[Any], device: str, progress: bool
+) -> list[Any]:
+    from tqdm import tqdm
+
+    step = TinyJit(measure)
+    with ModeBlock(no_grad=True):
+        rows = tqdm(windows, unit="window", leave=False, disable=None if progress else True)
+        return [step(Tensor(_checked(window)[None], device)).tolist() for window in rows]
+
+
 def window_losses(
     model: Callable[[Tensor], Tensor], windows: Iterable[Any], device: str, progress: bool = False
 ) -> list[float]:
@@ -45,16 +56,47 @@ def window_losses(
 
     Windows may differ in length, as whole documents do.
     """
-    from tqdm import tqdm
 
-    @TinyJit
     def loss(ids: Tensor) -> Tensor:
         logits = model(ids)[:, :-1].float()
         return logits.sparse_categorical_crossentropy(ids[:, 1:].to(logits.device))
 
-    with ModeBlock(no_grad=True):
-        rows = tqdm(windows, unit="window", leave=False, disable=None if progress else True)
-        return [loss(Tensor(_checked(window)[None], device)).item() for window in rows]
+    return _measured(loss, windows, device, progress)
+
+
+class Comparison(NamedTuple):
+    """For each window, means over its predictions."""
+
+    losses: list[float]
+    reference_losses: list[float]
+    divergences: list[float]  # KL(reference || model), in nats
+    agreements: list[float]  # the share in which the two find the same token likeliest
+
+
+def compare(
+    model: Callable[[Tensor], Tensor],
+    reference: Callable[[Tensor], Tensor],
+    windows: Iterable[Any],
+    device: str,
+    progress: bool = False,
+) -> Comparison:
+    """How far a model's predictions are from those of another with the same vocabulary."""
+
+    def figures(ids: Tensor) -> Tensor:
+        ours, theirs = (each(ids)[0, :-1].to(device).float() for each in (model, reference))
+        if ours.shape != theirs.shape:
+            raise ValueError(
+                f"the model predicts {ours.shape[1]} tokens, and the reference {theirs.shape[1]}"
+            )
+        losses = (each.sparse_categorical_crossentropy(ids[0, 1:]) for each in (ours, theirs))
+        wanted = theirs.log_softmax(1)
+        divergence = (wanted.exp() * (wanted - ours.log_softmax(1))).sum(1).mean()
+        agreement = (ours.argmax(1) == theirs.argmax(1)).float().mean()
+        return Tensor.stack(*losses, divergence, agreement)
+
+    return Comparison(
+        *np.reshape(_measured(figures, windows, device, progress), (-1, 4)).T.tolist()
+    )
 
 
 def perplexity(losses: Sequence[float]) -> float:

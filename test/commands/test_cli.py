@@ -186,6 +186,31 @@ def test_perplexity(run, folder, reference):
     assert (status, label) == (0, "perplexity:") and float(value) == pytest.approx(expected, 1e-4)
 
 
+def test_perplexity_against_a_reference(run, folder, reference, tmp_path):
+    other = reference_model(seed=1, vocab_size=300)
+    for ours, theirs in zip(other.parameters(), reference.parameters(), strict=True):
+        ours.lerp_(theirs, 0.9)
+    other.save_pretrained(shutil.copytree(folder, tmp_path / "other"))
+    words = "perplexity", tmp_path / "other", folder / "text.txt", "--seq-len", 16, "--windows", 3
+    with Context(DEV="NUMPY"):
+        lines = run(*words, "--reference", folder)[1].splitlines()
+    found = {line.split(": ")[0]: float(line.split()[-1].strip("%")) for line in lines[1:]}
+    ids = Tokenizer.from_pretrained(folder).encode((folder / "text.txt").read_text("utf-16"), False)
+    windows = torch.tensor(ids[:48]).view(3, 16)
+    outputs = [each(windows, labels=windows) for each in (other, reference)]
+    ours, theirs = (each.logits[:, :-1].flatten(0, 1).log_softmax(1) for each in outputs)
+    expected = {
+        "KL divergence": torch.kl_div(ours, theirs, 2, log_target=True) / len(ours),
+        "top-1 agreement": 100 * (ours.argmax(1) == theirs.argmax(1)).float().mean(),
+        "perplexity": outputs[0].loss.exp(),
+        "reference's perplexity": outputs[1].loss.exp(),
+    }
+    for name, value in expected.items():
+        assert found[name] == pytest.approx(value.item(), 1e-3)
+    train_sentencepiece(tmp_path / "other", 290)
+    assert "cuts the text into other tokens" in run(*words, "--reference", folder)[2]
+
+
 @pytest.mark.parametrize(
     "words, cause",
     [
