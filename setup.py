@@ -39,6 +39,7 @@ setup(
         "cuda12": CUDA_12,
         "pycuda": [*CUDA, "pycuda>=2026.1"],  # it builds from source, against the CUDA toolkit
         "serve": SERVE,
+        "eval": ["lm-eval>=0.4.13"],
         "distributed": ["mpi4py>=4"],
         "nccl": ["mpi4py>=4", "nvidia-nccl-cu13"],
         "test": [
@@ -55,6 +56,8 @@ setup(
             "hqq",
             "compressed-tensors",
             "bitsandbytes",
+            "accelerate",
+            "lm-eval>=0.4.13",
             "tiktoken",
             "setuptools",
             "ruff",
