@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -168,6 +169,7 @@ def losses() -> None:
 
 
 def main() -> bool:
+    os.environ.setdefault("MODEL", "8B")
     works = {each.__name__: each for each in (dots, training, losses)}
     for name in sys.argv[1:] or ["dots", "training"]:
         if name not in works:

@@ -36,15 +36,17 @@ def main() -> bool:
     with Context(DEFAULT_FLOAT="FLOAT32"):
         model = llama.load(dtype, "")
         rows = llama.random_prompts(model, *shape)[:, None]
-        start = time.perf_counter()
-        quantize_(model, config or GPTQConfig(calibration=list(rows)), report=note)
-        took, model = time.perf_counter() - start, llama.load(dtype, "")
+        with workloads.timing():
+            start = time.perf_counter()
+            quantize_(model, config or GPTQConfig(calibration=list(rows)), report=note)
+            took = time.perf_counter() - start
+        times = [start, *ends.values()]
+        for block, begin, end in zip(ends, times, times[1:], strict=False):
+            print(f"{block}: {end - begin:.2f} s", flush=True)
+        model = llama.load(dtype, "")
         with spot_check.checked():  # every block has the first one's kernels
             config = config or GPTQConfig(calibration=list(rows))
             quantize_(model, config, lambda _, name: ".layers.0." in name)
-    times = [start, *ends.values()]
-    for block, begin, end in zip(ends, times, times[1:], strict=False):
-        print(f"{block}: {end - begin:.2f} s")
     print(f"in all: {took:.2f} s")
     return True
 

@@ -21,15 +21,18 @@ from minigrad.helpers import atomic_write, dedup
 from minigrad.nn.state import get_state_dict, safe_save
 from minigrad.quant import lora_state_dict
 
+from ..export import compressed, gptq
+from ..export.layers import outlines_of
 from ..text_files import read_json
 from .gguf import read_gguf_model
 from .hub import Source, resolve
 from .meta import read_meta
-from .quantized import OWN_SETTINGS, base_name, export_gptq, join_layers, read_settings
-from .registry import ARCHITECTURES, ModelConfig
+from .quantized import OWN_SETTINGS, base_name, join_layers, read_settings
+from .registry import ARCHITECTURES, ModelConfig, require_known
 from .weights import find_gguf, read_weights
 
 _FLOATS = {dtype.name: dtype for dtype in dtypes.floats}
+EXPORTS: dict[str, Any] = {"gptq": gptq, "compressed-tensors": compressed}
 _WRAPPER = "_orig_mod."  # which torch.compile puts before the names of a module's weights
 
 
@@ -184,8 +187,7 @@ def save_checkpoint(
     model: Any, folder: Path, form: str = "minigrad", source: Checkpoint | None = None
 ) -> None:
     """`form` is that of quantized weights. The others are copied from `source`, if it is given."""
-    if form not in ("minigrad", "gptq", "float"):
-        raise ValueError(f"the format {form!r} is not supported, only minigrad, gptq, float")
+    require_known("format", form, ("minigrad", *EXPORTS, "float"))
     if lora_state_dict(model):
         raise ValueError(
             "save_pretrained: a checkpoint has no place for LoRA adapters; call merge_lora first, "
@@ -200,9 +202,16 @@ def save_checkpoint(
     if source:
         settle_ties(model, source.weights)
         weights |= {name: source.weights[name] for name in floats}
-    if form == "gptq":
-        weights, settings["quantization_config"] = export_gptq(weights)
-        files["quantize_config.json"] = _json(settings["quantization_config"])
+    if form in EXPORTS:
+        packing = settings["quantization_config"] = EXPORTS[form].settings_for(outlines_of(model))
+        for name in [name for name in weights if name not in floats]:
+            try:
+                parts = EXPORTS[form].tensors_for(weights.pop(name), packing)
+            except ValueError as error:
+                raise ValueError(f"cannot export {name}: {error}") from None
+            weights |= {name.removesuffix("weight") + key: part for key, part in parts.items()}
+        if form == "gptq":
+            files["quantize_config.json"] = _json(packing)
     elif form == "float":
         weights |= {name: _unpacked(weights[name], dtype) for name in weights.keys() - floats}
     elif len(floats) < len(weights):

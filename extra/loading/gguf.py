@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad.formats.gguf_file import read_gguf
+from minigrad.formats.gguf_file import Entry, read_gguf
 from minigrad.formats.lazy_array import CheckpointError, LazyArray
 from minigrad.helpers import dedup
 
@@ -17,7 +17,7 @@ from .arrays import as_matrix, separate_pairs
 from .registry import ARCHITECTURES, require_known
 from .weights import gguf_parts
 
-_MODULES = {
+MODULES = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",
     "output": "lm_head",
@@ -33,7 +33,7 @@ _MODULES = {
 _NAME = re.compile(r"(?:blk\.(\d+)\.)?(\w+)(\.\d+)?\.(weight|bias)")
 # Keys that only describe. Any other one that nothing has read is refused.
 _REMARKS = ("vocab_size", "tensor_data_layout", "pooling_type", "rope.scaling.finetuned")
-_YARN = {"beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow"}
+YARN = {"beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow"}
 _REQUIRED: Any = object()
 # Tokens that end a text or a turn, whichever of them a file declares.
 END_TOKENS = frozenset(
@@ -44,9 +44,12 @@ END_TOKENS = frozenset(
 class GgufModel:
     """The metadata and tensors of all of a model's parts. It notes which settings are read."""
 
-    def __init__(self, file: Path) -> None:
-        self.metadata, self.entries = read_gguf(file)
-        self._read = set(_REMARKS)
+    def __init__(self, metadata: dict[str, Any], entries: dict[str, Entry]) -> None:
+        self.metadata, self.entries, self._read = metadata, entries, set(_REMARKS)
+
+    @classmethod
+    def open(cls, file: Path) -> GgufModel:
+        self = cls(*read_gguf(file))
         names, count = gguf_parts(file.name), self.metadata.get("split.count") or 1
         if count != len(names):
             raise CheckpointError(
@@ -59,6 +62,7 @@ class GgufModel:
             if twice := entries.keys() & self.entries.keys():
                 raise CheckpointError(f"{part} has {min(twice)}, as an earlier part does")
             self.entries |= entries
+        return self
 
     @property
     def architecture(self) -> str:
@@ -90,7 +94,7 @@ def _rope_scaling(file: GgufModel) -> dict[str, Any] | None:
         return None
     scaling = {"rope_type": kind, "factor": factor, "original_max_position_embeddings": original}
     if kind == "yarn":
-        scaling |= {name: file.get(f"rope.scaling.{key}", None) for name, key in _YARN.items()}
+        scaling |= {name: file.get(f"rope.scaling.{key}", None) for name, key in YARN.items()}
         scaling["attention_factor"] = file.get("rope.scaling.yarn_attn_factor", None)
     return scaling
 
@@ -103,7 +107,7 @@ def end_tokens(metadata: dict[str, Any]) -> list[int]:
     return dedup(each for each in ends if each is not None)
 
 
-def _config(file: GgufModel) -> Any:
+def read_config(file: GgufModel) -> Any:
     readers = [each for each in ARCHITECTURES.values() if vars(each).get("gguf_name")]
     require_known("architecture", file.architecture, dedup(each.gguf_name for each in readers))
     readers = [each for each in readers if each.gguf_name == file.architecture]
@@ -163,14 +167,14 @@ def _divided(config: Any, divisors: list[float]) -> Any:
 
 def read_gguf_model(path: Path) -> tuple[Any, dict[str, LazyArray]]:
     """The config, and the weights under Hugging Face's names."""
-    file = GgufModel(path)
+    file = GgufModel.open(path)
     try:
-        config = _config(file)
+        config = read_config(file)
     except KeyError as error:
         raise CheckpointError(f"{path} has no {error}") from None
     except (ValueError, TypeError, IndexError, ArithmeticError) as error:
         raise CheckpointError(f"{path}: {error}") from None
-    weights, modules = {}, _MODULES | config.gguf_modules
+    weights, modules = {}, MODULES | config.gguf_modules
     for name, entry in file.entries.items():
         match = _NAME.fullmatch(name)
         if match and match[2] in modules:

@@ -7,20 +7,16 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from minigrad import Tensor
 from minigrad.formats.lazy_array import CheckpointError, LazyArray
 from minigrad.formats.packed_array import VERSION, PackedArray
-from minigrad.helpers import ceil_div
-from minigrad.quant import QuantizedDType, to_gptq
-from minigrad.quant.formats import GPTQ_BITS, GPTQ_FORMATS, awq_array, gptq_array, gptq_zeros
+from minigrad.quant.formats import GPTQ_BITS, GPTQ_FORMATS, awq_array, gptq_array
 from minigrad.quant.layers import check_choice, check_count
 
 from ..text_files import read_json
 from . import bitsandbytes, compressed
 
-OWN_SETTINGS = {"quant_method": "minigrad", "version": VERSION}
+# transformers refuses settings without a quant_method, and only warns of one that it does not know.
+OWN_SETTINGS = {"format": "minigrad", "version": VERSION}
 _PARTS = ("qweight", "qzeros", "scales", "g_idx")
 _OLD_NAMES = {"w_bit": "bits", "wbits": "bits", "q_group_size": "group_size"}
 
@@ -47,7 +43,7 @@ def _reason(error: Exception) -> str:
 def _checked(given: dict[str, Any]) -> dict[str, Any] | None:
     method = str(given.get("quant_method") or ("awq" if "zero_point" in given else "gptq")).lower()
     check_choice("quant_method", method, (*_METHODS, "minigrad"))
-    if method == "minigrad":
+    if "minigrad" in (method, given.get("format")):
         return None  # the weights file describes itself
     return _METHODS[method].checked({**given, "quant_method": method})
 
@@ -178,38 +174,3 @@ def join_layers(
         if "float8" in array.dtype.name:
             raise CheckpointError(f"{name} is {array.dtype}, but has no {method.mark} beside it")
     return joined
-
-
-def export_gptq(weights: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The tensors and the settings of a GPTQ checkpoint: v1, unless that cannot hold a zero."""
-    kinds = {n: w.dtype for n, w in weights.items() if isinstance(w.dtype, QuantizedDType)}
-    if not kinds:
-        raise ValueError("the GPTQ format needs quantized weights, and this model has none")
-    first = next(iter(kinds.values()))
-    sizes = [kind.group_size for n, kind in kinds.items() if kind.group_size < weights[n].shape[1]]
-    size, form = sizes[0] if sizes else -1, "gptq"
-    for name, kind in kinds.items():
-        try:
-            zeros, inputs = gptq_zeros(weights[name]), weights[name].shape[1]
-            form = form if zeros.all() else "gptq_v2"
-            if zeros.shape[1] != ceil_div(inputs, kind.group_size):
-                raise ValueError("its groups differ in size, which no group_size describes")
-            if (kind.bits, kind.group_size) != (first.bits, min(size, inputs) if sizes else inputs):
-                raise ValueError(f"one config cannot describe both {first} and {kind}")
-            if "embed" in name:
-                raise ValueError("the GPTQ format has no quantized embeddings")
-        except ValueError as error:
-            raise ValueError(f"cannot export {name}: {error}") from None
-    tensors: dict[str, Tensor | np.ndarray] = {n: w for n, w in weights.items() if n not in kinds}
-    for name in kinds:
-        parts = to_gptq(weights[name], form)
-        tensors |= {name.removesuffix("weight") + key: part for key, part in parts.items()}
-    return tensors, {
-        "quant_method": "gptq",
-        "bits": first.bits,
-        "group_size": size,
-        "desc_act": any(kind.act_order for kind in kinds.values()),
-        "sym": all(kind.zero == "symmetric" for kind in kinds.values()),
-        "lm_head": "lm_head.weight" in kinds,
-        "checkpoint_format": form,
-    }

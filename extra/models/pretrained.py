@@ -107,7 +107,8 @@ class Pretrained:
     def save_pretrained(self, folder: Source, *, format: str = "minigrad") -> None:
         """Writes config.json and model.safetensors, which transformers can load too.
 
-        For quantized weights that holds only with `format="gptq"`, or `"float"` to unpack them.
+        For quantized weights that holds only with `format="compressed-tensors"` or `"gptq"`, or
+        `"float"` to unpack them.
         """
         fresh, draw = copy.copy(self), random_stream.next
         fresh._build(self.config)

@@ -31,11 +31,12 @@ from .vocabularies import (
 
 _LLAMA_3 = ("llama-bpe", "llama3", "llama-v3", "falcon3")
 _TEKKEN, _QWEN = ("tekken", "pixtral"), ("qwen2", "deepseek-r1-qwen")
+WHOLE_WORDS = (*_LLAMA_3, *_TEKKEN)  # rules that never split a word of the vocabulary
 _MARKS, _TRIPLES = r"\p{P}$+<=>^~|", "[0-9][0-9][0-9]"
 # llama.cpp knows the case of ASCII letters only.
 _CASES = (r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]")
 # By llama.cpp's name for a rule, the patterns that cut text into words, one after another.
-_SPLITS = {
+SPLITS = {
     "default": [f"[{_MARKS}]+", GPT_2_SPLIT, r"\p{N}+", _TRIPLES],
     "falcon": [f"[{_MARKS}`]+", GPT_2_SPLIT, _TRIPLES],
     "deepseek-coder": [
@@ -53,12 +54,12 @@ _SPLITS = {
     **dict.fromkeys(("gpt-2", "phi-2", "mpt", "olmo"), [GPT_2_SPLIT]),
     **dict.fromkeys(("smollm", "starcoder", "refact", "command-r"), [r"\p{N}", GPT_2_SPLIT]),
 }
-_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 
 
 def _rule(given: Mapping[str, Any]) -> str:
     if rule := given.get("pre"):
-        require_known("split rule", rule, _SPLITS)
+        require_known("split rule", rule, SPLITS)
         return rule
     if "<|start_header_id|>" in given["tokens"]:  # the first Llama 3 files came before the key
         return "llama-bpe"
@@ -74,7 +75,7 @@ def _files(metadata: dict[str, Any], given: Mapping[str, Any]) -> dict[str, byte
     require_known("kind", given["model"], ("llama", "gpt2"))
     tokens, stops = given["tokens"], end_tokens(metadata)
     kinds = list(given.get("token_type", [NORMAL] * len(tokens)))
-    places = {f"{role}_token": given.get(f"{key}_token_id") for role, key in _ROLES.items()}
+    places = {f"{role}_token": given.get(f"{key}_token_id") for role, key in ROLES.items()}
     # Converters write -1, signed or not, for a role that no token has.
     settings: dict[str, Any] = {
         role: tokens[place] for role, place in places.items() if place not in (None, -1, 2**32 - 1)
@@ -87,11 +88,11 @@ def _files(metadata: dict[str, Any], given: Mapping[str, Any]) -> dict[str, byte
         )
         starts, settings["customary_template"] = True, "llama2"
     else:
-        starts = (rule := _rule(given)) in (*_LLAMA_3, *_TEKKEN)
+        starts = (rule := _rule(given)) in WHOLE_WORDS
         merges = [
             (each[: (cut := each.index(" ", 1))], each[cut + 1 :]) for each in given["merges"]
         ]
-        engine = byte_level(numbered(tokens), merges, _SPLITS[rule], whole_words=starts)
+        engine = byte_level(numbered(tokens), merges, SPLITS[rule], whole_words=starts)
         if rule in _QWEN:
             engine.normalizer = normalizers.NFC()
     # Phi-3's own files say that its added tokens swallow the blanks after them, and GGUF cannot.
@@ -127,7 +128,11 @@ def _files(metadata: dict[str, Any], given: Mapping[str, Any]) -> dict[str, byte
 
 def gguf_tokenizer_files(file: Path) -> dict[str, bytes]:
     """Contents by name; there are none if the file has no tokenizer."""
-    metadata, prefix = read_gguf(file)[0], "tokenizer.ggml."
+    return tokenizer_files(read_gguf(file)[0], file)
+
+
+def tokenizer_files(metadata: dict[str, Any], file: Path) -> dict[str, bytes]:
+    prefix = "tokenizer.ggml."
     given = {key.removeprefix(prefix): metadata[key] for key in metadata if key.startswith(prefix)}
     if "tokens" not in given:
         return {}

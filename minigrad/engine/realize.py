@@ -8,6 +8,8 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from minigrad.engine.cell import Cell, active, holder, lazy_readers, lock, recorded_by, stored_cells
 from minigrad.engine.clock import spent_on
 from minigrad.engine.execute import Step, run_steps, scalar_addresses
@@ -22,6 +24,7 @@ from minigrad.runtime.devices import Device
 from minigrad.schedule.outline import outline
 
 _PASSING = ELEMENTWISE | VIEWS | MARKERS - {Op.CONTIGUOUS}
+_REHEARSED_BYTES = 1 << 17  # results up to this size are zeros in a rehearsal
 
 
 def _gather(wanted: list[Cell]) -> tuple[list[Cell], list[Node]]:
@@ -114,7 +117,16 @@ class Schedule(list[Step]):
         addresses += [arenas[device].address + offset for device, offset in self.plan.places]
         return addresses, [*blocks, *arenas.values()]
 
+    def _rehearse(self, steps: list[Step]) -> None:
+        steps += self
+        for buffer in self.fresh:
+            if 0 < buffer.nbytes <= _REHEARSED_BYTES:
+                buffer.backend.write(buffer.address, np.zeros(buffer.nbytes, np.uint8))
+        self.commit()
+
     def run(self) -> None:
+        if active.rehearsed is not None:
+            return self._rehearse(active.rehearsed)
         addresses, held = self.bind()
         with uninterrupted() if self.plan.overwrites else contextlib.nullcontext():
             run_steps(self, addresses)
@@ -185,6 +197,11 @@ def _unrealized(cells: Iterable[Cell]) -> list[Cell]:
         return pending
     stored = (part for cell in pending for part in stored_cells(cell))
     return list(dict.fromkeys(cell for cell in stored if not cell.realized))
+
+
+def settle_pending() -> None:
+    """Does now what the next schedule would do unasked."""
+    realize(list(_side_effects))
 
 
 def is_settled(cells: list[Cell]) -> bool:

@@ -10,8 +10,15 @@ import numpy as np
 
 from minigrad.dtype import dtypes
 from minigrad.formats.lazy_array import CheckpointError, LazyArray
-from minigrad.formats.packed_array import PackedArray, covering, pack_parts
-from minigrad.ir.packed import FP4_LEVELS, QuantizedDType, quantized_dtype
+from minigrad.formats.packed_array import (
+    PackedArray,
+    codes_of,
+    covering,
+    pack_parts,
+    parts_of,
+    table_of,
+)
+from minigrad.ir.packed import FP4_LEVELS, PLANE_NAMES, QuantizedDType, quantized_dtype
 from minigrad.tensor import Tensor
 
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
@@ -33,6 +40,13 @@ class Field(NamedTuple):
         data = blocks[:, self.start : self.start + weights * self.bits // 8]
         shifts = Tensor.arange(0, 8, self.bits, dtype=dtypes.uint8, device=blocks.device)
         return data.reshape(-1, 1, self.run) >> shifts.reshape(-1, 1) & (1 << self.bits) - 1
+
+    def write(self, blocks: np.ndarray, codes: np.ndarray) -> None:
+        """Stores the lowest bits of `codes` [blocks, weights]."""
+        shifts = np.arange(0, 8, self.bits, dtype=np.uint8)[:, None]
+        fields = (codes & (1 << self.bits) - 1).reshape(-1, len(shifts), self.run) << shifts
+        data = np.bitwise_or.reduce(fields, 1).reshape(len(blocks), -1)
+        blocks[:, self.start : self.start + data.shape[1]] = data
 
 
 class Block(NamedTuple):
@@ -115,6 +129,11 @@ def _block_types() -> dict[int, Block]:
 
 
 BLOCKS = _block_types()
+WRITTEN = {
+    block.name: block
+    for block in BLOCKS.values()
+    if block.name in ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K")
+}
 
 
 def _checked(block: Block, data: LazyArray) -> LazyArray:
@@ -156,3 +175,55 @@ def from_blocks(block: Block, raw: LazyArray) -> PackedArray:
         return pack_parts(bits, codes[:, first : first + len(columns)], tables)
 
     return PackedArray.of(block.dtype, shape, window)
+
+
+def block_for(weight: Tensor) -> Block:
+    """The type that holds a quantized weight, if its scales and offsets are rounded to float16."""
+    kind, parts, inputs = weight.dtype, parts_of(weight), weight.shape[1]
+    assert isinstance(kind, QuantizedDType)
+    steps = {parts[key].numel() * 256 for key in parts if key in ("scales_step", "offsets_step")}
+    nested = steps == {weight.numel()} and len(parts.keys() - PLANE_NAMES) == 4
+    suffix = "K" if nested else "0" if kind.zero == "symmetric" else "1"
+    block = WRITTEN.get(f"Q{kind.bits}_{suffix}")
+    plain = kind.code == "integer" and kind.grouping == "row" and not kind.act_order
+    if not block or not plain or kind.group_size % block.group_size:
+        raise ValueError(
+            f"none of the GGUF types that are written ({', '.join(WRITTEN)}) holds {kind}"
+        )
+    if inputs % block.weights:
+        raise ValueError(f"its {inputs} inputs are not whole {block.name} blocks")
+    return block
+
+
+def _six_bit_bytes(scales: np.ndarray, minimums: np.ndarray) -> np.ndarray:
+    """The inverse of `_six_bits`."""
+    firsts = [each[:, :4] | each[:, 4:] >> 4 << 6 for each in (scales, minimums)]
+    return np.hstack([*firsts, scales[:, 4:] & 15 | minimums[:, 4:] << 4])
+
+
+def to_blocks(block: Block, weight: Tensor) -> np.ndarray:
+    """A row of bytes for each row of a weight whose `block_for` is this."""
+    kind, parts, codes = weight.dtype, parts_of(weight), codes_of(weight)
+    assert isinstance(kind, QuantizedDType)
+    codes = codes.reshape(-1, block.weights) ^ np.uint8(128 * (kind.bits == 8))
+    blocks = np.zeros((len(codes), block.nbytes), np.uint8)
+    for field in block.fields:
+        field.write(blocks, codes)
+        codes = codes >> field.bits
+    if "scales_step" in block.tables:
+        whole = (parts[name].numpy().reshape(-1, 8) for name in ("scales", "offsets"))
+        blocks[:, 4:16] = _six_bit_bytes(*whole)
+        halves = [parts["scales_step"].numpy(), -parts["offsets_step"].numpy()]
+    else:
+        halves = [table_of(weight, "scales")]
+        if "offsets" in parts:
+            halves.append(table_of(weight, "offsets"))
+        elif "zeros" in parts:
+            halves.append(-table_of(weight, "zeros") * halves[0])
+        groups = np.arange(0, weight.shape[1], block.weights) // kind.group_size
+        halves = [each[:, groups] for each in halves]
+    for at, values in zip(block.halves, halves, strict=True):
+        if not (np.abs(values) <= np.finfo(np.float16).max).all():
+            raise ValueError("GGUF's scales are float16, and these are too large for it")
+        blocks[:, at : at + 2] = values.astype(np.float16).reshape(-1, 1).view(np.uint8)
+    return blocks.reshape(weight.shape[0], -1)

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import math
 import os
+import struct
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from minigrad.atomic import atomic_write
 from minigrad.dtype import dtypes
 from minigrad.formats.gguf_blocks import BLOCKS, Block, from_blocks
 from minigrad.formats.lazy_array import CheckpointError, Fetch, LazyArray, OpenFile, stored_array
@@ -33,7 +36,7 @@ class Entry(NamedTuple):
         return from_blocks(self.block, self.raw) if self.block else self.raw
 
 
-_DEEPEST = 8
+_DEEPEST, _ALIGNMENT = 8, 32
 
 
 class _Reader:
@@ -85,7 +88,7 @@ def _parse(size: int, read: Fetch) -> tuple[dict[str, Any], dict[str, Entry]]:
                 f"it has {name[:200]!r} {f'with {rank} axes' if rank > 8 else 'twice'}"
             )
         described[name] = reader.values(10, rank)[::-1], reader.integer(4), reader.integer()
-    alignment = metadata.get("general.alignment", 32)
+    alignment = metadata.get("general.alignment", _ALIGNMENT)
     if type(alignment) is not int or alignment < 1:
         raise ValueError(f"its general.alignment is {alignment!r}")
     first = round_up(reader.position, alignment)
@@ -136,3 +139,41 @@ def gguf_load(tensor: str | os.PathLike[str] | Tensor) -> tuple[dict[str, Any], 
         except CheckpointError as error:
             raise CheckpointError(f"cannot read {name[:200]} in {tensor}: {error}") from None
     return metadata, tensors
+
+
+def _string(text: str) -> bytes:
+    return struct.pack("<Q", len(data := text.encode())) + data
+
+
+def _typed(value: Any) -> bytes:
+    """Text, a list of texts, an array, or a number of the width that llama.cpp expects."""
+    if isinstance(value, str):
+        return struct.pack("<I", _STRING) + _string(value)
+    if isinstance(value, list):
+        return struct.pack("<IIQ", _ARRAY, _STRING, len(value)) + b"".join(map(_string, value))
+    array = np.asarray(value, {int: np.uint32, float: np.float32}.get(type(value)))
+    kind = next(kind for kind, dtype in _NUMBERS.items() if dtype == array.dtype)
+    head = struct.pack("<IIQ", _ARRAY, kind, array.size) if array.ndim else struct.pack("<I", kind)
+    return head + array.tobytes()
+
+
+def write_gguf(
+    path: str | os.PathLike[str], metadata: Mapping[str, Any], entries: Mapping[str, Entry]
+) -> None:
+    """Reads one tensor at a time. `path` changes only once the new file is whole."""
+    header = [b"GGUF", struct.pack("<IQQ", 3, len(entries), len(metadata))]
+    header += [_string(key) + _typed(value) for key, value in metadata.items()]
+    kinds = {block.name: kind for kind, block in BLOCKS.items()}
+    kinds |= {dtype.name: kind for kind, dtype in _PLAIN.items()}
+    offset = 0
+    for name, (shape, raw, block) in entries.items():
+        kind = kinds[block.name if block else raw.dtype.name]
+        layout = struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], kind, offset)
+        header.append(_string(name) + layout)
+        offset += round_up(math.prod(raw.shape) * raw.dtype.itemsize, _ALIGNMENT)
+    with atomic_write(path) as file:
+        file.writelines(header)
+        for entry in entries.values():
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            file.write(np.ascontiguousarray(entry.raw.read()).reshape(-1).view(np.uint8).data)
+        file.write(bytes(-file.tell() % _ALIGNMENT))

@@ -47,6 +47,21 @@ def parts_of(tensor: Tensor) -> dict[str, Tensor]:
     return {name: Tensor._over(part) for name, part in cell.parts.items()}
 
 
+def codes_of(weight: Tensor) -> np.ndarray:
+    """A weight's whole-number codes, with the columns in their stored order."""
+    nodes = {name: part.node for name, part in parts_of(weight).items()}
+    assert isinstance(weight.dtype, QuantizedDType)
+    columns = nodes["order"].size if "order" in nodes else weight.shape[1]
+    codes = packed.unpack_codes(nodes, weight.dtype.bits, columns)
+    return Tensor._computed(codes.cast(dtypes.uint8)).numpy()
+
+
+def table_of(weight: Tensor, name: str) -> np.ndarray:
+    """A table's entries [rows, groups] in float32, for a weight with groups along rows."""
+    nodes = {key: part.node for key, part in parts_of(weight).items()}
+    return Tensor._computed(packed.table(nodes, name)).numpy().reshape(weight.shape[0], -1)
+
+
 def covering(kept: range, size: int) -> range:
     """Of the pieces of `size` in a row, those that hold any of `kept`."""
     return range(kept.start // size, ceil_div(kept.stop, size))

@@ -11,6 +11,7 @@ from minigrad.quant.layers import compute_error
 from minigrad.quant.lora import add_lora, lora_state_dict, merge_lora
 from minigrad.quant.recorder import MultiTensor, MultiTensorInputRecorder
 from minigrad.quant.rounding import Int4WeightOnlyConfig, Int8WeightOnlyConfig, RoundingConfig
+from minigrad.quant.tuned import TunedConfig
 
 __all__ = [
     "FP8Config",
@@ -25,6 +26,7 @@ __all__ = [
     "NF4Config",
     "QuantizedDType",
     "RoundingConfig",
+    "TunedConfig",
     "add_lora",
     "compute_error",
     "from_awq",

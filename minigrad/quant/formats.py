@@ -9,9 +9,15 @@ import numpy as np
 from minigrad.dtype import DTypeLike, dtypes, from_numpy
 from minigrad.formats import bit_streams
 from minigrad.formats.lazy_array import CheckpointError, LazyArray
-from minigrad.formats.packed_array import PackedArray, covering, pack_parts, parts_of
+from minigrad.formats.packed_array import (
+    PackedArray,
+    codes_of,
+    covering,
+    pack_parts,
+    parts_of,
+    table_of,
+)
 from minigrad.helpers import ceil_div
-from minigrad.ir import packed
 from minigrad.ir.packed import QuantizedDType, quantized_dtype
 from minigrad.quant.layers import check_choice, check_count
 from minigrad.tensor import Tensor
@@ -221,15 +227,20 @@ def from_awq(
     return _tensor(array, qweight, scales, dtype, device)
 
 
-def gptq_zeros(weight: Tensor) -> np.ndarray:
-    """A weight's zeros [outputs, groups]. One that the GPTQ format cannot hold is refused."""
-    dtype, parts = weight.dtype, parts_of(weight)
-    assert isinstance(dtype, QuantizedDType)
-    if dtype.bits not in GPTQ_BITS or dtype.grouping != "row" or dtype.zero == "float":
+def check_gptq_dtype(dtype: QuantizedDType) -> None:
+    plain = dtype.grouping == "row" and dtype.zero != "float" and dtype.code == "integer"
+    if dtype.bits not in GPTQ_BITS or not plain:
         raise ValueError(
             "the GPTQ format has 2, 3, 4 or 8 bits, groups along rows and integer zeros, "
             f"not {dtype}"
         )
+
+
+def gptq_zeros(weight: Tensor) -> np.ndarray:
+    """A weight's zeros [outputs, groups]. One that the GPTQ format cannot hold is refused."""
+    dtype, parts = weight.dtype, parts_of(weight)
+    assert isinstance(dtype, QuantizedDType)
+    check_gptq_dtype(dtype)
     if "zeros" in parts:
         return parts["zeros"].numpy().reshape(weight.shape[0], -1)
     groups = parts["scales"].numel() // weight.shape[0]
@@ -239,22 +250,22 @@ def gptq_zeros(weight: Tensor) -> np.ndarray:
 def to_gptq(weight: Tensor, checkpoint_format: str = "gptq_v2") -> dict[str, np.ndarray]:
     """`qweight`, `qzeros`, `scales` (rounded to float16) and `g_idx`, as `from_gptq` takes them."""
     check_choice("checkpoint_format", checkpoint_format, GPTQ_FORMATS[:2])
-    zeros, dtype, (outputs, inputs) = gptq_zeros(weight), weight.dtype, weight.shape
+    zeros, dtype, inputs = gptq_zeros(weight), weight.dtype, weight.shape[1]
     assert isinstance(dtype, QuantizedDType)
     if checkpoint_format == "gptq":
         if not zeros.all():
             raise ValueError("the format 'gptq' cannot hold a zero point of 0; write 'gptq_v2'")
         zeros = zeros - 1
-    nodes = {name: part.node for name, part in parts_of(weight).items()}
-    order = Tensor._computed(nodes["order"]).numpy() if dtype.act_order else np.arange(inputs)
+    order = parts_of(weight)["order"].numpy() if dtype.act_order else np.arange(inputs)
     places = np.flatnonzero(order >= 0)[np.argsort(order[order >= 0])]
-    codes = Tensor._computed(packed.unpack_codes(nodes, dtype.bits, len(order)).cast(dtypes.uint8))
-    scales = Tensor._computed(packed.table(nodes, "scales")).half().numpy()
+    codes, scales = codes_of(weight), table_of(weight, "scales")
+    with np.errstate(over="ignore"):
+        scales = scales.astype(np.float16)
     if not np.isfinite(scales).all():
         raise ValueError("the GPTQ format's scales are float16, and these are too large for it")
     return {
-        "qweight": np.ascontiguousarray(bit_streams.write(codes.numpy()[:, places], dtype.bits).T),
+        "qweight": np.ascontiguousarray(bit_streams.write(codes[:, places], dtype.bits).T),
         "qzeros": np.ascontiguousarray(bit_streams.write(zeros.T, dtype.bits)),
-        "scales": np.ascontiguousarray(scales.reshape(outputs, -1).T),
+        "scales": np.ascontiguousarray(scales.T),
         "g_idx": (places // dtype.group_size).astype(np.int32),
     }

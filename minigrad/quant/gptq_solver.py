@@ -27,12 +27,19 @@ class Solver:
     """Quantizes matrices of one shape. Its steps are captured once, and replayed for them all."""
 
     def __init__(
-        self, rows: int, factoring: Factoring, form: Format, group_size: int | None, clip: bool
+        self,
+        rows: int,
+        factoring: Factoring,
+        form: Format,
+        group_size: int | None,
+        clip: bool,
+        static: bool,
     ) -> None:
+        """`static` groups are runs of neighbouring inputs, and are fitted before the work."""
         self.factoring, self.block, self.form, self.clip = factoring, factoring.block, form, clip
         self.groups = Groups((rows, factoring.inputs), group_size)
-        self.whole_rows = self.groups.size == factoring.inputs
-        self.run = self.block if self.whole_rows else self.groups.size  # columns that share a grid
+        self.static, self.whole_rows = static, self.groups.size == factoring.inputs
+        self.run = 1 if static or self.whole_rows else self.groups.size  # columns that share a grid
 
     def _columns(self, matrix: Tensor, factor: Factor) -> Tensor:
         """Columns in the order of work. The padding repeats the last, so it widens no range."""
@@ -85,13 +92,16 @@ class Solver:
         self,
         weight: Tensor,
         pull: Tensor | None,
-        row_grid: Grid | None,
+        fixed: Grid | None,
         factor: Factor,
         results: list[Tensor],
         start: Variable,
     ) -> None:
         work, inverse = self._begin(weight, results[0], pull, factor, start)
-        grid = row_grid or self._fit(work, inverse, factor, start)
+        if fixed:
+            grid = Grid(*(each[:, start : start + self.block].contiguous() for each in fixed))
+        else:
+            grid = self._fit(work, inverse, factor, start)
         Tensor.realize(work, inverse, *grid)
         # Variables, so that every column uses the same two kernels.
         column = Variable("column", 0, self.block - 1)
@@ -100,25 +110,45 @@ class Solver:
             self._step(work, inverse, grid, column.bind(at), group.bind(at // self.run))
         self._end(weight, work, grid, results, start)
 
+    def _fit_static(self, weight: Tensor, pull: Tensor | None, factor: Factor) -> Grid:
+        aim, rows = weight.float(), weight.shape[0]
+        if pull is not None:
+            moves = self.factoring.finish_dividing(pull.clone().realize(), factor)
+            aim = (aim + moves[:, factor.places]).contiguous()
+        costs = factor.upper[factor.places, factor.places].square()
+        costs = costs.pad((0, -len(costs) % self.groups.size)).reshape(-1, self.groups.size)
+        groups = self.groups.split(aim).reshape(rows, -1, self.groups.size)
+        grid = self.form.fit(groups, 2, self.clip, costs.contiguous(), thorough=True)
+        return self.form.storable(Grid(*(each[:, :, 0].contiguous() for each in grid)))
+
     def solve(
         self, weight: Tensor, factor: Factor, drift: Tensor | None, act_order: bool
     ) -> Tensor:
         """`drift` is Σ (float input - input) inputᵀ, to fit the float model's outputs."""
         inputs, form = weight.shape[1], self.form
-        pull = row_grid = None
+        pull = grid = fixed = None
         if drift is not None:
             pull = self._columns(weight.float() @ drift, factor) * factor.alive
             pull = self.factoring.divide(pull.contiguous(), factor)
         ordered = self._columns(weight.float(), factor).contiguous()
-        if self.whole_rows:
-            row_grid = Grid(*(each.contiguous() for each in form.fit(weight.float(), 1, self.clip)))
+        if self.static:
+            grid = self._fit_static(weight, pull, factor)
+        elif self.whole_rows:
+            grid = form.fit(weight.float(), 1, self.clip)
+        if grid:
+            grid = Grid(*(each.contiguous() for each in grid))
+            fixed = Grid(*(self._columns(self.groups.spread(e), factor).contiguous() for e in grid))
+            Tensor.realize(*grid, *fixed)
         kinds = (dtypes.float32, dtypes.uint8, dtypes.float32, dtypes.float32)
         results = [ordered.zeros_like(dtype=kind).contiguous() for kind in kinds]
         for start in self.factoring.starts:
-            self._quantize_block(ordered, pull, row_grid, factor, results, start)
+            self._quantize_block(ordered, pull, fixed, factor, results, start)
 
-        tables = form.tables(Grid(*(each[:, : inputs : self.groups.size] for each in results[2:])))
-        if act_order:
+        grid = grid or Grid(*(each[:, : inputs : self.groups.size] for each in results[2:]))
+        tables, codes = form.tables(grid), results[1][:, :inputs]
+        if self.static:
+            codes = results[1][:, factor.places].contiguous()
+        elif act_order:
             tables["order"] = factor.order[:inputs]
-        dtype = self.groups.dtype(form.bits, form.zero, form.compute, act_order)
-        return from_codes(dtype, results[1][:, :inputs], tables).realize()
+        dtype = self.groups.dtype(form.bits, form.zero, form.compute, "order" in tables)
+        return from_codes(dtype, codes, tables).realize()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from minigrad.dtype import dtypes
 from minigrad.tensor import Tensor
 
 _NEAR = 0.25  # unrelated rows hardly ever come this close
+Weighted = Callable[[Tensor], Tensor]  # scales each row of an input by how much it should count
 
 
 def _zeros(rows: int, columns: int, device: str) -> Tensor:
@@ -22,32 +24,36 @@ def _rows(x: Tensor) -> Tensor:
     return x.reshape(-1, x.shape[-1]).contiguous()
 
 
-def statistics(pairs: list[tuple[Tensor, Tensor]], weight: Tensor) -> tuple[Tensor, Tensor | None]:
+def statistics(
+    pairs: list[tuple[Tensor, Tensor]], weight: Tensor, weighted: Weighted
+) -> tuple[Tensor, Tensor | None]:
     """Σ input inputᵀ and, if the two of a pair ever differ, Σ (float input - input) inputᵀ."""
     size = weight.shape[1]
     hessian = _zeros(size, size, weight.device)
     for x, _ in pairs:
         if x.shape[-1] != size:
             raise ValueError(f"it takes {size} inputs, and was given {x!r}")
-        rows = _rows(x)
+        rows = _rows(weighted(x))
         hessian = (hessian + rows.T.matmul(rows, dtype=dtypes.float32)).realize()
-    return hessian, _drift(pairs, hessian) if any(x is not exact for x, exact in pairs) else None
+    differ = any(x is not exact for x, exact in pairs)
+    return hessian, _drift(pairs, hessian, weighted) if differ else None
 
 
-def _drift(pairs: list[tuple[Tensor, Tensor]], hessian: Tensor) -> Tensor:
+def _drift(pairs: list[tuple[Tensor, Tensor]], hessian: Tensor, weighted: Weighted) -> Tensor:
     """Leaves out rows that are not the same thing in both, as where a router has chosen another
     token. Aiming at those would pull the weights to zero."""
     size, device = hessian.shape[0], hessian.device
     drift, totals = _zeros(size, size, device), _zeros(2, size, device)
     differing, count = [], 0
     for x, exact in pairs:
-        both = x.reshape(-1, size), exact.reshape(-1, size)
+        both = [weighted(each).reshape(-1, size) for each in (x, exact)]
         totals = (totals + Tensor.stack(*(each.float().sum(0) for each in both))).realize()
         count += both[0].shape[0]
         if x is not exact:
             differing.append(both)
-    means, diagonal = totals / count, Tensor.arange(size, device=device)
-    variance = (hessian[diagonal, diagonal] / count - means[0].square()).maximum(0)
+    share = Tensor([1 / max(count, 1)], device, dtypes.float32)  # a number would be compiled in
+    means, diagonal = totals * share, Tensor.arange(size, device=device)
+    variance = (hessian[diagonal, diagonal] * share - means[0].square()).maximum(0)
     # Every feature counts alike, or a few huge ones would make all rows look the same.
     weights = (1 / (variance + variance.mean() / 100 + 1e-30)).realize(means)
     distances = [_distance(rows, exact, means, weights).realize() for rows, exact in differing]

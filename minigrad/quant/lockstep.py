@@ -7,6 +7,7 @@ runs at any moment. They share the model, so what one stores there may be gone a
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -84,30 +85,48 @@ class Run(threading.Thread):
         return self.weights[id(layer)]
 
 
-def _watched(kind: Any) -> type:
-    def call(layer: Linear, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        run, own = threading.current_thread(), layer.weight
-        if not isinstance(run, Run):
-            return kind.__call__(layer, x, *args, **kwargs)
-        layer.weight = run.weight_for(layer, x)
-        try:
-            return kind.__call__(layer, x, *args, **kwargs)
-        finally:
-            layer.weight = own
+@contextlib.contextmanager
+def intercepting(layers: Iterable[Any], handle: Callable[..., Any]) -> Iterator[None]:
+    """A call of one of the layers becomes `handle(layer, its own call, *arguments)`."""
 
-    return type(kind.__name__, (kind,), {"__call__": call})
+    @functools.cache
+    def intercepted(kind: Any) -> type:
+        def call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return handle(layer, functools.partial(kind.__call__, layer), *args, **kwargs)
+
+        return type(kind.__name__, (kind,), {"__call__": call})
+
+    kinds: list[tuple[Any, Any]] = [(layer, type(layer)) for layer in layers]
+    try:
+        for layer, kind in kinds:
+            layer.__class__ = intercepted(kind)
+        yield
+    finally:
+        for layer, kind in kinds:
+            layer.__class__ = kind
+
+
+@contextlib.contextmanager
+def standing_in(weights: Iterable[tuple[Linear, Tensor]]) -> Iterator[None]:
+    """Gives each layer another weight for a while."""
+    with contextlib.ExitStack() as stack:
+        for layer, weight in weights:
+            stack.callback(setattr, layer, "weight", layer.weight)
+            layer.weight = weight
+        yield
+
+
+def _stop(layer: Linear, call: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    run = threading.current_thread()
+    with standing_in([(layer, run.weight_for(layer, x))] if isinstance(run, Run) else []):
+        return call(x, *args, **kwargs)
 
 
 @contextlib.contextmanager
 def watching(layers: Iterable[Linear], runs: list[Run]) -> Iterator[None]:
-    kinds = [(layer, type(layer)) for layer in layers]
-    with _evaluating:
+    with _evaluating, intercepting(layers, _stop):
         try:
-            for layer, kind in kinds:
-                layer.__class__ = _watched(kind)
             yield
         finally:
             for run in reversed(runs):
                 run.abandon()
-            for layer, kind in kinds:
-                layer.__class__ = kind

@@ -32,7 +32,7 @@ from support.quant import (  # noqa: F401
 
 from extra import cli
 from extra.commands import quantize
-from extra.loading.quantized import export_gptq
+from extra.export.gptq import tensors_for
 from extra.models.llama import LlamaForCausalLM
 from extra.tokenizer import Tokenizer
 from minigrad import Tensor, dtypes
@@ -72,7 +72,7 @@ def test_groups_of_unequal_sizes():
     assert_close(values(weight), expected, 1e-6)
     assert_close(Tensor.eye(64) @ weight.T, expected.T, 1e-6)
     with pytest.raises(ValueError, match="groups differ in size"):
-        export_gptq({"up.weight": weight})
+        tensors_for(weight, {"checkpoint_format": "gptq"})
     with pytest.raises(ValueError, match="group_size"):
         from_gptq(**tensors, group_size=0)
 
@@ -363,7 +363,7 @@ def test_quantize_then_perplexity(method, form, run, source, tmp_path):
         (["--method", "hqq", "--format", "gptq"], "rules out hqq"),
         (["--method", "rtn", "--damping", 1], "--damping is not an option"),
         (["--skip-modules", "router"], "'router'.*mlp.up_proj"),
-        (["--skip-modules", "up_proj", "--format", "gptq"], "add lm_head to --skip-modules"),
+        (["--skip-modules", "up_proj", "--format", "gptq"], "no quantized embeddings"),
     ],
 )
 def test_quantize_refuses_in_one_line(words, message, run, source, tmp_path):

@@ -1,0 +1,37 @@
+"""Compiles together the kernels that a piece of work would otherwise compile one after another."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator
+
+from minigrad.codegen.program import Program
+from minigrad.engine.cell import active, lock
+from minigrad.engine.clock import spent_on
+from minigrad.engine.execute import Step
+from minigrad.engine.realize import settle_pending
+from minigrad.helpers import Context
+from minigrad.runtime.devices import Device
+
+
+@contextlib.contextmanager
+def rehearsal() -> Iterator[None]:
+    """Inside, work is scheduled and not run, so it may touch only tensors that were made for this.
+
+    Small results read as zeros. At the end, all the kernels are compiled in parallel.
+    """
+    steps: list[Step] = []
+    with lock, Context(JIT=0):
+        settle_pending()
+        active.rehearsed = steps
+        try:
+            yield
+        finally:
+            active.rehearsed = None
+    programs: dict[str, list[Program]] = defaultdict(list)
+    for step in steps:
+        programs[step.device] += [step.program] if step.program else []
+    with spent_on("compiling"):
+        for device, wanted in programs.items():
+            Device[device].prepare(list(dict.fromkeys(wanted)))
