@@ -48,7 +48,8 @@ def vector_bytes() -> int:
 
 
 def has_bfloat16_pairs() -> bool:
-    return "avx512_bf16" in processor_description().split()
+    """Intel's processors have the instruction too, but run float32's twice as fast."""
+    return {"avx512_bf16", "AuthenticAMD"} <= set(processor_description().split())
 
 
 def _machine_flags() -> list[str]:
