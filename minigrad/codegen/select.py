@@ -37,6 +37,7 @@ from minigrad.schedule.packed import dot_of
 _WARP = 32
 # Below, adding up the lanes costs more than packing. Above, the left operand leaves the cache.
 _STREAMED_DEPTHS = range(128, 1 << 15)
+_MOST_STREAMED_ROWS = 24  # with more, packing the right operand pays
 
 
 def _gpu_rows(kernel: Kernel, options: list[Any], target: Target, copies: int) -> Any:
@@ -133,7 +134,7 @@ def _cpu_dot(kernel: Kernel, options: list[Any], target: Target, copies: int) ->
     (dot,) = kernel.stages_of(Op.MATMUL)
     (_, rows, columns), left = dot.shape, dot.sources[0]
     if streamed := [each.height for each in options if isinstance(each, cpu_dot.Streamed)]:
-        if rows <= 2 * max(streamed) and left.shape[2] in _STREAMED_DEPTHS:
+        if rows <= _MOST_STREAMED_ROWS and left.shape[2] in _STREAMED_DEPTHS:
             return cpu_dot.Streamed(ceil_div(rows, ceil_div(rows, max(streamed))))
     lanes = target.vector_bytes // accumulator(left.dtype).itemsize
     tallest = max(each.height for each in options if isinstance(each, cpu_dot.Packed))
