@@ -80,7 +80,7 @@ def _gpu_vector(kernel: Kernel, options: list[Any], target: Target, copies: int)
 
 def _gpu_dot(kernel: Kernel, options: list[Any], target: Target, copies: int) -> Any:
     dot = dot_of(kernel.stages_of(Op.MATMUL)[0], copies)
-    if tiles.is_thin(dot, target):
+    if tiles.is_thin(dot._replace(direct=thin_dot.Strip(8) in options), target):
         return thin_dot.Strip(round_up(dot.shape[1], 8))
     kinds = (tiles.HopperTile, tiles.TritonTile)
     own = next(

@@ -49,6 +49,11 @@ def is_strided(operand: Node) -> bool:
     return 1 in strides[1:] and all(n is not None and (n == 1 or n % unit == 0) for n in strides)
 
 
+def are_direct(operands: Sequence[Node]) -> bool:
+    """As `Dot.direct` has it."""
+    return len(operands) == 2 and is_strided(operands[1]) and strides_of(operands[1])[2] == 1
+
+
 def _plain_vector(vector: Node) -> Node:
     """The matrix-vector skeleton needs one that is read whole, not cut out of something larger."""
 
@@ -156,10 +161,9 @@ def to_matmul(node: Node, order: Sequence[int], copies: int, target: Target) -> 
     splits = 1
     if target.kind == "cuda":
         flips = strides_of(first)[1] == 1, not any(fused) and strides_of(second)[1] == 1
-        splits = choose_splits(
-            dot := Dot((copies * sizes[0], *sizes[1:]), multiplied_as(left), any(fused), flips),
-            target,
-        )
+        shape, direct = (copies * sizes[0], *sizes[1:]), are_direct((first, second))
+        dot = Dot(shape, multiplied_as(left), any(fused), flips, direct)
+        splits = choose_splits(dot, target)
         dot = dot.split(splits)
         if dot.packed and hopper_tiles(dot, target) and not is_thin(dot, target):
             first = _dealt(first, unpacking_span(dot)).mark(Op.CONTIGUOUS)

@@ -21,6 +21,7 @@ class Dot(NamedTuple):
     dtype: DType  # of the operands
     packed: bool = False  # whether it unpacks its right operand
     transposed: tuple[bool, bool] = (False, False)  # for each, whether K is its outer axis
+    direct: bool = False  # whether its one right operand is plain, in aligned lines along K
 
     def split(self, parts: int) -> Dot:
         batch, rows, columns, depth = self.shape
@@ -75,6 +76,7 @@ _HOPPER_TILES = (
     *(HopperTile(side, width) for side, own in _WIDTHS.items() for width in own if width >= 32),
     *(HopperTile(width, side, True) for side, own in _WIDTHS.items() for width in own),
 )
+_MOST_PLAIN_ROWS, _LEAST_PLAIN_SIDE = 8, 2048
 _MOST_THIN_ROWS, _SPLITS = 16, (1, 2, 3, 4, 6, 8, 16, 32)
 
 # For one multiprocessor of an H100, in nanoseconds. Only their ratios matter.
@@ -92,12 +94,16 @@ def one_pass(dtype: DType) -> bool:
 
 def can_be_thin(dot: Dot) -> bool:
     """Whether it can go from memory to the tensor cores through registers alone."""
-    return dot.packed and dot.dtype.is_half and not dot.shape[3] % RUN
+    unit = RUN if dot.packed else 4 * RUN
+    return (dot.packed or dot.direct) and dot.dtype.is_half and not dot.shape[3] % unit
 
 
 def is_thin(dot: Dot, target: Target) -> bool:
-    most = _MOST_THIN_ROWS if hopper_tiles(dot, target) else 2 * _MOST_THIN_ROWS
-    return dot.shape[1] <= most and can_be_thin(dot)
+    (batch, rows, columns, depth), hopper = dot.shape, bool(hopper_tiles(dot, target))
+    most = _MOST_THIN_ROWS if hopper else 2 * _MOST_THIN_ROWS
+    if not dot.packed:  # small blocks start and end sooner than a ring of tiles
+        most = _MOST_PLAIN_ROWS * (hopper and min(batch * columns, depth) >= _LEAST_PLAIN_SIDE)
+    return rows <= most and can_be_thin(dot)
 
 
 def unpacking_span(dot: Dot) -> int:

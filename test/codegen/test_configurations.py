@@ -60,6 +60,7 @@ def with_gradients(new, output, *inputs):
 @case("GPU", "dot", 136, 192, 200, "tn", dtype="bfloat16", every=3)
 @case("GPU", "dot", 131, 77, 267, "nn")
 @case("GPU", "dot", 5, 77, 1096, "nt", every=7)
+@case("GPU", "dot", 11, 40, 1152, "nt", dtype="bfloat16", every=7)
 @case("GPU", "dot", 72, 96, 136, "nt", dtype="float32")
 @case("GPU", "dot", 136, 320, 36, "nt", dtype="float32", every=6, ALLOW_TF32=1)
 @case("GPU", "split K", 19, 24, 768 * 3, "nt")
@@ -77,6 +78,14 @@ def sum_of_dots(new, rows, columns, depth, rank):
     """One kernel, whose terms differ in depth and in how their operands lie."""
     large = new(rows, depth) @ new(columns, depth).T + new(columns)
     return [large + new(rows, rank) @ new(rank, columns) + new(24, rows).T @ new(columns, 24).T]
+
+
+@case("GPU", "dot", 5, 40, 384, every=9)
+def few_rows(new, rows, columns, depth):
+    """Of a run-time number, with their heads joined as after attention, for a batch of matrices."""
+    used = Variable("rows", 1, rows + 2).bind(rows)
+    x = new(depth // 96, rows + 2, 96)[:, :used].transpose(0, 1).reshape(-1, depth)
+    return [x @ new(2, columns, depth).transpose(1, 2) + new(columns)]
 
 
 @case("GPU", "dot", 70, 40, 24, dtype="float32")

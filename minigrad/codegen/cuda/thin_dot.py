@@ -1,8 +1,9 @@
-"""A few rows times a quantized matrix, on a GPU's tensor cores.
+"""A few rows times a large matrix, on a GPU's tensor cores.
 
 The work is to stream the matrix, so it goes from memory to the tensor cores through registers
-alone. A thread unpacks a run of 32 weights from each of its rows: the order in which a product's
-terms are added is free, so long as both operands agree. A block's warps divide K between them.
+alone. A thread takes 32 weights from each of its rows, and unpacks them if need be: the order in
+which a product's terms are added is free, so long as both operands agree. A block's warps divide
+K between them.
 """
 
 from __future__ import annotations
@@ -22,11 +23,14 @@ from minigrad.ir.index import Expr, placeholder, variable
 from minigrad.ir.ops import Op
 from minigrad.ir.packed import RUN
 from minigrad.ir.scalar import convert
+from minigrad.schedule.dots import are_direct
 from minigrad.schedule.kernel import Kernel
 from minigrad.schedule.packed import dot_of
 from minigrad.schedule.tiles import can_be_thin
 
-_WIDE = 32  # rows of the quantized operand that a block takes: a multiple of 16
+# The rows of the matrix that a block takes, which are a multiple of 16, and its most warps.
+_PACKED_BLOCK, _PLAIN_BLOCK = (32, 16), (16, 8)
+_PIECE = 8  # of a plain matrix, a row's four threads take so many weights in turn
 
 
 @dataclass(frozen=True)
@@ -35,19 +39,23 @@ class Strip:
 
 
 def configurations(kernel: Kernel, target: Target) -> list[Strip]:
-    valid = can_be_thin(dot_of(kernel.stages_of(Op.MATMUL)[0]))
+    dot = kernel.stages_of(Op.MATMUL)[0]
+    valid = can_be_thin(dot_of(dot)._replace(direct=are_direct(dot.sources)))
     return [Strip(rows) for rows in (8, 16, 24, 32) if valid]
 
 
 def render(kernel: Kernel, strip: Strip, name: str, target: Target, copies: int) -> Program:
     (dot,) = kernel.stages_of(Op.MATMUL)
     (batches, rows, columns), depth = dot.shape, dot.sources[0].shape[2]
-    tall, wide = strip.rows, _WIDE
-    most = 16 if tall <= 16 else 8  # whose sums fit the 48 KiB of shared memory that any GPU has
+    tall, packed = strip.rows, dot_of(dot).packed
+    (wide, most), piece = (_PACKED_BLOCK, RUN) if packed else (_PLAIN_BLOCK, _PIECE)
+    most = min(most, 16 if tall <= 16 else 8)  # whose sums fit any GPU's 48 KiB of shared memory
     warps = min(most, ceil_div(depth, 4 * RUN))
     down, across, runs = ceil_div(rows, tall), ceil_div(columns, wide), depth // RUN
     out, lowering = CUDAPrinter(kernel), kernel.lowering()
     batch, run = variable("batch", batches), variable("run", runs)
+    lowest = run * RUN if piece == RUN else run // 4 * (4 * RUN) + run % 4 * piece
+    places = [lowest + i // piece * 4 * piece + i % piece for i in range(RUN)]
     brain = "true" if dot.sources[0].dtype is dtypes.bfloat16 else "false"
 
     out.line(
@@ -67,9 +75,7 @@ def render(kernel: Kernel, strip: Strip, name: str, target: Target, copies: int)
             own = f"{stem}{place}"
             out.define(own, f"int {own} = {edges.clamped(wanted, limit)};")
             at = (batch, variable(own, limit))
-            found.append(
-                [lowering.value(dot.sources[side], (*at, run * RUN + i)) for i in range(RUN)]
-            )
+            found.append([lowering.value(dot.sources[side], (*at, k)) for k in places])
         return found
 
     inputs, weights = runs_of(0, "row", "top", tall), runs_of(1, "column", "left", wide)

@@ -41,7 +41,7 @@ class _Dot:
     def __init__(self, kernel: Kernel, tile: TritonTile, target: Target) -> None:
         self.kernel, self.tile, self.out = kernel, tile, TritonPrinter(kernel, target)
         (self.dot,) = kernel.stages_of(Op.MATMUL)
-        self.shape, dtype, self.packed, _ = _sizes(kernel)
+        self.shape, dtype, self.packed, *_ = _sizes(kernel)
         self.step = max(min(tile.depth * 2 // dtype.itemsize, next_power_of_two(self.shape[3])), 16)
         stage_bytes = (tile.rows + tile.columns) * self.step * dtype.itemsize
         self.stages = max(min((target.shared_bytes - 1024) // stage_bytes, tile.stages), 2)
