@@ -179,8 +179,11 @@ class Movement(Topic):
         """Windows of `size` elements, `step` apart. The place within a window is the last axis."""
         axis, length = self._length("unfold", dim)
         size, step = integers("unfold", (size, step))
-        if not 0 < size <= length or step <= 0:
+        if not 0 <= size <= length or step <= 0:
             raise OperandError(f"unfold: axis {dim} of {self!r} has no windows of {size} by {step}")
+        if not size:
+            shape = (*self.shape[:axis], length // step + 1, *self.shape[axis + 1 :], 0)
+            return self._viewed(self.node.slice_axis(axis, range(0)).reshape(shape))
         return self._viewed(self.node.window(axis, size, step, 1))
 
     def meshgrid(self, *args: Self, indexing: str = "ij") -> tuple[Self, ...]:

@@ -79,6 +79,7 @@ def test_shapes_and_keywords():
     assert x.pad_to(None, 3, value=7).shrink_to((1, None)).tolist() == [[1, 2, 7]]
     with pytest.raises(ValueError, match="pad_to"):
         x.pad_to(1, 2)
+    check([(3, 5, 2)], lambda x: x.unfold(1, 0, 2))
     assert Tensor.stack([x, x], dim=2).shape == (2, 2, 2)
     assert x.empty_like("half").dtype is Tensor.arange(0, 2, 1, "half").dtype is dtypes.half
     assert Tensor.ones(2, buffer=False).clone("CPU").device == "CPU"
