@@ -174,6 +174,15 @@ class Sweep:
     def run(self, journal: Journal, report: Report) -> dict[str, Tensor]:
         names = {id(layer): name for name, layer in self.layers.items()}
         results: dict[str, Tensor] = {}
+
+        def settle(name: str, weight: Tensor, result: Tensor) -> None:
+            report(name, weight, result)
+            results[name], layer = result, self.layers[name]
+            self.quantized[id(layer)], self.floats[id(layer)] = result, layer.weight
+
+        for name, own in self.layers.items():
+            for result in journal.load(name, own.weight.device).values():
+                settle(name, working_copy(own.weight), result)
         waiting = everyone = self.runs + self.twins
         with watching(self.layers.values(), everyone):
             while len(results) < len(names):
@@ -185,13 +194,11 @@ class Sweep:
                 if layer is None:
                     break
                 name, weight = names[id(layer)], working_copy(layer.weight)
-                if not (done := journal.load(name, weight.device)):
-                    with blamed_on(name):
-                        check_weight(weight)
-                        journal.save(name, done := {name: self.quantize(name, layer, weight)})
-                results |= done
-                report(name, weight, results[name])
-                self.quantized[id(layer)], self.floats[id(layer)] = results[name], layer.weight
+                with blamed_on(name):
+                    check_weight(weight)
+                    result = self.quantize(name, layer, weight)
+                journal.save(name, {name: result})
+                settle(name, weight, result)
                 waiting = [run for run in everyone if run.layer is layer]
         return results
 

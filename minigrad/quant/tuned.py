@@ -29,8 +29,10 @@ from minigrad.tensor import Tensor
 
 _MEASURED = 6  # calls, for the sensitivities
 _HELD_OUT = 24  # one call in so many
-# In steps of a group's grid.
-_BLOCK_RATE, _ROUNDING_RATE, _DISTIL_RATE = 0.003, 0.03, 0.002
+_BLOCK_RATE, _DISTIL_RATE = 0.004, 0.002  # in steps of a group's grid
+# How far a code can move in all. GPTQ's roundings make up for each other, so one is changed only if
+# nearly every step agrees.
+_CODE_TRAVEL = 0.57
 
 
 @dataclass
@@ -209,7 +211,8 @@ class _Tuning:
             return (errors.square() * features * positions).mean(-1).sum()
 
         count, steps = len(batches) - len(self.held_out), range(self.config.block_steps)
-        learners = self._learners(weights, _ROUNDING_RATE / _BLOCK_RATE)
+        travel = _BLOCK_RATE * len(steps) / 2  # on average the rate is half of its peak
+        learners = self._learners(weights, _CODE_TRAVEL / travel)
         training = [batches[step % count] for step in steps]
         return learn(learners, loss, training, batches[count:], _BLOCK_RATE, journal)
 
