@@ -60,6 +60,16 @@ def _fetchable(codes: Node) -> Node:
     return codes if aligned and not cut else codes.mark(Op.CONTIGUOUS)
 
 
+def _by_step(scales: Node) -> Node:
+    """The same, with one step's scales side by side in memory, where a warp loads them at once."""
+    *outer, depth = scales.shape
+    last, steps = len(outer), ceil_div(depth, STEP)
+    order = [last, *range(last)]
+    table = scales.slice_axis(last, range(0, depth, STEP)).permute(order).mark(Op.CONTIGUOUS)
+    spread = table.permute(inverse(order)).reshape((*outer, steps, 1)).expand((*outer, steps, STEP))
+    return spread.reshape((*outer, steps * STEP)).slice_axis(last, range(depth))
+
+
 def _scaled(operand: Node, axes: tuple[int, ...]) -> Node | None:
     if not (found := codes_and_scales(operand)):
         return None
@@ -72,6 +82,7 @@ def _scaled(operand: Node, axes: tuple[int, ...]) -> Node | None:
     grouped = _changes_within(scales, depth)
     if depth % _ALIGNMENT or codes.size == depth or grouped and _changes_within(scales, STEP):
         return None
+    scales = _by_step(scales) if grouped else scales
     value = (_fetchable(codes).cast(dtypes.float32) * scales).cast(operand.dtype)
     marked = value.mark(Op.UNPACKED, (SCALED, grouped))
     return marked.reshape(permuted).permute(inverse(order))

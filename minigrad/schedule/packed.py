@@ -65,6 +65,20 @@ def _kernel(weight: Node, other: Node, axes: Sequence[int], target: Target) -> s
     return FUSED if few and _shares_loads(weight, axes[-1]) else DEQUANTIZE
 
 
+def _widened(vector: Node) -> Node:
+    """One that is FP8 codes times a scale was in float32 to begin with."""
+    views, inner = under_views(vector)
+    if inner.op is Op.CAST and (product := inner.sources[0]).op is Op.MUL:
+        codes = product.sources[0]
+        if (
+            codes.op is Op.CAST
+            and codes.sources[0].dtype.is_fp8
+            and product.dtype is dtypes.float32
+        ):
+            return through_views(views, product)
+    return vector.cast(accumulator(vector.dtype))
+
+
 def place_unpacking(dot: Node, target: Target, uses: Counter[Node]) -> Node | None:
     """The same DOT with that choice made, if it has such an operand and none was made yet."""
     for place, source in enumerate(dot.sources):
@@ -75,7 +89,7 @@ def place_unpacking(dot: Node, target: Target, uses: Counter[Node]) -> Node | No
         value, arg = marker.sources[0], _kernel(source, other, dot.arg, target)
         arg = target.choose("unpacking", KERNELS, arg)
         if arg == VECTOR and value.dtype.is_half:  # rounding each weight would only cost time
-            value, other = unrounded(marker), other.cast(accumulator(other.dtype))
+            value, other = unrounded(marker), _widened(other)
         # Each product gets a copy of its own: one kept from a forward pass for the backward pass
         # would put the whole model in memory, unpacked.
         uses[marker] += arg == DEQUANTIZE

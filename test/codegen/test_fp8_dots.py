@@ -72,6 +72,17 @@ def test_quantized_weights(gpu, spec, depth, fast, target):
         assert error(found, expected) < 2e-3
 
 
+@pytest.mark.parametrize("outputs, depth", [(1000, 256), (17, 72)])
+def test_one_row(gpu, outputs, depth):
+    with Context(DEV="NUMPY"):
+        weight = to_config("fp8").quantize(Tensor(normal(outputs, depth), dtype="half")).realize()
+        x = Tensor(normal(1, depth, seed=1), dtype="half")
+        expected = (x @ weight.T).numpy()
+    with targeting(gpu, dataclasses.replace(Device[gpu].target, processors=2)):  # several turns
+        found = x.to(gpu).realize() @ weight.to(gpu).realize().T
+        assert error(found, expected) < 2e-3
+
+
 def test_a_norm_rounds_its_own_output(gpu):
     if not isinstance(Device[gpu], Emulator):
         pytest.skip("the same on any machine")

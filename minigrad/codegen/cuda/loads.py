@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from minigrad.codegen.c_printer import c_type
 from minigrad.codegen.cuda.printer import CUDAPrinter
 from minigrad.codegen.unpacking import table_code
+from minigrad.dtype import dtypes
 from minigrad.ir.index import TRUE, Expr, alignment, terms_of
 from minigrad.ir.node import toposort
 from minigrad.ir.ops import Op
+from minigrad.ir.scalar import convert
 
 _Held = tuple[list[Expr], str, str]  # a pack, with its type and its name as a stream holds it
 
@@ -95,6 +97,12 @@ class Stream:
         self.out.early_reads.update(pack[0].arg for pack, _, _ in now if early)
         self._request("", first, now)
 
+    def prefetch(self, later: str, limit: int) -> None:
+        """Asks the L2 cache for a `later` turn's loads, if that is below `limit`."""
+        with self.out.block(f"if ({later} < {limit})"):
+            self.out.define(self.name, f"int {self.name} = {later};")
+            prefetch(self.out, [pack[0] for pack, _, _ in self.packs])
+
     def resume(self, first: str) -> None:
         if indirect := [each for each in self.packs if not is_direct(each[0][0])]:
             self._request("", first, indirect)
@@ -114,6 +122,10 @@ class Stream:
             name = out.fresh("pack")
             out.line(f"{_type(pack)} {name} = reinterpret<{_type(pack)}>({own});")
             values |= {load: f"{name}.at[{i}]" for i, load in enumerate(pack)}
+            if pack[0].dtype is dtypes.fp8e4m3 and len(pack) >= 4:
+                out.line(f"Pack<f32, {len(pack)}> {name}_wide = widened_e4m3({name});")
+                wide = (convert(load, dtypes.float32) for load in pack)
+                values |= {each: f"{name}_wide.at[{i}]" for i, each in enumerate(wide)}
         if limit:
             self._request(f"if ({following} < {limit})", following, self.packs)
         out.scopes[-1].values |= values

@@ -70,3 +70,22 @@ template <bool brain> INLINE void multiply_add(f32 *sums, u32 a0, u32 a1, u32 a2
     }
 #endif
 }
+
+// Conversions are slow, and one instruction makes two.
+template <int N> INLINE Pack<f32, N> widened_e4m3(Pack<e4m3, N> codes) {
+    Pack<f32, N> values;
+#pragma unroll
+    for (int i = 0; i < N; i += 2) {
+#if __CUDA_ARCH__ >= 890
+        u16 both[2], low, high;
+        u32 word = reinterpret<Pack<u32, N / 4>>(codes).at[i / 4], pair;
+        asm("mov.b32 {%0, %1}, %2;" : "=h"(both[0]), "=h"(both[1]) : "r"(word));
+        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(both[i / 2 % 2]));
+        asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(pair));
+        values.at[i] = f16_to_f32(low), values.at[i + 1] = f16_to_f32(high);
+#else
+        values.at[i] = e4m3_to_f32(codes.at[i]), values.at[i + 1] = e4m3_to_f32(codes.at[i + 1]);
+#endif
+    }
+    return values;
+}

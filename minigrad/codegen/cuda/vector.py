@@ -220,6 +220,11 @@ class _Vector:
         self.define_places()
         out.define("phase", f"int phase = blockIdx.x % {self.period};")
         stream.start(first := f"blockIdx.x / {self.period}")
+        bundles, step = self.bundles // self.period, self.blocks // self.period
+        if any(node.dtype.is_fp8 for node in self.kernel.inputs):
+            # Memory would be idle while the vector's scale is found and it is rounded.
+            for turn in range(1, min(1 + len(early), self.turns)):
+                stream.prefetch(f"{first} + {turn * step}", bundles)
         with out.block("if (blockIdx.x == 0)"):
             prefetch(out, products + _values(early))  # such as a norm's gain
         out.line("wait_for_previous();")
@@ -233,7 +238,6 @@ class _Vector:
             out.line("__syncthreads();")
             self.gather([total], "0")
         self.declare(totals, self.turns * self.pairs)
-        bundles, step = self.bundles // self.period, self.blocks // self.period
         more = f"at < {bundles}" if self.turns > 1 else "turn < 1"
         loop = f"for (int turn = 0, at = {first}; {more}; turn++, at += {step})"
         with out.block(f"#pragma unroll 1\n{loop}"):

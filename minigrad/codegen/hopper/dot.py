@@ -17,7 +17,7 @@ from minigrad.codegen.hopper.copied import Copies, Runs, runs_of
 from minigrad.codegen.hopper.epilogue import write_epilogue
 from minigrad.codegen.hopper.operands import Boxes, Matrix, descriptor, matrix_of, slice_offset
 from minigrad.codegen.hopper.printer import GROUP, LINE, HopperPrinter, kind_of
-from minigrad.codegen.hopper.scaled import Scaled, taken_apart
+from minigrad.codegen.hopper.scaled import Scaled, taken_apart, widest
 from minigrad.codegen.hopper.unpacked import Unpacked
 from minigrad.codegen.program import Program, Target
 from minigrad.helpers import ceil_div
@@ -61,7 +61,8 @@ def configurations(kernel: Kernel, target: Target) -> list[HopperTile]:
     if operands[2:] and not all(isinstance(each, Matrix) for each in operands):
         return []
     flips = [any(each and each.transposed for each in operands[side::2]) for side in (0, 1)]
-    return hopper_tiles(dot._replace(transposed=(flips[0], flips[1])), target)
+    tiles = hopper_tiles(dot._replace(transposed=(flips[0], flips[1])), target)
+    return [tile for tile in tiles if tile.width <= widest(kernel.stages_of(Op.MATMUL)[0])]
 
 
 class _Dot:

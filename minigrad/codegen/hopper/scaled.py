@@ -7,20 +7,31 @@ sums are added to the tile's in float32.
 from __future__ import annotations
 
 from minigrad.codegen.hopper.printer import HopperPrinter
-from minigrad.helpers import ceil_div, getenv
+from minigrad.helpers import ceil_div
 from minigrad.ir.index import ZERO, Expr, variable
 from minigrad.ir.node import Node
 from minigrad.ir.packed import under_views
 from minigrad.schedule.fp8 import STEP, codes_and_scales
+from minigrad.schedule.packed import dot_of
 from minigrad.schedule.tiles import HopperTile
 
-_SPAN = getenv("FP8_SPAN", 512)
+_SPAN = 512
 
 
 def taken_apart(dot: Node) -> tuple[list[Node], list[Node]]:
     """The codes of each of a MATMUL's operands, and their scales."""
     found = [each for source in dot.sources if (each := codes_and_scales(source))]
     return [codes for codes, _ in found], [scales for _, scales in found]
+
+
+def is_grouped(dot: Node) -> bool:
+    """Whether scales change along K."""
+    return any(under_views(source)[1].arg[1] for source in dot.sources)
+
+
+def widest(dot: Node) -> int:
+    """Of tiles. Scales that change take registers from the sums."""
+    return 160 if dot_of(dot).dtype.is_fp8 and is_grouped(dot) else 256
 
 
 class Scaled:
@@ -33,7 +44,7 @@ class Scaled:
         codes, scales = taken_apart(dot)
         self.dtypes = codes[::order][0].dtype, codes[::order][1].dtype
         self.scales, self.starts = scales[::order], starts[::order]
-        self.grouped = any(under_views(source)[1].arg[1] for source in dot.sources)
+        self.grouped = is_grouped(dot)
         self.span, self.uniform = STEP if self.grouped else _SPAN, False
 
     def _scale(self, side: int, place: str) -> Expr:
