@@ -16,7 +16,7 @@ from ..generation import Engine, Request
 _IDLE_SECONDS = 0.1
 # The event loop takes the interpreter from the engine, so it is given no more than this many
 # pieces a second to send. Beyond that, each piece holds several tokens.
-_PIECES = 2000
+_PIECES = 1000
 # A number with a request adds it, and without one cancels it.
 Order = tuple[int, Request | None]
 
