@@ -217,9 +217,11 @@ class Decoder:
         target = seat * self.geometry.row_length + sampling.SETTINGS + place
         result = self._turn * self.outputs + output
         array[:, : len(draws)] = output, seat, place, np.where(stores, target, NOWHERE), result
-        if self.geometry.lockstep or self.outputs == 1:
+        if self.geometry.lockstep:
             return self._upload(array), self.outputs
-        return self._upload(array), Variable("draws", 1, self.outputs).bind(len(draws))
+        if len(draws) == 1 or self.outputs == 2:  # a lone row's kernels divide it among threads
+            return self._upload(array), len(draws)
+        return self._upload(array), Variable("draws", 2, self.outputs).bind(len(draws))
 
     def sample(self, draws: Sequence[Draw], features: Features) -> None:
         self._run(_sample, *self._draws(draws), features)
@@ -254,10 +256,12 @@ class Decoder:
             batch = pack(geometry, form, tables, [], 0)
             batch.length, batch.keys = length, geometry.most_keys // 4
             steps.append(functools.partial(self.forward, model, batch))
-        draws = [Draw(n, 0, 0, False) for n in range(min(max(self.outputs // 8, 2), self.outputs))]
-        for features in itertools.product((False, True), repeat=len(Features._fields)):
-            steps.append(functools.partial(self.sample, draws, Features(*features)))
-        for step in (*steps, functools.partial(self.report, draws)):
+        for count in {1, min(max(self.outputs // 8, 2), self.outputs)}:
+            draws = [Draw(n, 0, 0, False) for n in range(count)]
+            steps.append(functools.partial(self.report, draws))
+            for features in itertools.product((False, True), repeat=len(Features._fields)):
+                steps.append(functools.partial(self.sample, draws, Features(*features)))
+        for step in steps:
             for _ in ("compiled", "captured", "replayed"):
                 step()
         Device[model.device].synchronize()
