@@ -11,12 +11,12 @@ from minigrad.codegen.cuda.loads import is_direct
 from minigrad.codegen.hopper.printer import HopperPrinter
 from minigrad.codegen.work import Work
 from minigrad.helpers import ceil_div
-from minigrad.ir.index import placeholder, variable
+from minigrad.ir.index import Expr, placeholder, variable
 from minigrad.ir.node import toposort
 from minigrad.ir.ops import Op
 from minigrad.schedule.tiles import Tile
 
-_ROWS_AT_ONCE = 4
+_ROWS_AT_ONCE, _HELD_BYTES = 4, 384  # of a thread's loads; more would not fit in registers
 
 
 def write_epilogue(out: HopperPrinter, tile: Tile, pitch: int, thread: str, threads: int) -> None:
@@ -26,7 +26,6 @@ def write_epilogue(out: HopperPrinter, tile: Tile, pitch: int, thread: str, thre
     (batches, rows, columns), pack = dot.shape, out.pack(dot.dtype)
     across = min(tile.columns // width, threads)
     down = threads // across
-    steps = range(min(_ROWS_AT_ONCE, ceil_div(min(tile.rows, rows), down)))
     column = variable("place", columns // width) * width + out.lane
     batch = variable("batch", batches)
 
@@ -34,6 +33,9 @@ def write_epilogue(out: HopperPrinter, tile: Tile, pitch: int, thread: str, thre
         product = placeholder(f"product{step}", dot.dtype)
         return Work(out.kernel, batch * rows + variable(row, rows), column, columns, product)
 
+    loaded = width * sum(load.dtype.itemsize for load in _row_loads(work_on("row", 0), "row"))
+    most = min(max(_HELD_BYTES // max(loaded, 1), 1), _ROWS_AT_ONCE)
+    steps = range(min(most, ceil_div(min(tile.rows, rows), down)))
     works = [work_on(f"row{step}", step) for step in steps]
     out.line(
         f"int thread = {thread}, bottom = min({tile.rows}, {rows} - first_row);",
@@ -58,11 +60,15 @@ def write_epilogue(out: HopperPrinter, tile: Tile, pitch: int, thread: str, thre
                 _store(out, work, step, c_type(dot.dtype), f"y + {step * down} < bottom")
 
 
+def _row_loads(work: Work, row: str) -> list[Expr]:
+    found = toposort(work.last_pass())
+    return [each for each in found if each.op is Op.LOAD and {row, "place"} <= each.names]
+
+
 def _prefetch(out: HopperPrinter, work: Work, row: str) -> None:
-    for load in toposort(work.last_pass()):
-        if load.op is Op.LOAD and row in load.names and is_direct(load):
-            if packed := out.load_start(load):
-                out.line(f"prefetch({out.parameters[load.arg]} + {out(packed[0])});")
+    for load in _row_loads(work, row):
+        if is_direct(load) and (packed := out.load_start(load)):
+            out.line(f"prefetch({out.parameters[load.arg]} + {out(packed[0])});")
 
 
 def _store(out: HopperPrinter, work: Work, step: int, kind: str, condition: str) -> None:
