@@ -8,12 +8,9 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
 from .request import Request
-
-if TYPE_CHECKING:
-    from .engine import Engine
 
 _NGRAMS = (8, 3)  # tokens that must match, the more trustworthy first
 _LONGEST_WAIT, _MOST_CREDIT = 256, 6  # in tokens, and in misses
@@ -44,7 +41,7 @@ class PromptDrafter:
 class ModelDrafter:
     """The replies of a smaller model. Its engine's cached prefixes spare it all but new tokens."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Any) -> None:
         self.engine = engine
 
     def is_hopeful(self, request: Request) -> bool:
