@@ -111,6 +111,7 @@ def test_ranks_read_prompts_of_any_length_with_one_capture(folders):
     on_ranks(2, rank_reads_prompts_with_one_capture, folders, DEV="NUMPY")
 
 
+@pytest.mark.slow
 def test_four_ranks_with_every_kind_of_checkpoint(folders, quantized):
     cases = "meta", "packed", "gptq", "blocks.gguf", "plain=rtn4:g16"
     cases += "tied=int8", "plain=int4"
@@ -202,6 +203,7 @@ def rank_runs_a_trained_model(folder):
             close(*pair)
 
 
+@pytest.mark.slow
 def test_a_trained_model_on_three_ranks():
     on_ranks(3, rank_runs_a_trained_model, model_folder(SMOL), DEV="CPU")
 

@@ -45,7 +45,9 @@ def torch_model(folder):
     return transformers.BertForPreTraining.from_pretrained(folder).to(torch_device()).train()
 
 
-@pytest.mark.parametrize("kind, lr", [("AdamW", 1e-4), ("LAMB", 2e-3)])
+@pytest.mark.parametrize(
+    "kind, lr", [pytest.param("AdamW", 1e-4, marks=pytest.mark.slow), ("LAMB", 2e-3)]
+)
 @Tensor.train()
 def test_twenty_steps_follow_pytorch(start, kind, lr):
     batches = masked_batches(start, 4, 2, 32) * 5
