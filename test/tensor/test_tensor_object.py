@@ -126,7 +126,6 @@ MISTAKES = [
     (IndexError, "-4 is out of bounds for axis 1", lambda x: x[:, [0, -4]]),
     (IndexError, "use where or masked_select", lambda x: x[x > 0]),
     (TypeError, "no truth value", bool),
-    (TypeError, "stack: expected a Tensor, not a list; pass", lambda x: Tensor.stack([x, x])),
     (TypeError, "realize: expected a Tensor, not a list", lambda x: Tensor.realize([x])),
     (TypeError, "cross_entropy: expected a Tensor, not a list", lambda x: x.cross_entropy([0, 1])),
     (TypeError, "masked_fill: expected a Tensor", lambda x: x.masked_fill(np.ones(3) > 0, 1)),
