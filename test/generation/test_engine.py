@@ -81,7 +81,7 @@ def test_a_window_frees_its_pages(tmp_path, interpreted):
     assert engine.decoder.state.caches[0].keys.shape[0] <= 10
 
 
-@pytest.mark.parametrize("draft", ["prompt", "same", "other"])
+@pytest.mark.parametrize("draft", ["prompt", "same", pytest.param("other", marks=pytest.mark.slow)])
 def test_drafts_do_not_change_a_sampled_reply(tmp_path, interpreted, draft):
     ours, _ = pair(tmp_path / "model")
     helper = {"same": ours, "other": pair(tmp_path / "other", seed=1)[0]}.get(draft, draft)
@@ -143,6 +143,7 @@ def test_after_warming_up_nothing_compiles(tmp_path):
         assert function.cnt == sum(2 + each.replays for each in before)
 
 
+@pytest.mark.slow
 def test_on_a_gpu(tmp_path, gpu, monkeypatch):
     """Heads of 16 and a chunk of 48 take Hopper's attention, and 512 positions split the keys."""
     monkeypatch.setattr(decoder, "_GPU_TOKENS", (48,))
