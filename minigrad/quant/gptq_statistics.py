@@ -11,6 +11,7 @@ from minigrad.dtype import dtypes
 from minigrad.tensor import Tensor
 
 _NEAR = 0.25  # unrelated rows hardly ever come this close
+_LONGEST = 20  # times the usual difference between the two models' rows
 Weighted = Callable[[Tensor], Tensor]  # scales each row of an input by how much it should count
 
 
@@ -41,7 +42,11 @@ def statistics(
 
 def _drift(pairs: list[tuple[Tensor, Tensor]], hessian: Tensor, weighted: Weighted) -> Tensor:
     """Leaves out rows that are not the same thing in both, as where a router has chosen another
-    token. Aiming at those would pull the weights to zero."""
+    token. Aiming at those would pull the weights to zero.
+
+    A huge difference is shortened, as where a token sets off a massive activation in only one
+    model. That one row would outweigh all the others.
+    """
     size, device = hessian.shape[0], hessian.device
     drift, totals = _zeros(size, size, device), _zeros(2, size, device)
     differing, count = [], 0
@@ -57,10 +62,12 @@ def _drift(pairs: list[tuple[Tensor, Tensor]], hessian: Tensor, weighted: Weight
     # Every feature counts alike, or a few huge ones would make all rows look the same.
     weights = (1 / (variance + variance.mean() / 100 + 1e-30)).realize(means)
     distances = [_distance(rows, exact, means, weights).realize() for rows, exact in differing]
-    limit = _limit(np.concatenate([each.numpy() for each in distances]))
-    farthest = Tensor([limit], device, dtypes.float32)
+    unlike, lengths = np.concatenate([each.numpy() for each in distances]).T
+    usual = np.median(lengths[lengths > 0]) if (lengths > 0).any() else 1
+    limits = Tensor([_limit(unlike), _LONGEST * float(usual)], device, dtypes.float32)
     for (rows, exact), distance in zip(differing, distances, strict=True):
-        apart = ((exact - rows) * (distance < farthest)).contiguous()  # a product keeps a NaN
+        share = (distance[:, :1] < limits[0]) * limits[1] / distance[:, 1:].maximum(limits[1])
+        apart = ((exact - rows) * share).cast(rows.dtype).contiguous()  # a product keeps a NaN
         drift = (drift + apart.T.matmul(_rows(rows), dtype=dtypes.float32)).realize()
     if not math.isfinite(drift.abs().max().item()):
         raise ValueError("its calibration inputs hold NaN or infinity, or are too large to square")
@@ -68,10 +75,12 @@ def _drift(pairs: list[tuple[Tensor, Tensor]], hessian: Tensor, weighted: Weight
 
 
 def _distance(rows: Tensor, exact: Tensor, means: Tensor, weights: Tensor) -> Tensor:
-    """For each row: 0 if the two are equal but for their means, and about 1 if unrelated."""
+    """For each row: 0 if the two are equal but for their means, and about 1 if unrelated.
+    Beside that, the length of their difference."""
     one, other = exact.float() - means[1], rows.float() - means[0]
     apart = ((one - other).square() * weights).sum(1, keepdim=True)
-    return apart / (((one.square() + other.square()) * weights).sum(1, keepdim=True) + 1e-30)
+    unlike = apart / (((one.square() + other.square()) * weights).sum(1, keepdim=True) + 1e-30)
+    return unlike.cat((exact.float() - rows.float()).square().sum(1, keepdim=True).sqrt(), dim=1)
 
 
 def _limit(distances: np.ndarray) -> float:

@@ -21,6 +21,7 @@ from minigrad.quant import (
     compute_error,
     quantize_,
 )
+from minigrad.quant.gptq_statistics import statistics
 from minigrad.quant.layers import layers_of
 
 interpreted = pytest.mark.usefixtures("uncompiled")
@@ -244,6 +245,19 @@ def test_gptq_does_not_fit_to_float_outputs_that_are_of_something_else(between):
         quantize_(model, GPTQConfig(8, fit_float=fit_float, calibration=inputs))
         decibels.append(compute_error(expected, model.second(x)))
     assert decibels[1] > 35 and decibels[1] > decibels[0] - 3
+
+
+@interpreted
+def test_gptq_is_not_led_by_one_token_that_half_sets_off_a_massive_activation():
+    exact = normal(4096, 24)
+    exact[::128, 0] = 3000
+    x = exact + 0.1 * normal(4096, 24, seed=1)
+    exact[5, 0], x[5, 0] = 400, 500
+    both = [(Tensor(x), Tensor(exact))]
+    _, drift = statistics(both, Tensor(normal(4, 24)), lambda rows: rows)
+    others = np.delete(exact - x, 5, 0).T @ np.delete(x, 5, 0)
+    assert np.abs(drift.numpy() - others)[0, 1:].max() < 0.15 * 100 * np.abs(x[5, 1:]).max()
+    np.testing.assert_allclose(drift.numpy()[1:, 1:], others[1:, 1:], atol=1.5)
 
 
 def test_gptq_refuses_calibration_that_is_text_or_empty():

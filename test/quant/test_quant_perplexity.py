@@ -3,8 +3,10 @@
 import os
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support.data import model_folder, shared_file
 from support.llama import assert_close
@@ -12,7 +14,7 @@ from test_quant_methods import mixed_hqq
 
 from extra import cli
 from extra.models.llama import LlamaForCausalLM
-from extra.perplexity import perplexity, split_windows, window_losses, word_perplexity
+from extra.perplexity import compare, perplexity, split_windows, window_losses, word_perplexity
 from extra.text_files import read_text
 from extra.tokenizer import Tokenizer
 from minigrad import Context, Tensor, dtypes
@@ -71,6 +73,31 @@ def test_the_command_with_its_defaults(tmp_path):
     words += ["--calibration", shared_file("data/wikitext2-valid.txt")]
     assert cli.main(["quantize", *map(str, words)]) == 0
     assert measure("minigrad quantize --method gptq", tmp_path / "out") <= 31.0
+
+
+def python_windows(folder):
+    names = "argparse ast calendar configparser difflib fractions heapq inspect pathlib random"
+    files = (Path(sysconfig.get_path("stdlib"), f"{name}.py") for name in names.split())
+    text = "".join(file.read_text("utf-8")[10000:12500] for file in files if file.is_file())
+    return split_windows(Tokenizer.from_pretrained(folder).encode(text, False), 512, 8)
+
+
+@pytest.mark.parametrize("bits", [4, 3])
+def test_tuned_against_gptq(bits, tmp_path):
+    folder, found = model_folder(SMOL), {}
+    reference = LlamaForCausalLM.from_pretrained(folder, dtype="float32")
+    texts = {"WikiText": windows(folder, "test", 16), "Python": python_windows(folder)}
+    for method in ("gptq", "tuned"):
+        words = [folder, tmp_path / method, "--method", method, "--dtype", "float32"]
+        words += ["--bits", bits, "--calibration", shared_file("data/wikitext2-valid.txt")]
+        assert cli.main(["quantize", *map(str, words)]) == 0
+        model = LlamaForCausalLM.from_pretrained(tmp_path / method, dtype="float32")
+        for name, text in texts.items():
+            losses, _, divergences, _ = compare(model, reference, text, model.device)
+            found[method, name] = perplexity(losses), np.mean(divergences)
+            print(f"\n{method}, {bits} bits, {name}: perplexity and KL {found[method, name]}")
+    assert all(found["tuned", name][1] <= 0.7 * found["gptq", name][1] for name in texts)
+    assert bits < 4 or found["tuned", "WikiText"][0] <= 29.0
 
 
 def test_lora_lowers_the_held_out_loss(tmp_path):

@@ -79,8 +79,9 @@ def test_a_mean_of_bits_favours_the_sensitive_layers():
 @pytest.mark.slow
 @interpreted
 def test_tuned_is_closer_to_the_float_model_than_gptq():
-    ours = divergence(TunedConfig(3, 16, 16, calibration=ROWS, block_steps=4, distil_steps=4))
-    assert ours < 0.8 * divergence(GPTQConfig(3, 16, 16, calibration=ROWS))
+    rows = list(random_ids(24, 1, 24))
+    ours = divergence(TunedConfig(3, 16, 16, calibration=rows, block_steps=4, distil_steps=4))
+    assert ours < 0.8 * divergence(GPTQConfig(3, 16, 16, calibration=rows))
 
 
 @interpreted
