@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import shutil
 import sys
 import time
-from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from argparse import Action, ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -33,8 +34,8 @@ from minigrad.quant.rounding import GridConfig
 
 from ..calibration import written_windows
 from ..export import gguf
-from ..export.layers import outlines_of
 from ..loading.checkpoint import EXPORTS, open_checkpoint, save_checkpoint
+from ..loading.outlines import outlines_of
 from ..models.llama import LlamaForCausalLM
 from ..perplexity import split_windows
 from ..text_files import read_text
@@ -54,14 +55,24 @@ _CONFIGS = {"rtn": RoundingConfig, "hqq": HqqConfig, "gptq": GPTQConfig, "tuned"
 _GGUF_TYPES = {4: "Q4_K", 5: "Q5_K", 8: "Q8_0"}
 
 
+class _Noted(Action):
+    """For an option whose default gives way to what GGUF needs."""
+
+    def __call__(self, parser: Any, namespace: Namespace, value: Any, flag: Any = None) -> None:
+        setattr(namespace, self.dest, value)
+        namespace.given = {*namespace.given, self.dest}
+
+
 def add_arguments(parser: ArgumentParser) -> None:
     options.add_model_arguments(parser, quant=False)
     add, switch = parser.add_argument, BooleanOptionalAction
     add("out", metavar="OUT", help="a folder that is empty or does not exist yet, or NAME.gguf")
     add("--method", choices=_OWN_OPTIONS, help="default: gptq with --calibration, else rtn")
-    add("--bits", type=float, help="1 to 6, or 8; tuned: also a mean, such as 3.5 (default: 4)")
-    add("--group-size", type=int, metavar="N", help="-1 is a whole row (default: 64)")
-    add("--format", choices=("minigrad", *EXPORTS, "gguf"), help="default: minigrad, or by OUT")
+    parser.set_defaults(given=())
+    noted, forms = functools.partial(add, action=_Noted), ("minigrad", *EXPORTS, "gguf")
+    noted("--bits", type=float, default=4, help="1 to 6, or 8; tuned: also 3.5 etc. (default: 4)")
+    noted("--group-size", type=int, default=64, metavar="N", help="-1 is a whole row (default: 64)")
+    noted("--format", choices=forms, default="minigrad", help="default: minigrad, or gguf by OUT")
     add(
         "--gguf-type", type=str.upper, choices=WRITTEN, help="default: Q4_K, Q5_K or Q8_0 by --bits"
     )
@@ -92,13 +103,14 @@ def _for_format(arguments: Namespace, method: str, bits: float) -> dict[str, Any
     """The defaults that the format needs. Options that it rules out are refused."""
     form = arguments.format
     if form == "gguf":
-        if method == "hqq" or arguments.zero or arguments.group_size or arguments.axis == 0:
+        grouped = "group_size" in arguments.given or arguments.axis == 0
+        if method == "hqq" or arguments.zero or grouped:
             raise ValueError(
                 "--format gguf has types with groups and zeros of their own, which rules out hqq, "
                 "--group-size, --zero and --axis 0"
             )
         kind = arguments.gguf_type or _GGUF_TYPES.get(int(bits))
-        if not kind or (arguments.bits is not None and bits != WRITTEN[kind].dtype.bits):
+        if not kind or ("bits" in arguments.given and bits != WRITTEN[kind].dtype.bits):
             raise ValueError(f"{arguments.gguf_type or '--format gguf'} cannot have {bits} bits")
         return {"gguf_type": kind}
     if form == "minigrad":
@@ -117,10 +129,11 @@ def _for_format(arguments: Namespace, method: str, bits: float) -> dict[str, Any
 def _config(arguments: Namespace) -> Config:
     method = arguments.method or ("gptq" if arguments.calibration else "rtn")
     named = arguments.out.lower().endswith(".gguf") or arguments.gguf_type
-    arguments.format = arguments.format or ("gguf" if named else "minigrad")
+    if named and "format" not in arguments.given:
+        arguments.format = "gguf"
     if arguments.gguf_type and arguments.format != "gguf":
         raise ValueError(f"--gguf-type is not an option of --format {arguments.format}")
-    bits = 4.0 if arguments.bits is None else arguments.bits
+    bits = float(arguments.bits)
     if not bits.is_integer() and method != "tuned":
         raise ValueError(f"--bits {bits} is no whole number, which needs --method tuned")
     bits = int(bits) if bits.is_integer() else bits
@@ -137,7 +150,7 @@ def _config(arguments: Namespace) -> Config:
     arguments.generated = settings.pop("generated", arguments.samples // 2 * (method == "tuned"))
     if arguments.generated < 0 <= arguments.samples:
         raise ValueError(f"--generated must be 0 or more, not {arguments.generated}")
-    size = {None: 64, -1: None}.get(arguments.group_size, arguments.group_size)
+    size = None if arguments.group_size == -1 else arguments.group_size
     return _CONFIGS[method](bits, size, embeddings=arguments.embeddings, **settings)
 
 

@@ -1,1 +1,1 @@
-"""Writing models in the formats of other programs."""
+"""Writing a model with its tokenizer as one GGUF file."""

@@ -21,18 +21,18 @@ from minigrad.helpers import atomic_write, dedup
 from minigrad.nn.state import get_state_dict, safe_save
 from minigrad.quant import lora_state_dict
 
-from ..export import compressed, gptq
-from ..export.layers import outlines_of
 from ..text_files import read_json
+from . import save_compressed, save_gptq
 from .gguf import read_gguf_model
 from .hub import Source, resolve
 from .meta import read_meta
+from .outlines import outlines_of
 from .quantized import OWN_SETTINGS, base_name, join_layers, read_settings
 from .registry import ARCHITECTURES, ModelConfig, require_known
 from .weights import find_gguf, read_weights
 
 _FLOATS = {dtype.name: dtype for dtype in dtypes.floats}
-EXPORTS: dict[str, Any] = {"gptq": gptq, "compressed-tensors": compressed}
+EXPORTS: dict[str, Any] = {"gptq": save_gptq, "compressed-tensors": save_compressed}
 _WRAPPER = "_orig_mod."  # which torch.compile puts before the names of a module's weights
 
 

@@ -32,7 +32,7 @@ from support.quant import (  # noqa: F401
 
 from extra import cli
 from extra.commands import quantize
-from extra.export.gptq import tensors_for
+from extra.loading.save_gptq import tensors_for
 from extra.models.llama import LlamaForCausalLM
 from extra.tokenizer import Tokenizer
 from minigrad import Tensor, dtypes

@@ -29,7 +29,8 @@ def test_a_project_keeps_its_own_extra(tmp_path):
         sys.path.insert(0, {str(tmp_path)!r})
         import minigrad.extra
         for module in pkgutil.walk_packages(minigrad.extra.__path__, "minigrad.extra."):
-            __import__(module.name)
+            if module.name != "minigrad.extra.harness":  # it needs lm-eval
+                __import__(module.name)
         assert "extra" not in sys.modules and "minigrad.extra.models.bert" in sys.modules
         from extra.models import mine
     """)

@@ -33,17 +33,24 @@ def divergence(config, **settings):
 
 
 @interpreted
-@pytest.mark.parametrize("zero, size", [("float", 8), ("integer", 12), ("symmetric", None)])
-def test_static_groups_keep_the_columns_in_order(zero, size):
-    weight, x = normal(48, 28), Tensor(correlated(400, 28))
-    decibels = []
-    for static in (False, True):
-        config = GPTQConfig(4, size, 8, zero=zero, static_groups=static, calibration=x)
-        quantize_(layer := linear(weight), config)
-        assert layer.weight.dtype is config.dtype_for(Tensor(weight))
-        assert layer.weight.dtype.act_order != static
-        decibels.append(compute_error(x @ Tensor(weight).T, layer(x)))
-    assert decibels[1] > decibels[0] - 1
+@pytest.mark.parametrize("size", [8, 12, 28])
+def test_static_groups_match_the_textbook(size):
+    weight, x = normal(48, 28), correlated(400, 28)
+    config = GPTQConfig(4, size, 8, zero="float", clip=False, static_groups=True, calibration=x)
+    quantize_(layer := linear(weight), config)
+    assert layer.weight.dtype is config.dtype_for(Tensor(weight))
+    assert not layer.weight.dtype.act_order
+
+    hessian = x.T.astype(np.float64) @ x
+    order, work = np.argsort(-np.diag(hessian)), weight.astype(np.float64)
+    hessian += 0.01 * np.diag(hessian).mean() * np.eye(28)
+    upper = np.linalg.cholesky(np.linalg.inv(hessian[order][:, order])).T
+    for place, k in enumerate(order):
+        group = weight[:, k // size * size :][:, :size]
+        low, scale = group.min(1), np.ptp(group, 1) / 15
+        rounded = np.clip(np.round((work[:, k] - low) / scale), 0, 15) * scale + low
+        work[:, order] -= np.outer((work[:, k] - rounded) / upper[place, place], upper[place])
+    assert np.mean(np.abs(values(layer.weight) - work) < 1e-4) > 0.98
 
 
 @interpreted
@@ -64,6 +71,7 @@ def test_bits_go_where_they_help_most():
     assert spend_bits(6.6, costs, sizes) == {"frail": 8, "large": 6, "usual": 8, "dull": 6}
 
 
+@pytest.mark.slow
 @interpreted
 def test_a_mean_of_bits_favours_the_sensitive_layers():
     model = small()
@@ -152,12 +160,13 @@ def test_the_model_writes_calibration():
     assert len(np.unique(windows)) > 20 and (windows == written_windows(model, 3, 10)).all()
 
 
+@pytest.mark.slow
 @interpreted
 @pytest.mark.parametrize(
     "owner, function, fatal",
     [
-        pytest.param(gptq.Sweep, "quantize", 4, marks=pytest.mark.slow),
-        pytest.param(tuned._Tuning, "_tune_block", 2, marks=pytest.mark.slow),
+        (gptq.Sweep, "quantize", 4),
+        (tuned._Tuning, "_tune_block", 2),
         (learning.Adam, "schedule_step_with_grads", 6),
     ],
     ids=["gptq", "blocks", "distillation"],

@@ -11,7 +11,7 @@ from minigrad.formats import bit_streams
 from minigrad.formats.packed_array import codes_of, parts_of, table_of
 from minigrad.ir.packed import QuantizedDType
 
-from .layers import Outline, Outlines, quantized_linears
+from .outlines import Outline, Outlines, quantized_linears
 
 _FP8 = {"num_bits": 8, "type": "float", "symmetric": True}
 

@@ -9,7 +9,7 @@ from minigrad.helpers import ceil_div
 from minigrad.quant.formats import check_gptq_dtype, gptq_zeros, to_gptq
 from minigrad.quant.layers import HEAD
 
-from .layers import Outlines, quantized_linears
+from .outlines import Outlines, quantized_linears
 
 
 def settings_for(outlines: Outlines) -> dict[str, Any]:
