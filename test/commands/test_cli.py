@@ -269,6 +269,7 @@ def test_a_truncated_file_from_the_shell(tmp_path, folder):
     assert "cut short" in result.stderr and result.stderr.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_the_example(folder):
     result = python("examples/llama.py", folder)
     assert result.returncode == 0 and "The capital of France is" in result.stdout, result.stderr

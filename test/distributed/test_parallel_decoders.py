@@ -32,6 +32,7 @@ def rank_matches_and_differentiates(root):
             close(ours[name].grad, theirs[name].grad)
 
 
+@pytest.mark.slow
 def test_experts_and_fused_layers_on_two_ranks(tmp_path):
     small_model("qwen3_moe", num_hidden_layers=1, **BALANCED).save_pretrained(
         tmp_path / "qwen3_moe"

@@ -268,6 +268,7 @@ def check_ranks():
     np.testing.assert_allclose(values(params), torch_run([(0, 1)] * 2 + [(0, 1, 2)] * 2), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_weights_and_step_counts_over_ranks():
     on_ranks(2, check_ranks, DEV="CPU")
 

@@ -34,6 +34,7 @@ def run(capsys, *arguments):
     return status, [float(loss) for loss in re.findall(r"loss (\S+)", printed.out)], printed.err
 
 
+@pytest.mark.slow
 def test_two_ranks_follow_one_process_with_twice_the_batch(model, capsys, tmp_path):
     folder = shutil.copytree(model[1], tmp_path / "model")
     settings = json.loads((folder / "config.json").read_text())
@@ -110,5 +111,6 @@ def test_the_default_run_learns(capsys):
     assert status == 0 and losses[-1] < 0.9 * losses[0]
 
 
+@pytest.mark.slow
 def test_the_classifier_learns():
     assert train_shapes.train(100) > 0.85

@@ -42,6 +42,7 @@ def test_resnet_and_its_peer_are_the_same_model(channels_last, monkeypatch):
         np.testing.assert_allclose(state[name].numpy(), running.numpy(), 1e-4, 1e-6, err_msg=name)
 
 
+@pytest.mark.slow
 def test_operations_are_printed_beside_the_peers(monkeypatch, capsys):
     for name, value in dict(SHRINK="16", CNT="1", PEER="torch", ONLY="x1000|max pool").items():
         monkeypatch.setenv(name, value)
