@@ -112,6 +112,8 @@ def quantized(trial):
     depth, columns = _layer(trial, head=False)
     whole = "int4 int4 int8 rtn3 rtn4:g32 rtn2:g16 rtn5 rtn6:g32 rtn4:axis=0".split()
     spec = trial.pick(*whole, "nf4", "mxfp4", "fp8:inputs=float", "fp8:g128:inputs=float")
+    if spec.endswith("axis=0") and depth * columns % 64:  # its groups must be whole
+        columns = 64
     rows, kernel = trial.count(trial.pick(32, 256, 2048)), trial.pick("", "", "", "fused")
     gradients = trial.chance(0.15)
     trial.describe(f"{rows}x{depth}x{columns} in {spec}, {kernel=}, {gradients=}")
