@@ -63,14 +63,19 @@ class Plan:
 
     def prepare(self) -> None:
         if not self._prepared:
-            programs = defaultdict(list)
-            for step in self.steps:
-                if step.program:
-                    programs[step.device].append(step.program)
-            with spent_on("compiling"):
-                for device, wanted in programs.items():
-                    Device[device].prepare(list(dict.fromkeys(wanted)))
+            prepare_steps(self.steps)
             self._prepared = True
+
+
+def prepare_steps(steps: Sequence[Step]) -> None:
+    """Each device gets all of its programs at once, so that it can compile them in parallel."""
+    programs = defaultdict(list)
+    for step in steps:
+        if step.program:
+            programs[step.device].append(step.program)
+    with spent_on("compiling"):
+        for device, wanted in programs.items():
+            Device[device].prepare(list(dict.fromkeys(wanted)))
 
 
 def place_temporaries(

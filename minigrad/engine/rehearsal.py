@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections import defaultdict
 from collections.abc import Iterator
 
-from minigrad.codegen.program import Program
 from minigrad.engine.cell import active, lock
-from minigrad.engine.clock import spent_on
 from minigrad.engine.execute import Step
+from minigrad.engine.plan import prepare_steps
 from minigrad.engine.realize import settle_pending
 from minigrad.helpers import Context
-from minigrad.runtime.devices import Device
 
 
 @contextlib.contextmanager
@@ -29,9 +26,4 @@ def rehearsal() -> Iterator[None]:
             yield
         finally:
             active.rehearsed = None
-    programs: dict[str, list[Program]] = defaultdict(list)
-    for step in steps:
-        programs[step.device] += [step.program] if step.program else []
-    with spent_on("compiling"):
-        for device, wanted in programs.items():
-            Device[device].prepare(list(dict.fromkeys(wanted)))
+    prepare_steps(steps)
