@@ -5,9 +5,12 @@ from __future__ import annotations
 import codecs
 import json
 import os
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+T = TypeVar("T")
+JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _MARKS = (
     (codecs.BOM_UTF8, "utf-8-sig"),
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -56,6 +59,18 @@ def decode_json(data: bytes, name: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError(f"{name} holds a {type(value).__name__}, not a JSON object")
     return value
+
+
+def parse_lines(name: str, lines: Iterable[str], parse: Callable[[str], T]) -> dict[int, T]:
+    """Those that are not blank, by their numbers. An error names the file and the line."""
+    found = {}
+    for number, line in enumerate(lines, 1):
+        try:
+            if line.strip():
+                found[number] = parse(line)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{name}, line {number}: {error}") from None
+    return found
 
 
 def read_text(path: str | os.PathLike[str]) -> str:

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from ..generation import text
 from ..generation.request import NOT_FINITE, new_token_count
-from ..text_files import read_text
+from ..text_files import JSON_LINES_SUFFIXES, parse_lines, read_text
 from ..tokenizer import Tokenizer
 from . import options, reply
 
@@ -41,14 +41,8 @@ def _record(line: str) -> dict[str, Any]:
 
 def _records(path: str) -> dict[int, dict[str, Any]]:
     """By line."""
-    records, is_json = {}, path.lower().endswith((".jsonl", ".ndjson", ".json"))
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        try:
-            if line.strip():
-                records[number] = _record(line) if is_json else {"prompt": line}
-        except ValueError as error:
-            raise ValueError(f"{path}, line {number}: {error}") from None
-    if not records:
+    parse = _record if path.lower().endswith(JSON_LINES_SUFFIXES) else lambda line: {"prompt": line}
+    if not (records := parse_lines(path, read_text(path).split("\n"), parse)):
         raise ValueError(f"{path} has no prompts")
     return records
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..text_files import read_text
+from ..text_files import JSON_LINES_SUFFIXES, parse_lines, read_text
 from ..token_ids import IGNORED, host_ids
 from ..tokenizer import Tokenizer
 
@@ -59,7 +59,7 @@ def _is_learnt(message: dict[str, Any]) -> bool:
     return message["role"] == "assistant" and message.get("weight") != 0
 
 
-def _record(number: int, line: str) -> Record:
+def _record(line: str) -> Record:
     try:
         value = json.loads(line)
     except json.JSONDecodeError as error:
@@ -69,9 +69,9 @@ def _record(number: int, line: str) -> Record:
             messages = [_message(each, place) for place, each in enumerate(given, 1)]
             if not any(map(_is_learnt, messages)):
                 raise ValueError("the conversation has no assistant turn to learn from")
-            return Record(number, messages=messages, tools=value.get("tools"))
+            return Record(None, messages=messages, tools=value.get("tools"))
         case {"text": str(text)} if value.get("messages") is None:
-            return Record(number, text)
+            return Record(None, text)
     raise ValueError(f"expected {_FORMS}, not {line.strip():.60}")
 
 
@@ -79,14 +79,11 @@ def read_records(path: str | os.PathLike[str]) -> list[Record]:
     """The file is JSON Lines if its name says so, or if it starts as an object does."""
     text, suffix = read_text(path), Path(path).suffix.lower()
     records = [Record(None, text)]
-    if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*\{\s*"', text):
-        records = []
-        for number, line in enumerate(text.split("\n"), 1):  # `splitlines` would cut at U+2028
-            try:
-                if (line := line.removeprefix("\ufeff")).strip():  # files are joined with cat
-                    records.append(_record(number, line))
-            except (ValueError, RecursionError) as error:
-                raise ValueError(f"{path}, line {number}: {error}") from None
+    if suffix in JSON_LINES_SUFFIXES or re.match(r'\s*\{\s*"', text):
+        # `splitlines` would cut at U+2028. Files that were joined with cat have marks inside.
+        lines = (line.removeprefix("\ufeff") for line in text.split("\n"))
+        found = parse_lines(os.fspath(path), lines, _record)
+        records = [record._replace(line=number) for number, record in found.items()]
     if not (records := [each for each in records if each.messages or each.text.strip()]):
         raise ValueError(f"{path} has nothing to train on")
     return records
