@@ -14,15 +14,12 @@ from minigrad.helpers import next_power_of_two, round_up
 from ..generation import DEFAULT_NEW_TOKENS, Engine, Sampling
 from ..generation.engine import most_requests
 from ..generation.request import NOT_FINITE, new_token_count
+from ..generation.sampling import USER_SETTINGS
 from ..generation.text import prepare, run, stop_strings
 from ..models.llama import LlamaForCausalLM
 from ..tokenizer import Tokenizer
 from . import options
 
-_SETTINGS = (
-    *("temperature", "top_k", "top_p", "min_p", "seed"),
-    *("repetition_penalty", "frequency_penalty", "presence_penalty"),
-)
 _CONTEXT_STEP = 256  # few sizes, so that kernels are found in the cache
 
 
@@ -74,7 +71,7 @@ class Speaker:
         self.count, self.stops = arguments.max_new_tokens, stop_strings(arguments.stop)
         if self.count is not None and self.count < 0:
             raise ValueError(f"--max-new-tokens must be 0 or more, not {self.count}")
-        given = {name: getattr(arguments, name) for name in _SETTINGS}
+        given = {name: getattr(arguments, name) for name in USER_SETTINGS}
         self.sampling = Sampling().changed(**given)
         self.model, self.tokenizer = options.load(arguments)
         if arguments.generation_config:

@@ -29,6 +29,11 @@ _UNSUPPORTED = {
     **{"no_repeat_ngram_size": 0, "min_length": 0, "min_new_tokens": 0, "guidance_scale": 1},
     **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias")),
 }
+# The numbers that the commands and the server take under Sampling's own names.
+USER_SETTINGS = (
+    *("temperature", "top_k", "top_p", "min_p", "seed"),
+    *("repetition_penalty", "frequency_penalty", "presence_penalty"),
+)
 
 
 class Features(NamedTuple):

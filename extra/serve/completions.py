@@ -15,7 +15,7 @@ from pydantic_core import from_json
 
 from ..generation import Engine, Reply, Request, Sampling
 from ..generation.request import new_token_count
-from ..generation.sampling import key_of
+from ..generation.sampling import USER_SETTINGS, key_of
 from ..generation.text import end_tokens
 from ..tokenizer import Tokenizer
 from . import tools
@@ -26,10 +26,6 @@ from .service import Service
 from .worker import Listener, Worker
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
-_SETTINGS = (
-    *("temperature", "top_k", "top_p", "min_p", "seed"),
-    *("repetition_penalty", "frequency_penalty", "presence_penalty"),
-)
 _COUNTS = {
     "prompt_tokens": "Tokens in prompts",
     "cached_tokens": "Tokens of prompts that were found in the cache",
@@ -84,7 +80,7 @@ class Completions(Service):
             yield GaugeMetricFamily(f"minigrad_{name}", meaning, value)
 
     def _sampling(self, body: Generation, logprobs: int | None) -> Sampling:
-        given = body.model_dump(include=set(_SETTINGS), exclude_none=True)
+        given = body.model_dump(include=set(USER_SETTINGS), exclude_none=True)
         if given.get("top_k") == -1:  # as other servers spell "all"
             given["top_k"] = 0
         if given.get("top_p") == 0:
