@@ -74,13 +74,12 @@ def _parts(kernel: Kernel) -> dict[Place, tuple[float, float, Node]]:
     nodes: dict[Place, list[Node]] = defaultdict(list)
     traffic: dict[Place, float] = defaultdict(float)
     for node in kernel.body:
-        if node in inputs:
-            reader = user[node]
+        if node not in inputs:
+            nodes[_place(node)].append(node)
+        elif reader := user.get(node):  # a run-time length may only bound the loop
             tiled = reader.op in (Op.MATMUL, Op.ATTENTION)
             count = node.size if tiled else min(node.size, kernel.size)
             traffic[_place(reader)] += count * node.dtype.itemsize
-        else:
-            nodes[_place(node)].append(node)
     for node in kernel.outputs:
         traffic[_place(node)] += min(node.size, loop_size(node)) * node.dtype.itemsize
     scale = kernel.nbytes() / (sum(traffic.values()) or 1)

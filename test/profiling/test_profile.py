@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from support.profiled import Model, batch, layers_of, trainer
 
-from minigrad import Context, Device, GlobalCounters, Profile, Tensor, TinyJit, nn
+from minigrad import Context, Device, GlobalCounters, Profile, Tensor, TinyJit, Variable, nn
 from minigrad.engine import execute
 from minigrad.engine.realize import run_schedule
 from minigrad.ir.node import Node
@@ -279,6 +279,16 @@ def test_a_graph_built_before_the_profile(interpreted):
         "an output",
         "an operand of a dot",
     }
+
+
+def test_a_length_that_only_bounds_a_kernel(interpreted):
+    x, weight = (Tensor.ones(40, 40).contiguous().realize() for _ in range(2))
+    step = TinyJit(lambda rows: (x[:rows] @ weight @ weight).sum())
+    with Profile() as profile:
+        for rows in (7, 9, 11):
+            assert step(Variable("rows", 1, 40).bind(rows)).item() == rows * 40**3
+    names = {each["name"] for part in profile.summary()["sections"] for each in part["kernels"]}
+    assert "dot_40x40x40" in names
 
 
 def test_a_schedule_whose_kernels_were_not_kept():
