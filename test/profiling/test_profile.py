@@ -281,9 +281,9 @@ def test_a_graph_built_before_the_profile(interpreted):
     }
 
 
-def test_a_length_that_only_bounds_a_kernel(interpreted):
+def test_a_length_that_only_bounds_a_kernel():
     x, weight = (Tensor.ones(40, 40).contiguous().realize() for _ in range(2))
-    step = TinyJit(lambda rows: (x[:rows] @ weight @ weight).sum())
+    step = TinyJit(lambda rows: (x @ weight @ weight)[:rows].sum())
     with Profile() as profile:
         for rows in (7, 9, 11):
             assert step(Variable("rows", 1, 40).bind(rows)).item() == rows * 40**3
