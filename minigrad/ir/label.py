@@ -13,7 +13,7 @@ from minigrad.ir.node import Node
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LAYERS = _PACKAGE + "nn" + os.sep
-_OPTIMIZERS = _LAYERS + "optim.py"
+_OPTIMIZERS = _LAYERS + "optim" + os.sep
 
 
 class Label(NamedTuple):
@@ -46,7 +46,7 @@ def here() -> Label:
         outside = not code.co_filename.startswith(_PACKAGE)
         if outside and not file:
             file, line = code.co_filename, frame.f_lineno
-        if code.co_filename == _OPTIMIZERS:
+        if code.co_filename.startswith(_OPTIMIZERS):
             phase = "optimizer"
         if code.co_name == "__call__" and code.co_argcount and not layer:
             if outside or code.co_filename.startswith(_LAYERS):

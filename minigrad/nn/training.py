@@ -29,7 +29,7 @@ from minigrad.nn.gradients import (
     weighted,
     widen,
 )
-from minigrad.nn.optim import Optimizer, allocate, stored_zeros
+from minigrad.nn.optim.base import Optimizer, allocate, stored_zeros
 from minigrad.nn.slices import Ranks, Slices, Unsliced
 from minigrad.nn.state import get_parameters
 from minigrad.tensor import Tensor

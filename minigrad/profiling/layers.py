@@ -20,7 +20,7 @@ from minigrad.walk import is_users, members, walk
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _ROLES = {
-    ("nn", "optim.py"): "optimizer",
+    ("nn", "optim"): "optimizer",
     ("nn", "training.py"): "optimizer",
     ("nn", "gradients.py"): "optimizer",
     ("tensor", "autograd.py"): "backward",
@@ -114,7 +114,7 @@ def _role(frame: FrameType) -> str:
     file = frame.f_code.co_filename
     if file not in _roles:
         if file.startswith(_PACKAGE):
-            parts: Any = tuple(file[len(_PACKAGE) :].split(os.sep))
+            parts: Any = tuple(file[len(_PACKAGE) :].split(os.sep)[:2])
             layers = parts[0] in ("nn", "quant", "distributed")
             _roles[file] = _ROLES.get(parts, "layer" if layers else "")
         else:
