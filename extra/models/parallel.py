@@ -1,6 +1,8 @@
 """One rank's shard of a decoder: whole heads, a slice of each MLP, and a slice of the vocabulary.
 
-It is cut from a model that is already built, whose blocks know nothing of ranks.
+It is cut from a model that is already built, whose blocks know nothing of ranks. A decoder shards
+if each layer has its matrices in `self_attn` and `mlp`, these end in `o_proj` and `down_proj`, and
+they count their heads from the shapes.
 """
 
 from __future__ import annotations

@@ -48,7 +48,12 @@ class TinyJit:
     """Runs `fxn` plainly the first time it sees a signature, captures it the second time, and
     from then on replays the capture. `state` holds the models, optimizers and tensors that `fxn`
     uses besides its arguments. Without it they are searched for. With `dynamic`, one capture
-    serves a range of sizes on each axis of an argument that has been seen to change."""
+    serves a range of sizes on each axis of an argument that has been seen to change.
+
+    Numbers and tensors that are themselves in the closure, defaults or globals are checked even
+    with `state`. A `requires_grad` that `fxn` sets on an argument holds only inside the call,
+    though the caller's tensor gets the `.grad`.
+    """
 
     __class_getitem__: Any = classmethod(types.GenericAlias)
     # Unless None, a promise: while it stays the same object, so do the function's models and

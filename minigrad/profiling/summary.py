@@ -130,7 +130,22 @@ def _section(section: Section, short: Callable[[str], str], sources: dict[str, i
 
 
 def summarize(recorder: Recorder, peak_bytes: int) -> Row:
-    """See docs/profiling.md for the fields."""
+    """A profile's figures, under these keys:
+
+    version, program  that of this format, and the script's name
+    peak_bytes        the most memory held at any moment
+    roofline          by device: `bandwidth` in bytes a second, and `dots`, operations a second by
+                      dtype
+    host              seconds by activity
+    captures          in order, each with `name`, `why` and `seconds`
+    sections          busiest first, each with `name`, `launches`, `replays`, `timed_apart`,
+                      `timed_whole`, `whole_seconds`, seconds by phase, `layers`, `kernels` and
+                      `timeline`
+    sources           kernels' sources; a kernel's `source` is an index into these
+
+    Each section, layer and kernel has `seconds`, `operations`, `bytes`, `roofline_seconds` and
+    `peak_bytes`. A multiply-add counts as two operations.
+    """
     recorded = [each for each in (*recorder.steps, recorder.outside) if each.launches]
     works = [x.work for each in recorded for x in (*each.launches, *each.overflow.values())]
     short = _shortener({share.layer for work in works for share in work.shares})

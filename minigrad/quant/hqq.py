@@ -57,7 +57,10 @@ def _layer_settings(
 
 
 class HqqConfig(Config):
-    """As in transformers 4.41. `dynamic_config` gives settings by tag; other layers stay float."""
+    """As in transformers 4.41. `dynamic_config` gives settings by tag; other layers stay float.
+
+    A tag is a layer's path without `model`, `layers` and numbers. `view_as_float` has no effect.
+    """
 
     def __init__(
         self,

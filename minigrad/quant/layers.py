@@ -82,6 +82,8 @@ class Config(ABC):
     """A way to quantize, and the layers to leave alone.
 
     By default that is `lm_head`, and embeddings along with any layer that shares their weight.
+    A shared weight is quantized for all who share it, or for none if one of them is skipped; only
+    `embeddings` outranks a skipped `lm_head`.
     """
 
     skip_modules: Sequence[str] | None = None
