@@ -82,16 +82,18 @@ def partial(target: Path, folder: Path, is_folder: bool = False) -> Iterator[tup
 
 
 @contextlib.contextmanager
-def atomic_write(path: str | os.PathLike[str], tidy: bool = True) -> Iterator[IO[bytes]]:
+def atomic_write(path: str | os.PathLike[str], disposable: bool = False) -> Iterator[IO[bytes]]:
     """A binary file that takes the place of `path` only once it is whole.
 
-    With `tidy`, the folder is first searched for leftovers.
+    The folder is first searched for leftovers, and the file is on the disk before it is renamed.
+    Neither is done for one that is `disposable`, such as a cache's entry with a checksum.
     """
     target = Path(os.path.realpath(path))
-    if tidy:
+    if not disposable:
         remove_leftovers(target.parent, target.name)
     with partial(target, target.parent) as (hidden, descriptor):
         with open(descriptor, "wb", closefd=False) as file:
             yield file
-        os.fsync(descriptor)
+        if not disposable:
+            os.fsync(descriptor)
         os.replace(hidden, target)

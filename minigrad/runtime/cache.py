@@ -41,7 +41,7 @@ class DiskCache:
         with contextlib.suppress(OSError):
             # Entries are run as code, so they are private to the user.
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with atomic_write(path, tidy=False) as file:  # pruning takes the leftovers
+            with atomic_write(path, disposable=True) as file:  # pruning takes the leftovers
                 file.write(_seal(path, value) + value)
             # Names are random, so whoever writes, this is about once in an eighth of the limit.
             if int(path.name[:8], 16) / 16**8 < 8 * len(value) / self.most_bytes:
