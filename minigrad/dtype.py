@@ -275,6 +275,11 @@ def least_upper_float(dtype: DType) -> DType:
     return dtype.unpacked if dtype.is_float else dtypes.default_float
 
 
+def index_dtype(largest: int) -> DType:
+    """For an index of at most this magnitude."""
+    return dtypes.int32 if largest <= dtypes.int32.max else dtypes.int64
+
+
 def sum_acc_dtype(dtype: DType) -> DType:
     """The type in which sums of `dtype` accumulate."""
     if dtype.is_float:

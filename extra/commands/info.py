@@ -54,7 +54,7 @@ def _device(name: str) -> str:
         )
     else:
         about = f"sm_{target.capability}, {target.processors} multiprocessors"
-        about += f", CUDA {backend.driver.version}"
+        about += f", CUDA {backend.driver.release[0]}"
     return f"{about}, {free} of {total} free"
 
 

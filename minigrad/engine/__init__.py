@@ -1,1 +1,1 @@
-"""Runs graphs: cells and their versions, plans, TinyJit."""
+"""Runs graphs: cells and their versions, plans, and launching."""

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from minigrad.dtype import DType, dtypes
+from minigrad.dtype import DType, dtypes, index_dtype
 from minigrad.engine.loops import long_sums, repeated_slices
 from minigrad.engine.plan import RecentCache
 from minigrad.ir.node import Node, needed_sources, positions, toposort
@@ -77,7 +77,7 @@ def _places(part: Node, whole: Node, starts: Sequence[int]) -> list[Node]:
     for axis, (start, length, size) in enumerate(zip(starts, whole.shape, part.shape, strict=True)):
         place = positions(part.shape, axis, part.device)
         if length != size:
-            dtype = dtypes.int32 if max(length, size) <= dtypes.int32.max else dtypes.int64
+            dtype = index_dtype(max(length, size))
             low, high = sorted((0, length - size))
             place = place.cast(dtype) + _variable(start, low, high, dtype, part.device)
         index.append(place)

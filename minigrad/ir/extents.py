@@ -14,8 +14,9 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from minigrad.dtype import dtypes
+from minigrad.dtype import dtypes, index_dtype
 from minigrad.helpers import CHECK_KERNELS, CHECK_NAN, next_power_of_two
+from minigrad.ir.label import labelled
 from minigrad.ir.node import (
     Node,
     Shape,
@@ -96,7 +97,7 @@ class _Lowering:
 
     def number(self, size: Any, device: str) -> Node:
         size, most = self._size(size)
-        dtype = dtypes.int32 if most <= dtypes.int32.max else dtypes.int64
+        dtype = index_dtype(most)
         if not isinstance(size, Symbol):
             return constant(size, dtype, device)
         if (key := (size.key, device)) not in self.extents:
@@ -168,7 +169,7 @@ class _Lowering:
             (*shape[:end], tail // row, row)
             for shape, end, tail in zip((old, new), ends, tails, strict=True)
         )
-        dtype = dtypes.int32 if max(x.size, math.prod(room)) <= dtypes.int32.max else dtypes.int64
+        dtype = index_dtype(max(x.size, math.prod(room)))
         place = constant(0, dtype, device)
         for axis, size in enumerate(grid[:-1]):
             own = positions(self.room(grid), axis, device).cast(dtype)
@@ -360,14 +361,10 @@ def fix_sizes(nodes: Iterable[Node]) -> None:
 def at_capacity(order: Sequence[Node], outputs: Outputs) -> tuple[list[Node], Outputs]:
     """`order` has all that `outputs` need. The results are of the same kinds."""
     _limit(order)
-    lowering, labeller = _Lowering(), Node.labeller
-    try:
-        for node in sorted(order, key=lambda node: -1 if node.buffer is not None else node.serial):
-            if labeller:
-                Node.labeller = lambda label=node.label: label  # type: ignore[misc]
+    lowering = _Lowering()
+    for node in sorted(order, key=lambda node: -1 if node.buffer is not None else node.serial):
+        with labelled(node.label):
             lowering.done[node] = lowering.lower(node)
-    finally:
-        Node.labeller = labeller
     lowered = [
         (lowering.store(node), home and lowering.buffers.get(home, home)) for node, home in outputs
     ]

@@ -8,7 +8,8 @@ from collections.abc import Callable, Collection, Sequence
 from minigrad.dtype import dtypes, least_upper_dtype
 from minigrad.helpers import ceil_div
 from minigrad.ir import attention, composite, indexed
-from minigrad.ir.node import Node, inverse, positions, resized, toposort
+from minigrad.ir.label import labelled
+from minigrad.ir.node import Node, all_positions, inverse, resized, toposort
 from minigrad.ir.ops import VIEWS, Op
 from minigrad.ir.recompute import Recomputation
 from minigrad.ir.shape import Run, identical, stretches
@@ -48,16 +49,13 @@ def _slice(gradient: Node, node: Node, x: Node) -> Gradients:
     if identical(node.size, 0) or any(step != 1 for _, step in node.arg) and not node.size:
         return [x.like(0)]
     for axis, (start, step) in enumerate(node.arg):
-        shape, count = gradient.shape, gradient.shape[axis]
+        count = gradient.shape[axis]
         if step < 0:
             gradient = gradient.slice_axis(axis, Run(count - 1, count, -1))
             start, step = start + step * (count - 1), -step
         span = (count - 1) * step + 1
         if step > 1 and not identical(count, 1):
-            spaced = gradient.reshape((*shape[:axis], count, 1, *shape[axis + 1 :]))
-            spaced = spaced.pad_axis(axis + 1, 0, step - 1)
-            gradient = spaced.reshape(resized(shape, axis, count * step))
-            gradient = gradient.slice_axis(axis, Run(0, span))
+            gradient = gradient.spaced(axis, step)
         gradient = gradient.pad_axis(axis, start, x.shape[axis] - start - span)
     return [gradient]
 
@@ -71,7 +69,7 @@ def overlap_sum(windows: Node, *sweeps: tuple[int, int, int, int]) -> Node:
     for last, (length, axis, stride, dilation) in enumerate(sweeps, rank):
         turns = ceil_div(shape[last], stride) if dilation == 1 else shape[last]
         shape = resized(resized(shape, axis, length), last, turns)
-    index = [positions(shape, each, windows.device) for each in range(len(shape))]
+    index = all_positions(shape, windows.device)
     aligned = []
     for last, (_, axis, stride, dilation) in enumerate(sweeps, rank):
         place, turn = index[axis], index[last]
@@ -122,7 +120,7 @@ def _scan(gradient: Node, node: Node, x: Node) -> Gradients:
         return [later_sum(gradient)]
     if op is Op.MAX:
         x = settled(x)
-        index = [positions(x.shape, each, x.device) for each in range(len(x.shape))]
+        index = all_positions(x.shape, x.device)
         leads = x.equals(x.scan(Op.MAX, axis)) | ~x.equals(x)
         index[axis] = leads.where(index[axis], 0).scan(Op.MAX, axis)
         return [x.like(0).scatter(index, gradient, Op.ADD)]
@@ -243,15 +241,12 @@ def differentiate(root: Node, seed: Node, targets: Collection[Node]) -> dict[Nod
 
     found = {root: seed}
     recomputation = Recomputation()
-    labeller = Node.labeller
-    try:
-        for node in reversed(order):
-            route = {place: source for place, source in routes[node].items() if source in reaching}
-            if not route or node not in found:
-                continue
-            if labeller:
-                label = (node.label or labeller())._replace(phase="backward")
-                Node.labeller = lambda label=label: label  # type: ignore[misc]
+    for node in reversed(order):
+        route = {place: source for place, source in routes[node].items() if source in reaching}
+        if not route or node not in found:
+            continue
+        label = Node.labeller and (node.label or Node.labeller())._replace(phase="backward")
+        with labelled(label):
             if node.op is Op.ATTENTION and node.arg.part != "output":
                 results: Gradients = [found[node]]
             else:
@@ -260,6 +255,4 @@ def differentiate(root: Node, seed: Node, targets: Collection[Node]) -> dict[Nod
             for place, source in route.items():
                 if place < len(results) and (result := results[place]) is not None:
                     found[source] = found[source] + result if source in found else result
-    finally:
-        Node.labeller = labeller
     return {target: found[target] for target in targets if target in found}

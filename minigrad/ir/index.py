@@ -14,7 +14,7 @@ import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from minigrad.dtype import ConstType, DType, dtypes
+from minigrad.dtype import ConstType, DType, dtypes, index_dtype
 from minigrad.ir.ops import Op
 
 Terms = dict["Expr", int]
@@ -76,17 +76,13 @@ def literal(value: ConstType, dtype: DType) -> Expr:
     return make(Op.CONSTANT, dtype, (), value, None if dtype.is_float else (value, value))
 
 
-def _index_type(magnitude: int) -> DType:
-    return dtypes.int32 if magnitude <= dtypes.int32.max else dtypes.int64
-
-
 def number(value: int) -> Expr:
-    return literal(value, _index_type(abs(value)))
+    return literal(value, index_dtype(abs(value)))
 
 
 def variable(name: str, size: int) -> Expr:
     """A name that the kernel defines, in [0, size)."""
-    return make(Op.VARIABLE, _index_type(size), (), name, (0, size - 1)) if size > 1 else ZERO
+    return make(Op.VARIABLE, index_dtype(size), (), name, (0, size - 1)) if size > 1 else ZERO
 
 
 def placeholder(name: str, dtype: DType) -> Expr:
@@ -152,7 +148,7 @@ def linear(terms: Terms, offset: int) -> Expr:
     # Wide enough for every partial sum, in whatever order a compiler adds them.
     magnitude = abs(offset) + sum(abs(k) * max(-a.low, a.high) for a, k in terms.items())
     arg = (tuple(terms[atom] for atom in atoms), offset)
-    return make(Op.LINEAR, _index_type(magnitude), atoms, arg, _span(terms, offset))
+    return make(Op.LINEAR, index_dtype(magnitude), atoms, arg, _span(terms, offset))
 
 
 def _split(terms: Terms, offset: int, divisor: int) -> tuple[Terms, int, Terms, int]:
@@ -174,7 +170,7 @@ def common_factor(terms: Terms, offset: int, divisor: int) -> tuple[int, Expr, E
 
 def _digit(index: Expr, divisor: int, modulus: int | None) -> Expr:
     bounds = (0, modulus - 1) if modulus else (index.low // divisor, index.high // divisor)
-    return make(Op.DIGIT, _index_type(index.high), (index,), (divisor, modulus), bounds)
+    return make(Op.DIGIT, index_dtype(index.high), (index,), (divisor, modulus), bounds)
 
 
 def _floor_divide(index: Expr, divisor: int) -> Expr:

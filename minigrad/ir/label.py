@@ -55,6 +55,22 @@ def here() -> Label:
     return Label(file, line, layer, phase)
 
 
+class labelled:
+    """Nodes made in the block get `label`, that of the node they stand for, if labels are on."""
+
+    def __init__(self, label: Label | None) -> None:
+        self.label = label
+
+    def __enter__(self) -> None:
+        self.outer = Node.labeller
+        if self.outer:
+            Node.labeller = lambda: self.label
+
+    def __exit__(self, *exception: object) -> None:
+        if self.outer:
+            Node.labeller = self.outer
+
+
 _users: dict[str, Callable[[], Label | None]] = {}
 
 

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from minigrad.dtype import ConstType, DType, dtypes, sum_acc_dtype
+from minigrad.dtype import ConstType, DType, dtypes, index_dtype, sum_acc_dtype
 from minigrad.ir.ops import COMPARISONS, MARKERS, ROUNDED, Op, Scalar
 from minigrad.ir.shape import (
     Run,
@@ -202,7 +202,7 @@ class Node:
         pairs = list(zip(runs, self.shape, strict=True))
         rest = self.slice([Run(0, n) if isinstance(run.start, Symbol) else run for run, n in pairs])
         shape = tuple(as_size(run.length) for run in runs)
-        index = [positions(shape, axis, self.device) for axis in range(len(shape))]
+        index = all_positions(shape, self.device)
         for axis, ((start, length, step), size) in enumerate(pairs):
             if isinstance(start, Symbol):
                 first = from_symbol(start, self.device)
@@ -227,6 +227,13 @@ class Node:
 
     def pad_axis(self, axis: int, before: int, after: int) -> Node:
         return self.pad([(before, after) if i == axis else (0, 0) for i in range(len(self.shape))])
+
+    def spaced(self, axis: int, stride: int) -> Node:
+        """With `stride - 1` zeros between neighbours."""
+        shape, length = self.shape, self.shape[axis]
+        wide = self.reshape((*shape[: axis + 1], 1, *shape[axis + 1 :]))
+        wide = wide.pad_axis(axis + 1, 0, stride - 1).reshape(resized(shape, axis, length * stride))
+        return wide.slice_axis(axis, Run(0, (length - 1) * stride + 1))
 
     def window(self, axis: int, size: int, stride: int, dilation: int) -> Node:
         count = (self.shape[axis] - dilation * (size - 1) - 1) // stride + 1
@@ -308,8 +315,7 @@ def variable(symbol: Symbol, low: int, high: int, dtype: DType, device: str) -> 
 
 
 def from_symbol(symbol: Symbol, device: str) -> Node:
-    fits = max(-symbol.vmin, symbol.vmax) + abs(symbol.offset) <= dtypes.int32.max
-    dtype = dtypes.int32 if fits else dtypes.int64
+    dtype = index_dtype(max(-symbol.vmin, symbol.vmax) + abs(symbol.offset))
     total = constant(symbol.offset, dtype, device)
     for product, factor in symbol.terms:
         term = Symbol(((product, 1),), 0)
@@ -324,13 +330,16 @@ def stored(buffer: Any, dtype: DType, shape: Shape, device: str) -> Node:
 
 
 def iota(size: int, device: str) -> Node:
-    dtype = dtypes.int32 if capacity(size) <= dtypes.int32.max else dtypes.int64
-    return Node(Op.IOTA, dtype, (size,), (), None, device)
+    return Node(Op.IOTA, index_dtype(capacity(size)), (size,), (), None, device)
 
 
 def positions(shape: Shape, axis: int, device: str) -> Node:
     """The index along `axis`, shaped to broadcast against `shape`."""
     return iota(shape[axis], device).reshape(resized((1,) * len(shape), axis, shape[axis]))
+
+
+def all_positions(shape: Shape, device: str) -> list[Node]:
+    return [positions(shape, axis, device) for axis in range(len(shape))]
 
 
 def concatenate(pieces: Sequence[Node], axis: int) -> Node:

@@ -27,7 +27,7 @@ import numpy as np
 from minigrad.dtype import DType, dtypes
 from minigrad.helpers import ceil_div, round_up
 from minigrad.ir import fp8
-from minigrad.ir.node import Node, Shape, iota, positions
+from minigrad.ir.node import Node, Shape, all_positions, iota, positions
 from minigrad.ir.ops import VIEWS, Op
 
 RUN = 32
@@ -331,6 +331,6 @@ def operands(left: Node, right: Node) -> tuple[Node, Node]:
 
 
 def _picked(x: Node, order: Node, axis: int) -> Node:
-    indices = [positions(x.shape, each, x.device) for each in range(len(x.shape))]
+    indices = all_positions(x.shape, x.device)
     indices[axis] = order.reshape((order.size, *[1] * (len(x.shape) - 1 - axis)))
     return x.gather(indices).mark(Op.CONTIGUOUS)

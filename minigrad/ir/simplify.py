@@ -8,8 +8,10 @@ from typing import Any
 
 from minigrad.dtype import dtypes
 from minigrad.ir import attention
+from minigrad.ir.label import labelled
 from minigrad.ir.node import Node, broadcast_shape, constant, identity_of, toposort
 from minigrad.ir.ops import ELEMENTWISE, VIEWS, Op
+from minigrad.ir.packed import through_views, under_views
 from minigrad.ir.scalar import fold
 
 # Gets a node whose sources are final, and the node that it was before. Gives a better one or None.
@@ -60,14 +62,9 @@ def rebuild(
     roots: Sequence[Node], build: Callable[[Node], Node], done: dict[Node, Node]
 ) -> list[Node]:
     """Fills `done` with what `build` makes of each node, in order and under that node's label."""
-    labeller = Node.labeller
-    try:
-        for node in in_order(roots):
-            if labeller:
-                Node.labeller = lambda label=node.label: label  # type: ignore[misc]
+    for node in in_order(roots):
+        with labelled(node.label):
             done[node] = build(node)
-    finally:
-        Node.labeller = labeller
     return [done[root] for root in roots]
 
 
@@ -144,24 +141,14 @@ def _elementwise(node: Node) -> Node | None:
     return None
 
 
-def _under_views(node: Node) -> tuple[list[Node], Node]:
-    views = []
-    while node.op in VIEWS:
-        views.append(node)
-        node = node.sources[0]
-    return views, node
-
-
 def _narrowed(node: Node) -> Node:
     """The half-precision node that `node` is a float32 copy of, if there is one."""
-    views, inner = _under_views(node)
+    views, inner = under_views(node)
     if not is_widening(inner) or inner.dtype is not dtypes.float32:
         return node
     inner = inner.sources[0]
     inner = inner.cast(dtypes.bfloat16) if inner.dtype.is_fp8 else inner  # FP8 dots sum coarsely
-    for view in reversed(views):
-        inner = Node(view.op, inner.dtype, view.shape, (inner, *view.sources[1:]), view.arg)
-    return inner
+    return through_views(views, inner)
 
 
 def _dot(node: Node) -> Node | None:

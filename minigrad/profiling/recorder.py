@@ -37,9 +37,7 @@ class Section:
     launches: list[Launch] = field(default_factory=list)
     overflow: dict[Work, Launch] = field(default_factory=dict)
     replays: int = 0
-    whole: list[float] = field(
-        default_factory=list
-    )  # seconds, of replays that ran as they do unseen
+    whole: list[float] = field(default_factory=list)  # seconds, of replays that ran in one piece
 
 
 def _idle_bytes(replay: Replay) -> list[int]:

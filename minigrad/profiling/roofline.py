@@ -11,12 +11,11 @@ from minigrad.dtype import DType, dtypes
 from minigrad.engine import execute
 from minigrad.engine.cell import Cell, recorded_by
 from minigrad.engine.realize import Schedule
-from minigrad.helpers import ALLOW_TF32, Context, GlobalCounters
+from minigrad.helpers import ALLOW_TF32, THREADS, Context, GlobalCounters
 from minigrad.ir.node import iota
 from minigrad.ir.ops import Op
 from minigrad.runtime.buffer import Buffer
 from minigrad.runtime.cache import DiskCache
-from minigrad.runtime.cpu.backend import THREADS
 from minigrad.runtime.devices import Device
 
 # Sizes are tried in turn, until one takes long enough that the next would be slow. A GPU skips

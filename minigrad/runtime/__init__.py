@@ -1,0 +1,1 @@
+"""Devices: their memory, their compilers, and the cache of compiled kernels."""

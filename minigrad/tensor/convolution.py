@@ -20,7 +20,7 @@ from minigrad.ir.shape import Run
 from minigrad.ir.symbol import Symbol
 from minigrad.tensor.joining import flipped, padded
 from minigrad.tensor.products import factors
-from minigrad.tensor.windows import Sweep, on_gpu, spaced, windows_of
+from minigrad.tensor.windows import Sweep, on_gpu, windows_of
 
 _MANY_PIXELS = 1024
 _MOST_WASTE = 8  # of memory or of work, as a factor, in a CPU's transposed convolution
@@ -49,7 +49,7 @@ def convolve_transposed(x: Node, weight: Node, sweeps: list[Sweep]) -> Node:
     if stride > _MOST_WASTE or (stride > 1 and overlap <= _MOST_WASTE):
         return _stamped(x, weight, sweeps, result).cast(wanted)
     for axis, sweep in enumerate(sweeps, 2):
-        x = spaced(x, axis, sweep.stride)
+        x = x.spaced(axis, sweep.stride)
     sweeps = [
         s._replace(stride=1, before=s.span - 1 - s.before, after=s.span - 1 - s.after)
         for s in sweeps
@@ -183,9 +183,9 @@ def _by_phases(
     for axis, (sweep, length) in enumerate(zip(sweeps, lengths, strict=True), 1):
         size, stride, dilation, before, _ = sweep
         if groups > 1 and inputs == 1:  # zeros cost less than turning sums into dots
-            x, stride = spaced(x, axis, stride), 1
+            x, stride = x.spaced(axis, stride), 1
         if stride > 1:
-            weight, size, dilation = spaced(weight, axis + 1, dilation), sweep.span, 1
+            weight, size, dilation = weight.spaced(axis + 1, dilation), sweep.span, 1
         taps, phases = ceil_div(size, stride), min(size, stride)
         spare = taps * phases - size
         # Where the kernel has room to start in phase 0, the last window is not mostly padding.

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from minigrad.dtype import ConstType, dtypes
-from minigrad.ir.node import Node, Shape, constant, iota, positions
+from minigrad.ir.node import Node, Shape, all_positions, constant, iota, positions
 from minigrad.ir.ops import Op
 from minigrad.ir.shape import Run, capacity
 from minigrad.ir.symbol import Symbol
@@ -25,7 +25,7 @@ from minigrad.tensor.checks import (
     to_shape,
 )
 from minigrad.tensor.core import TensorCore
-from minigrad.tensor.movement import all_positions, inserted, sliced
+from minigrad.tensor.movement import inserted, sliced
 from minigrad.tensor.operands import Operand, Topic
 
 _WHOLE = (int, np.integer)

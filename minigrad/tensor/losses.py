@@ -7,14 +7,13 @@ from typing import Self
 
 from minigrad.dtype import DType, dtypes, least_upper_float
 from minigrad.ir import composite
-from minigrad.ir.node import Node, positions, resized
+from minigrad.ir.node import Node, all_positions, positions, resized
 from minigrad.ir.ops import Op
 from minigrad.tensor import formulas
 from minigrad.tensor.checks import OperandError, broadcast_to, check_tensors, one_of, to_shape
 from minigrad.tensor.chunked_loss import chunked
 from minigrad.tensor.functions import wide_float
 from minigrad.tensor.indexing import as_index
-from minigrad.tensor.movement import all_positions
 from minigrad.tensor.operands import Topic
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from minigrad.helpers import ceil_div
-from minigrad.ir.node import Node, Shape, positions
+from minigrad.ir.node import Shape
 from minigrad.ir.shape import Run, as_run, as_size, identical
 from minigrad.ir.symbol import Symbol
 from minigrad.tensor.checks import (
@@ -64,10 +64,6 @@ def _filled(sizes: Shape, total: int) -> Shape:
     known = -math.prod(sizes)
     rest = as_size(total // known) if known > 0 else -1
     return tuple([rest if wanted else size for size, wanted in zip(sizes, unknown, strict=True)])
-
-
-def all_positions(shape: Shape, device: str) -> list[Node]:
-    return [positions(shape, axis, device) for axis in range(len(shape))]
 
 
 def inserted(shape: Shape, axis: int, size: int = 1) -> Shape:

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from minigrad.dtype import dtypes, from_numpy
+from minigrad.dtype import dtypes, from_numpy, index_dtype
 from minigrad.engine.cell import Cell, PackedCell, active, lock
 from minigrad.engine.realize import realize, release
 from minigrad.ir.node import Node, constant, positions, stored
@@ -131,7 +131,7 @@ class Sharing(Topic):
         if unbroken:
             node = base.node.slice([range(first, length)]).reshape(dense) if first else base.node
             return base._viewed(node.permute([order.index(axis) for axis in range(len(shape))]))
-        kind = dtypes.int32 if length <= dtypes.int32.max else dtypes.int64
+        kind = index_dtype(length)
         index = constant(first, kind, device, shape)
         for axis in (axis for axis, count in enumerate(shape) if count > 1):
             index = index + positions(shape, axis, device).cast(kind) * strides[axis]

@@ -9,7 +9,7 @@ from typing import Self
 from minigrad.dtype import DTypeLike, dtypes
 from minigrad.ir import composite
 from minigrad.ir.gradient import overlap_sum, settled
-from minigrad.ir.node import Node, constant, iota, positions, resized
+from minigrad.ir.node import Node, all_positions, constant, iota, positions, resized
 from minigrad.ir.ops import Op
 from minigrad.tensor.checks import (
     OperandError,
@@ -22,7 +22,6 @@ from minigrad.tensor.checks import (
 from minigrad.tensor.convolution import convolve, convolve_transposed
 from minigrad.tensor.functions import wide_float
 from minigrad.tensor.joining import padded
-from minigrad.tensor.movement import all_positions
 from minigrad.tensor.operands import Topic
 from minigrad.tensor.reductions import is_largest
 from minigrad.tensor.windows import Sweep, check_fit, on_gpu, to_sweeps, windows_of

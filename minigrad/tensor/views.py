@@ -10,6 +10,7 @@ from minigrad.ir.extents import fix_sizes, has_extents
 from minigrad.ir.interpreter import evaluate
 from minigrad.ir.node import Node, inverse, iota, toposort
 from minigrad.ir.ops import Op
+from minigrad.ir.packed import through_views
 
 _SMALL_BYTES = 1 << 20
 
@@ -30,11 +31,7 @@ def is_small(base: Node, view: Node) -> bool:
 
 def reapply(base: Node, view: Node, new_base: Node) -> Node:
     """The same view of another node of `base`'s shape."""
-    for link in chain(base, view):
-        new_base = Node(
-            link.op, new_base.dtype, link.shape, (new_base, *link.sources[1:]), link.arg
-        )
-    return new_base
+    return through_views(chain(base, view)[::-1], new_base)
 
 
 def _on_host(node: Node) -> np.ndarray:

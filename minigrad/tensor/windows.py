@@ -5,12 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from minigrad.helpers import ceil_div
-from minigrad.ir.node import Node, Shape, resized
-from minigrad.ir.shape import Run
+from minigrad.ir.node import Node, Shape
 from minigrad.runtime.devices import Device
 from minigrad.tensor.checks import OperandError, Sizes, describe, integers, per_axis
 from minigrad.tensor.joining import padded, pairs_from_last
-from minigrad.tensor.movement import inserted
 
 
 class Sweep(NamedTuple):
@@ -73,11 +71,3 @@ def windows_of(x: Node, sweeps: list[Sweep], fill: float = 0, kept: int = 0) -> 
     for axis, sweep in enumerate(sweeps, lead):
         x = x.window(axis, sweep.size, sweep.stride, sweep.dilation)
     return x
-
-
-def spaced(x: Node, axis: int, stride: int) -> Node:
-    """With `stride - 1` zeros between neighbours."""
-    length = x.shape[axis]
-    wide = x.reshape(inserted(x.shape, axis + 1)).pad_axis(axis + 1, 0, stride - 1)
-    wide = wide.reshape(resized(x.shape, axis, length * stride))
-    return wide.slice_axis(axis, Run(0, (length - 1) * stride + 1))

@@ -77,10 +77,9 @@ class Driver:
         if int(status):
             raise self._error(api.cuInit, status)
         self.release = driver_version(self._query(api.cuDriverGetVersion))
-        self.version: int = self.release[0]
-        if self.version < int(__version__.split(".")[0]):
+        if self.release[0] < int(__version__.split(".")[0]):
             raise DeviceError(
-                f"the NVIDIA driver supports CUDA {self.version}, but cuda-bindings is "
+                f"the NVIDIA driver supports CUDA {self.release[0]}, but cuda-bindings is "
                 f"{__version__}; update the driver, or {INSTALL_ADVICE}"
             )
         if ordinal >= (count := self._query(api.cuDeviceGetCount)):

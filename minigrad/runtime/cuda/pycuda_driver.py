@@ -1,4 +1,4 @@
-"""`cuda_driver.Driver` through PyCUDA, which has no graphs and cannot name another's stream."""
+"""`driver.Driver` through PyCUDA, which has no graphs and cannot name another's stream."""
 
 from __future__ import annotations
 
@@ -30,7 +30,6 @@ class PyCUDADriver:
         self.api = driver
         driver.init()
         self.release = driver_version(driver.get_driver_version())
-        self.version: int = self.release[0]
         self._device = driver.Device(ordinal)
         self.context = self._device.retain_primary_context()
         self.stream = self._call(driver.Stream, 0)  # it takes turns with the default stream
