@@ -9,7 +9,7 @@ from minigrad import Tensor, checkpoint, nn
 from .activations import ACTIVATIONS
 from .attention import attend, split_heads
 from .encoder_config import EncoderConfig
-from .layers import apply_there, embedding, frozen_at, linear
+from .layers import apply_there, embedding, first_rows, frozen_at, linear
 
 
 class BertEmbeddings:
@@ -24,7 +24,7 @@ class BertEmbeddings:
 
     def positions(self, input_ids: Tensor) -> Tensor:
         """The embeddings of the tokens' places."""
-        return self.position_embeddings.weight[: input_ids.shape[-1]]
+        return first_rows(self.position_embeddings, input_ids.shape[-1])
 
     def from_zero(self, position_ids: Tensor) -> Tensor:
         """For a model whose own count starts later, positions may be given either way."""
@@ -44,7 +44,8 @@ class BertEmbeddings:
             raise ValueError(f"BERT: the input has {length} tokens; the limit is {limit}")
         summed = frozen_at(self.pad_token_id, input_ids, self.word_embeddings(input_ids))
         if types := self.token_type_embeddings:
-            summed = summed + (types.weight[0] if token_type_ids is None else types(token_type_ids))
+            kinds = first_rows(types, 1)[0] if token_type_ids is None else types(token_type_ids)
+            summed = summed + kinds
         if position_ids is None:
             places = self.positions(input_ids)
         else:
@@ -158,9 +159,8 @@ class BertPredictions:
         self.bias = Tensor.zeros(config.vocab_size)
 
     def __call__(self, hidden_states: Tensor) -> Tensor:
-        weight = self.decoder.weight
-        hidden_states = self.transform(hidden_states).to(weight.device)
-        return hidden_states.linear(weight.T, self.bias.to(weight.device))
+        logits = apply_there(self.decoder, self.transform(hidden_states))
+        return logits + self.bias.to(logits.device)
 
 
 class BertHeads:

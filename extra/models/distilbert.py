@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from typing import Any
 
@@ -116,9 +117,10 @@ class DistilBertConfig(BertConfig):
 
     def score_words(self, model: Any, hidden: Tensor) -> Tensor:
         hidden = ACTIVATIONS[self.hidden_act](apply_there(model.vocab_transform, hidden))
-        hidden, last = apply_there(model.vocab_layer_norm, hidden), model.vocab_projector
-        device = last.weight.device  # a tied weight stays with the embeddings, and its bias may not
-        return hidden.to(device).linear(last.weight.T, last.bias.to(device))
+        # A tied weight stays with the embeddings, and its bias may not.
+        last = copy.copy(model.vocab_projector)
+        last.bias = last.bias.to(last.weight.device)
+        return apply_there(last, apply_there(model.vocab_layer_norm, hidden))
 
     def add_sequence_head(self, model: Any) -> None:
         model.pre_classifier = linear(self, self.hidden_size, self.hidden_size)

@@ -25,6 +25,13 @@ def embedding(config: Any, rows: int) -> nn.Embedding:
     return layer
 
 
+def first_rows(table: nn.Embedding, count: int) -> Tensor:
+    """`table` at the ids below `count`. A slice is cheaper, but would pass by an adapter."""
+    if type(table) is nn.Embedding:
+        return table.weight[:count]
+    return table(Tensor.arange(count, device=table.weight.device))
+
+
 def frozen_at(padding: int | None, ids: Tensor, rows: Tensor) -> Tensor:
     """`rows` that were looked up by `ids`. As in transformers, the padding's get no gradient."""
     if padding is None or not rows.requires_grad:

@@ -9,6 +9,7 @@ from minigrad.nn.layers import Linear
 from minigrad.nn.state import get_state_dict
 
 _SIDE = 16  # the tensor cores take FP8 rows in runs of so many bytes
+_DECIDING = ("lm_head", "decoder", "vocab_projector", "gate")  # word heads, and routers
 
 
 def use_fp8(model: Any) -> None:
@@ -18,7 +19,7 @@ def use_fp8(model: Any) -> None:
     chosen = [
         layer
         for name, layer in layers.items()
-        if name.split(".")[-1] not in ("lm_head", "gate")
+        if name.split(".")[-1] not in _DECIDING
         and layer.weight.dtype in dtypes.floats
         and not any(size % _SIDE for size in layer.weight.shape)
     ]

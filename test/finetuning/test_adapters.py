@@ -10,7 +10,7 @@ import transformers
 from support.decoders import small_model
 from support.llama import assert_close, edit_json, random_ids, reference_logits, reference_model
 
-from extra.models.bert import BertForSequenceClassification
+from extra.models.bert import BertForMaskedLM, BertForSequenceClassification
 from extra.models.llama import LlamaForCausalLM
 from minigrad import Context, Tensor, nn
 from minigrad.nn.state import get_parameters, load_state_dict, safe_load, safe_save
@@ -120,6 +120,22 @@ def test_an_encoders_adapter_brings_its_head(tmp_path):
     kind = transformers.AutoModelForSequenceClassification
     theirs = their_adapter(tmp_path / "base", tmp_path / "adapter", kind, task_type="SEQ_CLS")
     model = BertForSequenceClassification.from_pretrained(tmp_path / "adapter")
+    assert_close(model(IDS), reference_logits(theirs, IDS))
+
+
+@pytest.mark.parametrize("kind", ["bert", "distilbert"])
+def test_adapters_on_an_encoders_tables_and_word_head_are_applied(tmp_path, kind):
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 24, "hidden_dim": 24}
+    config = transformers.AutoConfig.for_model(kind, vocab_size=96, num_hidden_layers=1, **sizes)
+    transformers.AutoModelForMaskedLM.from_config(config).save_pretrained(tmp_path / "base")
+    targets = ["position_embeddings", "token_type_embeddings", "decoder", "vocab_projector"]
+    theirs = their_adapter(
+        tmp_path / "base",
+        tmp_path / "adapter",
+        transformers.AutoModelForMaskedLM,
+        target_modules=targets,
+    )
+    model = BertForMaskedLM.from_pretrained(tmp_path / "adapter")
     assert_close(model(IDS), reference_logits(theirs, IDS))
 
 
