@@ -181,9 +181,7 @@ class Embedder(_OnText):
         hidden = self.model(ids, mask, types).float()
         real = mask.to(hidden.device).float().unsqueeze(-1)
         vectors = Tensor.cat(*(POOLINGS[name](hidden, real) for name in self.pooling), dim=1)
-        if self.normalize:
-            vectors = vectors / vectors.square().sum(1, keepdim=True).sqrt().maximum(1e-12)
-        return vectors[:, : self.size]
+        return (vectors.normalize() if self.normalize else vectors)[:, : self.size]
 
     def inputs(self, texts: str | Sequence[str], prompt_name: str | None = None) -> list[str]:
         """The texts as the tokenizer gets them."""

@@ -21,12 +21,12 @@ from minigrad.quant import lora_state_dict
 from ..loading.checkpoint import named_weights
 from ..loading.gguf import MODULES, YARN, GgufModel, read_config
 from ..loading.hub import Source
+from ..models.rope import ORIGINAL
 from ..tokenizer import Tokenizer
 from .gguf_tokenizer import tokenizer_metadata
 
 _NAME = re.compile(r"(?:model\.layers\.(\d+)\.)?(.+)\.(weight|bias)")
 _FILE_TYPES = {"Q4_0": 2, "Q4_1": 3, "Q8_0": 7, "Q5_0": 8, "Q5_1": 9, "Q4_K": 14, "Q5_K": 16}
-_ORIGINAL = "original_max_position_embeddings"
 # GGUF's keys for the fields that only some architectures have.
 _OPTIONAL = {
     "sliding_window": "attention.sliding_window",
@@ -56,7 +56,7 @@ def _rope(config: Any) -> tuple[dict[str, Any], dict[str, Entry]]:
     if rope.kind in ("linear", "yarn"):
         settings |= {"scaling.type": rope.kind, "scaling.factor": float(scaling["factor"])}
     if rope.kind in ("yarn", "longrope"):
-        settings["scaling.original_context_length"] = int(scaling[_ORIGINAL])
+        settings["scaling.original_context_length"] = int(scaling[ORIGINAL])
     if rope.kind == "yarn":
         settings |= {f"scaling.{k}": float(scaling[n]) for n, k in YARN.items() if scaling.get(n)}
     tensors = {}

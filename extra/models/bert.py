@@ -32,7 +32,7 @@ from .bert_layers import (  # noqa: F401 (programs import them from here)
     BertPooler,
     BertSelfAttention,
 )
-from .layers import apply_there, linear
+from .layers import apply_there, linear, widened
 from .packing import checked_positions, together
 from .pretrained import Pretrained, home_device
 
@@ -223,8 +223,7 @@ def _cross_entropy(name: str, logits: Tensor, labels: Any) -> Tensor:
     labels = device_ids(name, labels, logits.shape[-1], logits.device, also=IGNORED)
     if labels.shape != logits.shape[:-1]:
         raise ValueError(f"BERT: {name} is {labels!r}, but the logits are {logits!r}")
-    wide = logits.float() if logits.dtype.is_half else logits
-    return wide.sparse_categorical_crossentropy(labels, ignore_index=IGNORED)
+    return widened(logits).sparse_categorical_crossentropy(labels, ignore_index=IGNORED)
 
 
 def _at_positions(hidden: Tensor, positions: Any) -> Tensor:

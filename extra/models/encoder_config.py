@@ -136,9 +136,9 @@ class EncoderConfig(ModelConfig):
         kind = self.of_type(settings.get("model_type") or self.model_type)
         names = [field.name for field in dataclasses.fields(kind) if field.name != "others"]
         whole = "model_type" in settings or "architectures" in settings
-        for name in (
-            () if whole else settings.keys() - {*names, *kind.spellings.values(), *_FIXED, *_OTHERS}
-        ):
+        unknown = settings.keys() - {*names, *kind.spellings.values(), *_FIXED, *_OTHERS}
+        if unknown and not whole:
+            name = min(unknown)
             raise TypeError(f"BERT: unknown setting {name!r}; the settings are {', '.join(names)}")
         base = self.to_dict() if kind is type(self) else {}
         if "id2label" in settings:

@@ -14,8 +14,7 @@ from .attention import Attention, KVCache, Positions
 from .checks import require_share
 from .layers import fused_linear, gated, linear, normalize
 from .llama import DecoderLayer, LlamaConfig
-
-_ORIGINAL = "original_max_position_embeddings"
+from .rope import ORIGINAL
 
 
 class Phi3Attention(Attention):
@@ -88,11 +87,11 @@ class Phi3Config(LlamaConfig):
         rope = settings.get("rope_scaling") or settings.get("rope_parameters")
         if isinstance(rope, Mapping) and rope.get("rope_type", rope.get("type")) in ("su", "yarn"):
             settings["rope_scaling"] = {**rope, "rope_type": "longrope"}  # its earlier names
-        return super().read({_ORIGINAL: 4096} | settings)
+        return super().read({ORIGINAL: 4096} | settings)
 
     def to_dict(self) -> dict[str, Any]:
-        original = (self.rope_scaling or {}).get(_ORIGINAL, self.max_position_embeddings)
-        return super().to_dict() | {_ORIGINAL: original}
+        original = (self.rope_scaling or {}).get(ORIGINAL, self.max_position_embeddings)
+        return super().to_dict() | {ORIGINAL: original}
 
     @classmethod
     def gguf_settings(cls, file: GgufModel, usual: Mapping[str, Any]) -> dict[str, Any]:
@@ -106,6 +105,6 @@ class Phi3Config(LlamaConfig):
                 "long_factor": long,
                 "short_factor": file.take("rope_factors_short.weight"),
                 "attention_factor": file.get("rope.scaling.attn_factor", None),
-                _ORIGINAL: file.get("rope.scaling.original_context_length"),
+                ORIGINAL: file.get("rope.scaling.original_context_length"),
             }
         return settings

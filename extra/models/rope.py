@@ -14,18 +14,18 @@ from minigrad import Tensor
 from ..loading.registry import require_known
 from .checks import require_positive
 
-_ORIGINAL = "original_max_position_embeddings"
+ORIGINAL = "original_max_position_embeddings"
 # For each kind of scaling, the settings that it needs and those that it may have.
 _KINDS = {
     "default": ((), ()),
     "linear": (("factor",), ()),
     "dynamic": (("factor",), ()),
-    "llama3": (("factor", "low_freq_factor", "high_freq_factor", _ORIGINAL), ()),
+    "llama3": (("factor", "low_freq_factor", "high_freq_factor", ORIGINAL), ()),
     "yarn": (
-        ("factor", _ORIGINAL),
+        ("factor", ORIGINAL),
         ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
     ),
-    "longrope": (("short_factor", "long_factor", _ORIGINAL), ("factor", "attention_factor")),
+    "longrope": (("short_factor", "long_factor", ORIGINAL), ("factor", "attention_factor")),
 }
 _GENERAL = {"rope_theta", "partial_rotary_factor"}
 _KNOWN = {name for both in _KINDS.values() for names in both for name in names}
@@ -46,10 +46,10 @@ def checked_scaling(given: Mapping[str, Any], size: int, context: int) -> dict[s
     require_known("RoPE kind", kind, _KINDS)
     if unknown := given.keys() - _KNOWN:
         raise ValueError(f"the RoPE setting {min(unknown)!r} is not supported")
-    given = {**given, _ORIGINAL: given.get(_ORIGINAL) or context}
+    given = {**given, ORIGINAL: given.get(ORIGINAL) or context}
     if kind == "yarn" and given.get("factor", 1) is None:
-        require_positive(_ORIGINAL, given[_ORIGINAL], whole=False)
-        given["factor"] = context / given[_ORIGINAL]
+        require_positive(ORIGINAL, given[ORIGINAL], whole=False)
+        given["factor"] = context / given[ORIGINAL]
     needed, optional = _KINDS[kind]
     settings = {name: given.get(name) for name in needed}
     settings |= {name: given[name] for name in optional if given.get(name) is not None}
@@ -82,7 +82,7 @@ class Rope:
         """These two kinds reach past max_position_embeddings, which their users leave as it was."""
         if self.kind not in ("dynamic", "yarn"):
             return self.trained
-        stretched = self.scaling["factor"] * self.scaling.get(_ORIGINAL, self.trained)
+        stretched = self.scaling["factor"] * self.scaling.get(ORIGINAL, self.trained)
         return max(self.trained, int(stretched))
 
     @property
@@ -92,7 +92,7 @@ class Rope:
 
     def switches_at(self, reach: int) -> bool:
         """Whether all frequencies jump at this length, so that cached keys no longer serve."""
-        return self.kind == "longrope" and reach - 1 <= self.scaling[_ORIGINAL] < reach
+        return self.kind == "longrope" and reach - 1 <= self.scaling[ORIGINAL] < reach
 
     @property
     def amplitude(self) -> float:
@@ -100,9 +100,9 @@ class Rope:
         scaling = self.scaling
         if self.kind not in ("yarn", "longrope") or "attention_factor" in scaling:
             return scaling.get("attention_factor", 1.0)
-        growth = math.log(max(scaling.get("factor") or self.trained / scaling[_ORIGINAL], 1))
+        growth = math.log(max(scaling.get("factor") or self.trained / scaling[ORIGINAL], 1))
         if self.kind == "longrope":
-            return math.sqrt(1 + growth / math.log(max(scaling[_ORIGINAL], 2)))
+            return math.sqrt(1 + growth / math.log(max(scaling[ORIGINAL], 2)))
         if scaling.get("mscale") and scaling.get("mscale_all_dim"):
             return (10 + scaling["mscale"] * growth) / (10 + scaling["mscale_all_dim"] * growth)
         return 1 + growth / 10
@@ -119,7 +119,7 @@ class Rope:
             return frequencies / np.float32(scaling["long_factor" if long else "short_factor"])
         kept: Any = 0  # how much of a frequency escapes the scaling
         if self.kind == "llama3":
-            turns = scaling[_ORIGINAL] * frequencies / (2 * math.pi)
+            turns = scaling[ORIGINAL] * frequencies / (2 * math.pi)
             low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
             kept = np.clip((turns - low) / (high - low), 0, 1)
         elif self.kind == "yarn":
@@ -131,7 +131,7 @@ class Rope:
         """The pairs that turn beta_fast and beta_slow times in the original context."""
         scaling = self.scaling
         first, last = (
-            self.size / 2 * math.log(scaling[_ORIGINAL] / (2 * math.pi * turns), self.theta)
+            self.size / 2 * math.log(scaling[ORIGINAL] / (2 * math.pi * turns), self.theta)
             for turns in (scaling.get("beta_fast") or 32, scaling.get("beta_slow") or 1)
         )
         if scaling.get("truncate", True):
@@ -143,7 +143,7 @@ class Rope:
         usual = Tensor(self.frequencies(), reach.device)
         if self.kind == "longrope":
             long = Tensor(self.frequencies(long=True), reach.device)
-            return (reach > self.scaling[_ORIGINAL]).where(long, usual)
+            return (reach > self.scaling[ORIGINAL]).where(long, usual)
         excess = (reach - self.trained).maximum(0).float() / self.trained
         powers = np.arange(0, self.size, 2, dtype=np.float32) / (2 - self.size)
         return usual * (1 + self.scaling["factor"] * excess) ** Tensor(powers, reach.device)

@@ -270,13 +270,10 @@ class Tokenizer(Chats):
         for name, given in wanted.items():
             if given or (given is None and name in self.model_input_names):
                 column = [row[name] for row in rows]
-                batch[name] = (
-                    np.array(column, np.int64)
-                    if return_tensors
-                    else column[0]
-                    if single
-                    else column
-                )
+                if return_tensors:
+                    batch[name] = np.array(column, np.int64)
+                else:
+                    batch[name] = column[0] if single else column
         return batch
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
