@@ -51,6 +51,8 @@ def value_key(value: Any) -> Any:
     kind = type(value)
     if issubclass(kind, float):
         return kind, value.hex()
+    if kind in ATOMS:
+        return kind, value
     if issubclass(kind, np.ndarray | np.generic):
         return value.dtype, value.shape, value.tobytes()
     if kind in (list, tuple, set, bytearray):
@@ -59,7 +61,7 @@ def value_key(value: Any) -> Any:
         return kind, *map(value_key, (value.start, value.stop, value.step))
     if issubclass(kind, Symbol):
         return Symbol, repr(value)
-    if kind in ATOMS or kind.__hash__ not in (None, object.__hash__) and not is_array(value):
+    if kind.__hash__ not in (None, object.__hash__) and not is_array(value):
         with contextlib.suppress(TypeError):
             return kind, hash(value), value
     return Identity(value)
@@ -113,6 +115,8 @@ class Call:
 
     def _key(self, value: Any, name: int | str) -> Any:
         kind, places = type(value), self._places
+        if kind in ATOMS:
+            return value_key(value)
         # A quantized tensor cannot change, so it is state like the weights in a closure.
         if issubclass(kind, Handle) and type(value._cell) is not PackedCell:
             self.tensors.append(value)
@@ -135,7 +139,7 @@ class Call:
             self.variables += [v for v in value.variables if id(v) not in places]
             terms = [(places.setdefault(id(v), len(places)), v, k) for (v,), k in value.terms]
             return kind, value.offset, *[(at, v.name, v.low, v.high, k) for at, v, k in terms]
-        if kind not in ATOMS and not issubclass(kind, np.ndarray | np.generic | set | bytearray):
+        if not issubclass(kind, np.ndarray | np.generic | set | bytearray):
             self.objects.append((name, value))
         return value_key(value)
 
