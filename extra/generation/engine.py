@@ -136,7 +136,7 @@ class Engine(Scheduler):
         ids = host_ids("the prompt", prompt, config.vocab_size)
         if ids.ndim != 1 or not ids.size:
             raise ValueError("the prompt is empty" if not ids.size else "expected one prompt")
-        host_ids("logit_bias", np.array(list(sampling.logit_bias), float), config.vocab_size)
+        sampling.check_ids(config.vocab_size)
         count = new_token_count(max_new_tokens, len(ids), self.context)
         key = key_of(seed_for(self.model, sampling), 0, 0) if key is None else key
         ends = config.end_tokens if end_tokens is None else end_tokens

@@ -99,7 +99,8 @@ class Generative(ABC):
         `teacher_outputs` [batch, prompt + new] dictates the new tokens as far as it reaches.
         `settings` are further fields of `Sampling`, and those that are given change `sampling`.
         """
-        sampling = _sampling(sampling, temperature, top_k=top_k, top_p=top_p, seed=seed, **settings)
+        settings |= {"top_k": top_k, "top_p": top_p, "seed": seed}
+        sampling = _sampling(self, sampling, temperature, settings)
         job = Job(self, input_ids, attention_mask, max_new_tokens, eos_token_id, teacher_outputs)
         steps = job.steps(sampling, graph, scores=output_scores)
         filled = [[job.filler if each is None else each for each in step] for step in steps]
@@ -125,7 +126,8 @@ class Generative(ABC):
         **settings: Any,
     ) -> Iterator[list[int | None]]:
         """Each row's next token as soon as it is chosen; None once the row's end token has come."""
-        sampling = _sampling(sampling, temperature, top_k=top_k, top_p=top_p, seed=seed, **settings)
+        settings |= {"top_k": top_k, "top_p": top_p, "seed": seed}
+        sampling = _sampling(self, sampling, temperature, settings)
         job = Job(self, input_ids, attention_mask, max_new_tokens, eos_token_id, None)
         return job.steps(sampling, graph, streamed=True)
 
@@ -143,12 +145,15 @@ class Generative(ABC):
         _idle.pop(self, None)
 
 
-def _sampling(base: Sampling | None, temperature: float, **settings: Any) -> Sampling:
+def _sampling(
+    model: Generative, base: Sampling | None, temperature: float, settings: dict[str, Any]
+) -> Sampling:
     if base is None or temperature != 0:  # which is the default
         base = dataclasses.replace(base or Sampling(), temperature=temperature)
     sampling = base.changed(temperature=base.temperature, **settings)
     if sampling.logprobs is not None:
         raise ValueError("logprobs come from an Engine; `generate` has output_scores")
+    sampling.check_ids(model.config.vocab_size)
     return sampling
 
 

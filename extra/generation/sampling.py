@@ -106,6 +106,10 @@ class Sampling:
             given.setdefault("temperature", 1.0)
         return dataclasses.replace(self, **given)
 
+    def check_ids(self, vocabulary: int) -> None:
+        if (token := max(self.logit_bias, default=0)) >= vocabulary:
+            raise ValueError(f"logit_bias holds {token}, not an id in [0, {vocabulary})")
+
     @property
     def is_random(self) -> bool:
         return self.temperature >= _COLDEST and self.top_k != 1

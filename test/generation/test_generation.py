@@ -230,6 +230,7 @@ def test_each_step_draws_afresh(model):
         ([1], {"temperature": float("nan")}, "temperature"),
         ([1], {"top_k": -1}, "top_k"),
         ([1], {"top_p": 0}, "top_p"),
+        ([1], {"logit_bias": {96: 1}}, "logit_bias holds 96"),
         ([1, 2], {"teacher_outputs": [[1]]}, "teacher_outputs"),
     ],
 )
