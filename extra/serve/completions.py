@@ -165,6 +165,8 @@ class Completions(Service):
         name = None if isinstance(choice, str) else choice.function.name
         if not names or name not in {None, *names}:
             raise Refusal(400, "tool_choice asks for a tool that is not in tools", "tool_choice")
+        if len(names) == 1:  # so the model cannot misspell it
+            (name,) = names
         if not (opening := tools.opening(tokenizer, messages, name, tools=offered, **options)):
             raise Refusal(400, "the model's chat template has no form for a call", "tool_choice")
         # That is the template's own text, but for a name which cannot spell a special token.

@@ -179,6 +179,13 @@ def test_tool_calls(remote, dictate, choice, text, content, calls):
         assert remote.client.chat.completions.create(**settings, max_tokens=0).usage.prompt_tokens
 
 
+def test_the_only_tool_is_named_for_the_model(remote, dictate):
+    dictate(" {}}")
+    settings = {"model": "m", "messages": HELLO, "tools": TOOLS[1:], "tool_choice": "required"}
+    (call,) = remote.client.chat.completions.create(**settings).choices[0].message.tool_calls
+    assert call.function.name == "now"
+
+
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
 
 
