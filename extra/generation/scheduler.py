@@ -175,11 +175,12 @@ class Scheduler:
     def _drafts(self, rows: list[Request], settled: bool) -> list[_Work] | None:
         """`rows`, with their drafts if there are few. None if the host must catch up."""
         forms = self.decoder.checking
-        if not (self.drafter and forms and 0 < len(rows) <= forms[-1].rows):
+        few = self.drafter and forms and len(rows) <= forms[-1].rows
+        eager = [each for each in rows if few and not each.alone and self.drafter.is_hopeful(each)]
+        if not eager:
             return [_Work(each, 1) for each in rows]
-        eager = [each for each in rows if not each.alone and self.drafter.is_hopeful(each)]
         if not settled:
-            return None if eager else [_Work(each, 1) for each in rows]
+            return None
         counts = [min(forms[0].queries, each.limit - each.length) - 1 for each in eager]
         drafts = {}
         for request, draft in zip(eager, self.drafter.draft(eager, counts), strict=True):
