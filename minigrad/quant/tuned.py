@@ -17,7 +17,8 @@ from minigrad.ir.packed import PLANES
 from minigrad.jit import TinyJit
 from minigrad.nn import Linear
 from minigrad.quant.blocks import Blocks
-from minigrad.quant.gptq import GPTQConfig, Sweep
+from minigrad.quant.gptq import GPTQConfig
+from minigrad.quant.gptq_sweep import Sweep
 from minigrad.quant.journal import Journal
 from minigrad.quant.layers import Report, blamed_on, check_choice, check_weight, working_copy
 from minigrad.quant.learning import Learner, Student, learn
