@@ -16,7 +16,7 @@ from minigrad.ir.packed import QuantizedDType, unpack
 
 class _Active(threading.local):
     recording: Any = None  # the Recording of the TinyJit call that this thread is inside
-    rehearsed: list[Any] | None = None  # the steps that engine/rehearsal.py has held back
+    rehearsing = False  # see engine/rehearsal.py
 
 
 active = _Active()

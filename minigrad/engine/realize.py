@@ -117,16 +117,18 @@ class Schedule(list[Step]):
         addresses += [arenas[device].address + offset for device, offset in self.plan.places]
         return addresses, [*blocks, *arenas.values()]
 
-    def _rehearse(self, steps: list[Step]) -> None:
-        steps += self
+    def _rehearse(self) -> None:
+        for step in self:
+            if step.program:
+                Device[step.device].start_compiling(step.program)
         for buffer in self.fresh:
             if 0 < buffer.nbytes <= _REHEARSED_BYTES:
                 buffer.backend.write(buffer.address, np.zeros(buffer.nbytes, np.uint8))
         self.commit()
 
     def run(self) -> None:
-        if active.rehearsed is not None:
-            return self._rehearse(active.rehearsed)
+        if active.rehearsing:
+            return self._rehearse()
         addresses, held = self.bind()
         with uninterrupted() if self.plan.overwrites else contextlib.nullcontext():
             run_steps(self, addresses)

@@ -6,8 +6,6 @@ import contextlib
 from collections.abc import Iterator
 
 from minigrad.engine.cell import active, lock
-from minigrad.engine.execute import Step
-from minigrad.engine.plan import prepare_steps
 from minigrad.engine.realize import settle_pending
 from minigrad.helpers import Context
 
@@ -16,14 +14,12 @@ from minigrad.helpers import Context
 def rehearsal() -> Iterator[None]:
     """Inside, work is scheduled and not run, so it may touch only tensors that were made for this.
 
-    Small results read as zeros. At the end, all the kernels are compiled in parallel.
+    Small results read as zeros. The kernels are compiled in the background, in parallel.
     """
-    steps: list[Step] = []
     with lock, Context(JIT=0):
         settle_pending()
-        active.rehearsed = steps
+        active.rehearsing = True
         try:
             yield
         finally:
-            active.rehearsed = None
-    prepare_steps(steps)
+            active.rehearsing = False

@@ -80,6 +80,9 @@ class Backend(ABC):
     def prepare(self, programs: Sequence[Program]) -> None:
         """Compiles, in parallel, and loads those of `programs` that are not yet loaded."""
 
+    def start_compiling(self, program: Program) -> None:  # noqa: B027
+        """May do so in the background, for a later `prepare`."""
+
     @abstractmethod
     def launch(self, program: Program, addresses: Sequence[int]) -> None: ...
 

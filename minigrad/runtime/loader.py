@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 from minigrad.codegen.program import Program
 from minigrad.helpers import usable_cores
 from minigrad.runtime.cache import DiskCache
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future, ThreadPoolExecutor
 
 Kernel = TypeVar("Kernel")
 
@@ -32,6 +37,12 @@ class Compiler(Protocol):
         """Called on several threads at once."""
 
 
+def _pool() -> ThreadPoolExecutor:
+    from concurrent.futures import ThreadPoolExecutor  # cannot be imported at exit
+
+    return ThreadPoolExecutor(usable_cores(), "minigrad-compile")
+
+
 def binaries(compiler: Compiler, programs: dict[str, Program]) -> Iterator[tuple[str, bytes]]:
     """The binary for each key, from the cache or the compiler, in the order they become ready."""
 
@@ -49,10 +60,10 @@ def binaries(compiler: Compiler, programs: dict[str, Program]) -> Iterator[tuple
     if len(missing) <= 1 or is_exiting():
         yield from map(build, missing)
         return
-    from concurrent.futures import ThreadPoolExecutor, as_completed  # cannot be imported at exit
+    from concurrent.futures import as_completed
 
     missing.sort(key=len, reverse=True)  # long sources first, so that none is left to finish alone
-    pool = ThreadPoolExecutor(usable_cores(), "minigrad-compile")
+    pool = _pool()
     try:
         done = as_completed([pool.submit(build, key) for key in missing])
         if sys.stderr is not None and sys.stderr.isatty():
@@ -82,11 +93,26 @@ class Loader(Generic[Kernel]):
         self._compiler, self._load, self.capacity = compiler, load, capacity
         self._by_key: dict[str, Kernel] = {}
         self._by_program: weakref.WeakKeyDictionary[Program, Kernel] = weakref.WeakKeyDictionary()
+        self._started: dict[str, Future[list[tuple[str, bytes]]]] = {}
+
+    @functools.cached_property
+    def _background(self) -> ThreadPoolExecutor:
+        return _pool()
+
+    def start(self, program: Program) -> None:
+        """Compiles it in the background. An error waits for whoever prepares it."""
+        key = self._compiler.key(program)
+        if key not in self._by_key and key not in self._started:
+            work = binaries(self._compiler, {key: program})
+            self._started[key] = self._background.submit(lambda: list(work))
 
     def prepare(self, programs: Sequence[Program]) -> None:
         keys = {each: self._compiler.key(each) for each in programs if each not in self._by_program}
         missing = {key: program for program, key in keys.items() if key not in self._by_key}
-        for key, binary in binaries(self._compiler, missing):
+        started = {key: self._started.pop(key) for key in missing if key in self._started}
+        rest = {key: program for key, program in missing.items() if key not in started}
+        awaited = (found for future in started.values() for found in future.result())
+        for key, binary in itertools.chain(binaries(self._compiler, rest), awaited):
             if len(self._by_key) >= self.capacity:
                 self._by_key, self._by_program = {}, weakref.WeakKeyDictionary()
             self._by_key[key] = self._load(missing[key], binary)

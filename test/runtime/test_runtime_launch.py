@@ -3,7 +3,9 @@
 import dataclasses
 import os
 import shutil
+import threading
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -144,6 +146,26 @@ def test_equal_sources_share_one_compile(tmp_path, monkeypatch):
     loader.prepare([*twins, ADD])
     assert loader[twins[0]] is loader[twins[1]] is not loader[ADD]
     assert len(list(tmp_path.glob("kernels/*"))) == 2
+
+
+def test_compiles_that_were_started_are_awaited_and_not_repeated(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINIGRAD_CACHE", str(tmp_path))
+    compiled = []
+
+    def build(program):
+        compiled.append(threading.current_thread())
+        if program is not ADD:
+            raise CompileError("refused")
+        return b"built"
+
+    compiler = types.SimpleNamespace(key=lambda each: each.source, compile=build)
+    bad, loader = c("?"), Loader(compiler, lambda program, binary: binary)
+    for program in (bad, ADD, ADD):
+        loader.start(program)
+    assert loader[ADD] == b"built"
+    with pytest.raises(CompileError, match="refused"):
+        loader.prepare([bad])
+    assert len(compiled) == 2 and threading.current_thread() not in compiled
 
 
 def test_the_cache_survives_damage_and_notices_a_new_compiler(tmp_path):

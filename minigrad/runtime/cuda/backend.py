@@ -198,6 +198,9 @@ class CUDABackend(Backend):
     def prepare(self, programs: Sequence[Program]) -> None:
         self._kernels.prepare(programs)
 
+    def start_compiling(self, program: Program) -> None:
+        self._kernels.start(program)
+
     def _load(self, program: Program, binary: bytes) -> _Kernel:
         cubin = Cubin.from_bytes(binary)
         if cubin.shared_bytes > self.target.shared_bytes and program.stages > 1:
