@@ -74,7 +74,15 @@ INLINE u8 to_fp8(f32 x, u32 mantissa, u32 bias, u32 most) {
     return (bits >> 24 & 0x80) | (size > 0x7f800000 ? 0x7f : code);
 }
 
-INLINE e5m2 f32_to_e5m2(f32 x) { return to_fp8(x, 2, 15, 0x7c); }
+INLINE e5m2 f32_to_e5m2(f32 x) {
+#if __CUDA_ARCH__ >= 890
+    u16 pair;  // it stops at the largest finite code, and the next is infinity
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(0.0f), "f"(x));
+    return pair + (fabsf(x) >= 61440.0f);
+#else
+    return to_fp8(x, 2, 15, 0x7c);
+#endif
+}
 
 INLINE e4m3 f32_to_e4m3(f32 x) {
 #if __CUDA_ARCH__ >= 890

@@ -17,7 +17,7 @@ from minigrad.codegen.cpu import rows as cpu_rows
 from minigrad.codegen.cpu import tiled_attention
 from minigrad.codegen.cpu import vector as cpu_vector
 from minigrad.codegen.cuda import rows as cuda_rows
-from minigrad.codegen.cuda import thin_dot
+from minigrad.codegen.cuda import squares, thin_dot
 from minigrad.codegen.cuda import vector as cuda_vector
 from minigrad.codegen.extents import live_rows
 from minigrad.codegen.hopper import backward, forward
@@ -61,7 +61,7 @@ def _gpu_rows(kernel: Kernel, options: list[Any], target: Target, copies: int) -
         down = min(next_power_of_two(wanted), max(next_power_of_two(run) // 4, 1), 64)
         return cuda_rows.Block(max(min(enough, 256 // down), _WARP // down), down)
     if rows > 1:  # a square of elements, so that both orders use whole cache lines
-        return cuda_rows.Block(8, 32)
+        return squares.SQUARES if squares.SQUARES in options else cuda_rows.Block(8, 32)
     across = min(max(enough, _WARP), 128 if packs < 1 << 16 else 256)
     return cuda_rows.Block(across, 1, 1 if width >= 4 or packs < 1 << 18 else 4)
 
@@ -170,7 +170,7 @@ _FAMILIES = {
     ("cpu", "attention"): _Family([cpu_attention, tiled_attention], _cpu_attention),
     ("cpu", "scan"): _Family([scan]),
     ("cpu", "sort"): _Family([sort]),
-    ("cuda", "rows"): _Family([cuda_rows], _gpu_rows),
+    ("cuda", "rows"): _Family([cuda_rows, squares], _gpu_rows),
     ("cuda", "vector"): _Family([cuda_vector], _gpu_vector),
     ("cuda", "matmul"): _Family([hopper_dot, triton_dot, thin_dot], _gpu_dot),
     ("cuda", "attention"): _Family([forward, backward, triton_attention], _gpu_attention),

@@ -119,7 +119,7 @@ def varying_depth(new, columns, length):
 @case("GPU", "dot", 9, 72, 160, "rtn3:g32", dtype="bfloat16", QUANT_KERNEL="fused")
 @case("GPU", "dot", 19, 40, 128, "int8", dtype="float32", QUANT_KERNEL="fused")
 @case("GPU", "dot", 200, 200, 656, "fp8", dtype="bfloat16", every=5)
-@case("GPU", "dot", 150, 136, 272, "fp8:g128:inputs=group", every=7)
+@case("GPU", "dot", 150, 136, 656, "fp8:g128:inputs=group", every=7)
 @case("GPU", "split K", 19, 24, 768, "fp8:g128:inputs=group")
 @case("GPU", "unpacking", 3, 24, 256, "int4")
 @case("GPU", "split K", 35, 24, 768, "rtn4:g32", QUANT_KERNEL="fused")
@@ -214,6 +214,13 @@ def decoding(new, length):
 @case("CPU", "map", 37, 51)
 def elementwise(new, rows, columns):
     return [new(rows, columns) * new(columns) + new(columns, rows).T, new(rows * columns).exp()]
+
+
+@case("GPU", "map", 136, 200, "fp8e4m3", every=6)
+@case("GPU", "map", 132, 44, "float32", dtype="float32", every=6)
+def transposes(new, rows, columns, stored):
+    turned = new(3, columns, rows).cast(stored).contiguous().transpose(1, 2).float()
+    return [(turned * new(columns) + new(rows, 1)).cast(new(1).dtype)]
 
 
 @case("GPU", "rows", 67, 50 * 4, dtype="float32")

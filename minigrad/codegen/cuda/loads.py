@@ -17,7 +17,7 @@ from minigrad.ir.scalar import convert
 _Held = tuple[list[Expr], str, str]  # a pack, with its type and its name as a stream holds it
 
 
-def _packs(values: Sequence[Expr]) -> list[list[Expr]]:
+def packs_under(values: Sequence[Expr]) -> list[list[Expr]]:
     """The loads under `values`, in runs that one aligned access can fetch."""
     runs: dict[object, dict[int, Expr]] = defaultdict(dict)
     for load in (expr for expr in toposort(values) if expr.op is Op.LOAD and not table_code(expr)):
@@ -44,7 +44,7 @@ def _address(out: CUDAPrinter, load: Expr) -> str:
 
 def fetch(out: CUDAPrinter, values: Sequence[Expr]) -> None:
     """Issues every load whose address is known."""
-    for pack in _packs(values):
+    for pack in packs_under(values):
         first, mask = pack[0], pack[0].sources[1]
         if not first.names <= out.scopes[-1].names or out.known(first):
             continue
@@ -65,7 +65,7 @@ def is_direct(load: Expr) -> bool:
 
 def prefetch(out: CUDAPrinter, values: Sequence[Expr]) -> None:
     """Asks the L2 cache for every load whose address is known."""
-    for first, *_ in _packs(values):
+    for first, *_ in packs_under(values):
         if first.names <= out.scopes[-1].names and is_direct(first):
             out.line(f"prefetch({_address(out, first)});")
 
@@ -82,7 +82,7 @@ class Stream:
     ) -> None:
         self.out, self.name, self.words = out, name, 0
         self.packs: list[_Held] = []
-        for pack in _packs(values):
+        for pack in packs_under(values):
             if name in pack[0].names and pack[0].sources[1] is TRUE and self.words < room:
                 words, rest = divmod(len(pack) * pack[0].dtype.itemsize, 4)
                 kind = _type(pack) if rest else f"Pack<u32, {words}>"
