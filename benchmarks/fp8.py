@@ -5,8 +5,9 @@
     MODEL=HuggingFaceTB/SmolLM2-135M-Instruct TEXT=text.txt python benchmarks/fp8.py losses
 
 Settings: MODEL (8B) and LAYERS (4 for training), as in the Llama benchmark; ROWS (of the dots,
-2048,8192), SCALES (row; also tensor, group), BS and SEQ_LEN (of a training step, 4 and 2048),
-STEPS and LR (for the losses, 200 and 1e-4), CNT (timed runs, 10), PEER.
+2048,8192), SCALES (row; also tensor, or group: runs of 128 inputs and blocks of 128x128 weights),
+BS and SEQ_LEN (of a training step, 4 and 2048), STEPS and LR (for the losses, 200 and 1e-4), CNT
+(timed runs, 10), PEER.
 """
 
 from __future__ import annotations
@@ -41,17 +42,21 @@ def timed(run: Callable[[], object], wait: Callable[[], None]) -> float:
 
 
 def operand(lines: int, depth: int, scales: str) -> tuple[Tensor, Tensor]:
-    """Codes as [lines, groups, their length], and scales that broadcast against them."""
-    groups = depth // _GROUP if scales == "group" else 1
+    """Codes as [lines, groups, their length], and a scale for each group."""
+    groups = depth // _GROUP if scales in ("group", "block") else 1
     x = Tensor.randn(lines, groups, depth // groups)
     x = x * (Tensor.rand(lines, groups, 1) + 0.5)
-    found = Tensor._computed(fp8.scales_for(x.node, range(3) if scales == "tensor" else [2]))
-    return (x / found).cast(dtypes.fp8e4m3).realize(), found.realize()
+    together = {"tensor": lines, "block": _GROUP}.get(scales, 1)
+    blocks = x.reshape(-1, together, *x.shape[1:])
+    found = Tensor._computed(fp8.scales_for(blocks.node, [1, 3])).realize()
+    codes = (blocks / found).cast(dtypes.fp8e4m3).reshape(x.shape).realize()
+    return codes, found.expand(-1, together, -1, -1).reshape(lines, groups, 1)
 
 
 def our_dot(sizes: tuple[int, int, int], scales: str) -> float:
     rows, depth, columns = sizes
-    left, right = operand(rows, depth, scales), operand(columns, depth, scales)
+    left = operand(rows, depth, scales)
+    right = operand(columns, depth, "block" if scales == "group" else scales)
 
     def product() -> Tensor:
         x, w = (
@@ -67,7 +72,7 @@ def our_dot(sizes: tuple[int, int, int], scales: str) -> float:
 
     picked = [np.linspace(0, lines - 1, 97).astype(np.int32) for lines in (rows, columns)]
     x, w = (
-        (codes[Tensor(lines)].float() * own.expand(len(codes), -1, -1)[Tensor(lines)]).numpy()
+        (codes[Tensor(lines)].float() * own[Tensor(lines)]).numpy()
         for (codes, own), lines in zip((left, right), picked, strict=True)
     )
     exact = np.tensordot(x.astype(np.float64), w, ((1, 2), (1, 2)))

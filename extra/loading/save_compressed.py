@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from minigrad.formats import bit_streams
-from minigrad.formats.packed_array import codes_of, parts_of, table_of
+from minigrad.formats.packed_array import codes_of, file_parts, table_of
 from minigrad.ir.packed import QuantizedDType
 
 from .outlines import Outline, Outlines, quantized_linears
@@ -66,7 +66,7 @@ def settings_for(outlines: Outlines) -> dict[str, Any]:
 
 def tensors_for(weight: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
     """What stands for a layer's weight."""
-    kind, parts = weight.dtype, parts_of(weight)
+    kind, parts = weight.dtype, file_parts(weight)
     tensors: dict[str, Any] = {"weight_scale": table_of(weight, "scales")}
     if "scales" in parts and parts["scales"].dtype.is_float and "scales_step" not in parts:
         tensors["weight_scale"] = tensors["weight_scale"].astype(parts["scales"].dtype.numpy)

@@ -17,7 +17,7 @@ from minigrad.formats.lazy_array import CheckpointError, LazyArray
 from minigrad.helpers import ceil_div
 from minigrad.ir import packed
 from minigrad.ir.node import Shape
-from minigrad.ir.packed import PLANE_NAMES, PLANES, RUN, QuantizedDType, quantized_dtype
+from minigrad.ir.packed import BLOCK_ROWS, PLANE_NAMES, PLANES, RUN, QuantizedDType, quantized_dtype
 from minigrad.runtime.devices import Device
 from minigrad.tensor import Tensor
 
@@ -108,7 +108,28 @@ class PackedArray(LazyArray):
 
     def tensor(self, dtype: DType | None = None, device: str | None = None) -> Tensor:
         kind = self.kind.changed(compute=to_dtype(dtype or self.compute or dtypes.default_float))
-        return Tensor._packed(kind, self.shape, self.parts(Device.canonicalize(device)))
+        parts = self.parts(Device.canonicalize(device))
+        return Tensor._packed(kind, self.shape, _in_blocks(parts) if kind.code == "fp8" else parts)
+
+
+def _in_blocks(parts: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Scales that whole blocks of rows share are kept once, which makes a dot faster."""
+    rows, scales = len(parts["codes"]), parts.get("scales")
+    if scales is None or len(scales) == rows or "scales_step" in parts or "scales_base" in parts:
+        return parts
+    each = scales._read().reshape(rows, -1)
+    if not np.array_equal(each[::BLOCK_ROWS].repeat(BLOCK_ROWS, 0)[:rows], each):
+        return parts
+    rest = {name: part for name, part in parts.items() if name != "scales"}
+    return rest | {"block_scales": Tensor(each[::BLOCK_ROWS], scales.device, scales.dtype)}
+
+
+def file_parts(tensor: Tensor) -> dict[str, Tensor]:
+    """Files have scales for every row, so that they can be cut anywhere."""
+    parts = parts_of(tensor)
+    if (blocks := parts.pop("block_scales", None)) is not None:
+        parts["scales"] = blocks.repeat_interleave(BLOCK_ROWS, 0)[: len(tensor)].flatten()
+    return parts
 
 
 def _windowed(
@@ -142,7 +163,8 @@ def take_apart(tensors: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, st
         if not isinstance(dtype, QuantizedDType) or tensor._view:
             plain[name] = tensor
             continue
-        parts = {f"{name}.{key}": part for key, part in parts_of(tensor).items()}
+        own = file_parts(tensor)
+        parts = {f"{name}.{key}": part for key, part in own.items()}
         if taken := parts.keys() & tensors.keys():
             raise ValueError(f"safe_save: {taken.pop()!r} is also the name of a part of {name!r}")
         plain |= parts
@@ -152,7 +174,7 @@ def take_apart(tensors: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, st
             "compute": dtype.compute.name,
             "parts": {
                 key: "device" if part.device == tensor.device else "host"
-                for key, part in parts_of(tensor).items()
+                for key, part in own.items()
             },
         }
     text = json.dumps({"version": VERSION, "tensors": described}, separators=(",", ":"))

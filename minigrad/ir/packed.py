@@ -7,6 +7,7 @@ codes, high_codes  uint32 [N, words]. Rows are padded to runs of 32 weights. 3, 
                    even codes in the low half and its odd codes in the high half, lowest first.
                    FP8 codes are simply an e4m3 matrix.
 scales, exponents  a table, with an entry for each group. An exponent e is the scale 2 ** (e - 127)
+block_scales       in memory only, for FP8: the scales of every 128th row, which the next 127 share
 levels             float32 [16], if the codes index it: a weight is levels[code] * scale
 zeros, offsets     tables too: a weight is (code - zero) * scale, or code * scale + offset. With
                    neither, the zero is the middle code.
@@ -42,7 +43,7 @@ CODES = {"integer": tuple(PLANES), "table": (4,), "fp8": (8,)}  # with the bits 
 # each of its rows, for each group of a row, for all of it, or that is stored with the weight.
 INPUTS = ("float", "token", "group", "tensor", "static")
 SHARED_PARTS = ("order", "levels", "input_scale")  # which serve every row
-LEVELS = 16
+LEVELS, BLOCK_ROWS = 16, 128
 FP4_LEVELS = tuple(sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
 
 
@@ -176,6 +177,10 @@ def table(parts: Mapping[str, Node], name: str) -> Node:
     if name == "scales" and (exponents := parts.get("exponents")):
         bits = exponents.cast(dtypes.uint32) << 23
         return flat(bits.apply(Op.MAX, 1 << 22).bitcast(dtypes.float32))  # 2 ** -127 is subnormal
+    if name == "scales" and (blocks := parts.get("block_scales")):
+        rows = parts["codes"].shape[0]
+        by_group = flat(blocks).reshape(blocks.shape).swap()
+        return _repeated(by_group, BLOCK_ROWS, rows).swap().reshape((rows * blocks.shape[1],))
     values = flat(parts[name])
     for suffix, op in (("_step", Op.MUL), ("_base", Op.ADD)):
         if part := parts.get(name + suffix):

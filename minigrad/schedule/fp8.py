@@ -39,15 +39,14 @@ def codes_and_scales(operand: Node, marked: bool = False) -> tuple[Node, Node] |
     return through_views(views, codes), through_views(unmasked, scales)
 
 
-def _changes_within(scales: Node, run: int) -> bool:
-    """Whether they differ within runs of that length along their last axis."""
+def changes_within(scales: Node, axis: int, run: int) -> bool:
+    """Whether they differ within runs of that length along an axis."""
     views, inner = under_views(scales)
     leaves = [inner, *(each for view in views for each in view.sources[1:])]
     lowering = Lowering({leaf: place for place, leaf in enumerate(leaves)})
-    *outer, depth = scales.shape
-    at = [variable(f"axis{axis}", size) for axis, size in enumerate(outer)]
-    k = variable("run", ceil_div(depth, run)) * run + variable("within", run)
-    return inner.op is not Op.CONSTANT and "within" in lowering.value(scales, [*at, k]).names
+    at = [variable(f"axis{each}", size) for each, size in enumerate(scales.shape)]
+    at[axis] = variable("run", ceil_div(scales.shape[axis], run)) * run + variable("within", run)
+    return inner.op is not Op.CONSTANT and "within" in lowering.value(scales, at).names
 
 
 def _fetchable(codes: Node) -> Node:
@@ -60,16 +59,6 @@ def _fetchable(codes: Node) -> Node:
     return codes if aligned and not cut else codes.mark(Op.CONTIGUOUS)
 
 
-def _by_step(scales: Node) -> Node:
-    """The same, with one step's scales side by side in memory, where a warp loads them at once."""
-    *outer, depth = scales.shape
-    last, steps = len(outer), ceil_div(depth, STEP)
-    order = [last, *range(last)]
-    table = scales.slice_axis(last, range(0, depth, STEP)).permute(order).mark(Op.CONTIGUOUS)
-    spread = table.permute(inverse(order)).reshape((*outer, steps, 1)).expand((*outer, steps, STEP))
-    return spread.reshape((*outer, steps * STEP)).slice_axis(last, range(depth))
-
-
 def _scaled(operand: Node, axes: tuple[int, ...]) -> Node | None:
     if not (found := codes_and_scales(operand)):
         return None
@@ -79,10 +68,9 @@ def _scaled(operand: Node, axes: tuple[int, ...]) -> Node | None:
     codes, scales = (
         each.permute(order).reshape((*permuted[: -len(axes)], depth)) for each in found
     )
-    grouped = _changes_within(scales, depth)
-    if depth % _ALIGNMENT or codes.size == depth or grouped and _changes_within(scales, STEP):
+    grouped = changes_within(scales, -1, depth)
+    if depth % _ALIGNMENT or codes.size == depth or grouped and changes_within(scales, -1, STEP):
         return None
-    scales = _by_step(scales) if grouped else scales
     value = (_fetchable(codes).cast(dtypes.float32) * scales).cast(operand.dtype)
     marked = value.mark(Op.UNPACKED, (SCALED, grouped))
     return marked.reshape(permuted).permute(inverse(order))

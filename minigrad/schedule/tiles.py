@@ -125,7 +125,7 @@ def hopper_tiles(dot: Dot, target: Target) -> list[HopperTile]:
     if dot.packed:  # only the first operand can go from registers to the tensor cores
         return [tile for tile in _HOPPER_TILES if tile.swapped and not dot.shape[3] % 64]
     if dot.dtype.is_fp8:  # its sums are held twice
-        return [tile for tile in _HOPPER_TILES if tile.width <= 176]
+        return [tile for tile in _HOPPER_TILES if tile.width <= 192 or tile.width == 256]
     # A transposed operand comes in strips of 64.
     return [t for t in _HOPPER_TILES if not (dot.transposed[not t.swapped] and t.width % 64)]
 

@@ -8,9 +8,11 @@ from support.emulator import A100, H100, Emulator, targeting, unfilled
 from support.quant import normal, uncompiled, values  # noqa: F401
 
 from minigrad import Context, Device, Tensor, TinyJit, dtypes, nn
+from minigrad.formats.packed_array import from_codes
 from minigrad.nn.training import Trainer
 from minigrad.quant import compute_error
 from minigrad.quant.api import to_config
+from minigrad.schedule.tiles import HopperTile
 
 
 def error(found, expected):
@@ -70,6 +72,31 @@ def test_quantized_weights(gpu, spec, depth, fast, target):
         found = x.to(gpu).realize() @ weight.to(gpu).realize().T
         assert on_tensor_cores(found) == (fast and target is H100)
         assert error(found, expected) < 2e-3
+
+
+@pytest.mark.parametrize("outputs, width", [(384, 256), (320, 192), (200, 128)])
+def test_a_file_s_blocks_keep_one_scale(gpu, outputs, width, tmp_path):
+    """That allows wide tiles. The last is moved back from the edge, and its block may be short."""
+    with Context(DEV="NUMPY"):
+        kind = to_config("fp8:g128:inputs=group").quantize(Tensor.ones(1, 256).half()).dtype
+        scales = (np.abs(normal(3, 2)) + 0.1).repeat(128, 0)[:outputs]
+        codes = Tensor(normal(outputs, 256, seed=1), dtype="fp8e4m3")
+        weight, x = from_codes(kind, codes, {"scales": Tensor(scales)}), Tensor(normal(9, 256))
+        expected = (x.half() @ weight.T).numpy()
+        nn.state.safe_save({"weight": weight}, first := tmp_path / "first")
+
+    def tile(decision, options, preferred):
+        if not isinstance(preferred, HopperTile):
+            return preferred
+        assert HopperTile(128, width) in options
+        return HopperTile(128, width)
+
+    with Context(DEV=gpu), targeting(gpu, dataclasses.replace(Device[gpu].target, chooser=tile)):
+        loaded = nn.state.safe_load(first)["weight"].to(gpu).realize()
+        assert loaded.nbytes() == outputs * 256 + scales[::128].nbytes
+        assert error(x.to(gpu).half() @ loaded.T, expected) < 2e-3
+        nn.state.safe_save({"weight": loaded}, second := tmp_path / "second")
+    assert first.read_bytes() == second.read_bytes()
 
 
 @pytest.mark.parametrize("outputs, depth", [(1000, 256), (17, 72)])

@@ -17,7 +17,7 @@ from minigrad.codegen.hopper.copied import Copies, Runs, runs_of
 from minigrad.codegen.hopper.epilogue import write_epilogue
 from minigrad.codegen.hopper.operands import Boxes, Matrix, descriptor, matrix_of, slice_offset
 from minigrad.codegen.hopper.printer import GROUP, LINE, HopperPrinter, kind_of
-from minigrad.codegen.hopper.scaled import Scaled, taken_apart, widest
+from minigrad.codegen.hopper.scaled import Scaled, has_room, taken_apart
 from minigrad.codegen.hopper.unpacked import Unpacked
 from minigrad.codegen.program import Program, Target
 from minigrad.helpers import ceil_div
@@ -62,7 +62,7 @@ def configurations(kernel: Kernel, target: Target) -> list[HopperTile]:
         return []
     flips = [any(each and each.transposed for each in operands[side::2]) for side in (0, 1)]
     tiles = hopper_tiles(dot._replace(transposed=(flips[0], flips[1])), target)
-    return [tile for tile in tiles if tile.width <= widest(kernel.stages_of(Op.MATMUL)[0])]
+    return [tile for tile in tiles if has_room(kernel.stages_of(Op.MATMUL)[0], tile)]
 
 
 class _Dot:
@@ -210,52 +210,42 @@ class _Dot:
                 feed.fetch(self.in_stage(side), _STARTS[side], "k")
         out.line(*["arrive_after_copies(ring.arrival());"] * self.copied, "ring.advance();")
 
-    def multiply_stage(self, offset: int, registers: str = "") -> None:
-        """The step `offset` past `k`. Its first operand may be in `registers`."""
-        out, tile, operands, flips = self.out, self.tile, [registers + " + 4 * i"] * 2, [False] * 2
+    def receive(self, offset: int) -> list[str]:
+        """Waits for the step `offset` past `k`. Gives the operands of its product number `i`."""
+        out, operands = self.out, []
         out.line("ring.receive();", *["publish();"] * self.copied)
         for side, feed in enumerate(self.feeds):
-            at, place = self.in_stage(side), side ^ tile.swapped
+            at, place = self.in_stage(side), side ^ self.tile.swapped
             if isinstance(feed, Boxes):
                 feed.clear_rest(at, _STARTS[side], f"(k + {offset})")
             at += f" + warp / 4 * {64 * LINE}" * (place == 0)
             whole = descriptor(at, feed.strip_bytes, feed.transposed)
-            operands[place] = f"{whole} + {slice_offset('i', feed.strip_bytes, feed.transposed)}"
-            flips[place] = feed.transposed
-        first, second = self.scaled.dtypes if self.scaled else (self.dtype, None)
-        product = out.multiply(tile.width, first, (flips[0], flips[1]), bool(registers), second)
-        sums, add = ("part", "i || k > first_k") if self.scaled else ("sums", "1")
+            operands.append(f"{whole} + {slice_offset('i', feed.strip_bytes, feed.transposed)}")
+        return operands[:: -1 if self.tile.swapped else 1]
+
+    def multiply_stage(self, offset: int, registers: str = "") -> None:
+        """The step `offset` past `k`. Its first operand may be in `registers`."""
+        out, tile = self.out, self.tile
+        operands = [f"{registers} + 4 * i"] * bool(registers) + self.receive(offset)
+        flips = [feed.transposed for feed in self.feeds] + [False]
+        first, second = flips[tile.swapped], flips[not tile.swapped]
+        product = out.multiply(tile.width, self.dtype, (first, second), bool(registers))
         out.line(
             "begin_products();",
-            f"EACH(i, 4) {product}({sums}, {', '.join(operands)}, {add});",
+            f"EACH(i, 4) {product}(sums, {', '.join(operands)}, 1);",
             "commit_products();",
             f"finish_products<{int(self.span > self.step or not registers)}>();",
             f"if (k + {offset + self.term}) ring.release(used);",
             "used = ring.slot, ring.advance();",
         )
 
-    def multiply_spans(self, scaled: Scaled) -> None:
-        out = self.out
-        out.line(f"f32 part[{self.tile.width // 2}] = {{}};")
-        if not scaled.grouped:
-            scaled.fetch()
-        with self.along_k(scaled.span, "first_k"):
-            if scaled.grouped:
-                out.define("span", f"int span = first_k / {scaled.span};")
-                scaled.fetch()
-            out.line("pin(part);")
-            with self.along_k(self.step, "k", "first_k", scaled.span):
-                self.multiply_stage(0)
-            out.line("finish_products<0>();", "pin(part);")
-            scaled.add_span()
-        scaled.finish()
-
     def multiply(self) -> None:
         out, count = self.out, self.span // self.step
         out.line(f"f32 sums[{self.tile.width // 2}] = {{}};", "u32 used = 0;", "pin(sums);")
         if self.scaled:
-            self.multiply_spans(self.scaled)
-        elif not self.unpacked:
+            self.scaled.multiply(self.along_k, lambda: self.receive(0))
+            return
+        if not self.unpacked:
             for _ in self.each_step():
                 self.multiply_stage(0)
         else:
@@ -331,7 +321,9 @@ class _Dot:
             out.line(f"down = {out(strips)};")
         batches = live_batches(self.kernel) or number(self.dot.shape[0])
         out.line(f"u32 tiles = down * {out(batches * self.across)};")
-        out.roles(warps, self.consume, self.serve, self.lends, 88 if self.scaled else 40)
+        out.roles(
+            warps, self.consume, self.serve, self.lends, self.scaled.kept if self.scaled else 40
+        )
         return out.launch(name, self.blocks, 32 * (warps + self.feeders + self.helpers), target)
 
 
