@@ -74,13 +74,18 @@ class Stream:
     """The loads under `values` that move with a loop's variable `name`, made a turn early.
 
     They are held as words, since a half would take a register to itself. Those beyond `room` words
-    are left to `fetch`.
+    are left to `fetch`. With `once`, the widest are made by `load_once`.
     """
 
     def __init__(
-        self, out: CUDAPrinter, values: Sequence[Expr], name: str, room: int = 256
+        self,
+        out: CUDAPrinter,
+        values: Sequence[Expr],
+        name: str,
+        room: int = 256,
+        once: bool = False,
     ) -> None:
-        self.out, self.name, self.words = out, name, 0
+        self.out, self.name, self.words, self.once = out, name, 0, once
         self.packs: list[_Held] = []
         for pack in packs_under(values):
             if name in pack[0].names and pack[0].sources[1] is TRUE and self.words < room:
@@ -112,7 +117,8 @@ class Stream:
         with out.block(header):
             out.define(self.name, f"int {self.name} = {value};")
             for (load, *_), kind, own in packs:
-                out.line(f"{own} = *(const {kind} *)({_address(out, load)});")
+                how = "load_once" if self.once and kind == "Pack<u32, 4>" else f"*(const {kind} *)"
+                out.line(f"{own} = {how}({_address(out, load)});")
 
     def advance(self, following: str, limit: int) -> None:
         """Gives a turn its loads, and makes the `following` one's if that is below `limit`."""
