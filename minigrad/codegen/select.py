@@ -96,7 +96,7 @@ def _gpu_dot(kernel: Kernel, options: list[Any], target: Target, copies: int) ->
 
 def _gpu_attention(kernel: Kernel, options: list[Any], target: Target, copies: int) -> Any:
     batches, held, looped = triton_attention.extents(kernel)
-    few = held <= 16 and batches <= 2 * target.processors
+    few = held <= 32 and batches * ceil_div(held, 16) <= 2 * target.processors
     if few and looped >= 128 and triton_attention.DECODING in options:
         return triton_attention.DECODING  # few blocks, so large ones
     held, looped = (max(next_power_of_two(each), 16) for each in (held, looped))

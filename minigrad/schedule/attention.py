@@ -16,6 +16,7 @@ from minigrad.schedule.target import Target
 
 _WIDEST_HEAD = {"cuda": 256, "cpu": 1024}  # in 16-bit elements
 _MOST_KEY_SPLITS, _KEYS_DEALT = 16, 128
+_FEW_QUERIES = 32
 
 
 def laid_out(node: Node, order: list[int], target: Target) -> Node:
@@ -48,26 +49,29 @@ def attention_form(node: Node, target: Target) -> Node | None:
         return attention.plain(node)
     if target.kind == "cpu":
         return None
-    if node.arg.part != "output" or node.arg.order or query.shape[-2] > 16:
+    if node.arg.part != "output" or node.arg.order or query.shape[-2] > _FEW_QUERIES:
         return None
     return _grouped_heads(node) or _split_keys(node, target)
 
 
 def _grouped_heads(node: Node) -> Node | None:
-    """Heads that share keys, with one query each, become one head that reads the keys once."""
+    """Heads that share keys, with few queries, become one head that reads the keys once."""
     query, *repeated = node.sources[:3]
     shared = []
     for each in repeated:
         inner = without_reshapes(each)
         if inner.op is not Op.EXPAND or len(inner.shape) < 3 or inner.shape[-2:] != each.shape[-2:]:
             return None
-        if inner.sources[0].shape[-3] == inner.shape[-3] or query.shape[-2] != 1:
+        if inner.sources[0].shape[-3] == inner.shape[-3]:
             return None
         one = inner.sources[0].expand(resized(inner.shape, -3, 1))
         shared.append(one.reshape(inner.shape[:-3] + inner.shape[-2:]))
     if shared[0].shape[:-2] != shared[1].shape[:-2]:
         return None
-    rows = without_reshapes(repeated[0]).shape[:-2]
+    *batch, heads = without_reshapes(repeated[0]).shape[:-2]
+    rows = (*batch, heads * query.shape[-2])
+    if query.shape[-2] > 1 and rows[-1] > _FEW_QUERIES:
+        return None
     query, *holes = (each.reshape((*rows, each.shape[-1])) for each in (query, *node.sources[3:]))
     shape = (*rows, node.shape[-1])
     return Node(Op.ATTENTION, node.dtype, shape, (query, *shared, *holes), node.arg).reshape(

@@ -136,6 +136,14 @@ def decoding(new, length, depth):
     return [new(1, 4, 1, depth).scaled_dot_product_attention(cache, cache, seen, enable_gqa=True)]
 
 
+@case("attention", odd=(531, 24))
+def checking_drafts(new, length, depth):
+    """The heads that share keys make 20 rows between them."""
+    cache, ahead = new(1, 2, length, depth), Tensor.arange(length) - Tensor.arange(5).unsqueeze(1)
+    bias = (ahead <= length - 9).where(new(1, 8, 5, length), -np.inf)
+    return [new(1, 8, 5, depth).scaled_dot_product_attention(cache, cache, bias, enable_gqa=True)]
+
+
 def build(name, dtype):
     rng = np.random.default_rng(0)
     _, function, size = CASES[name]
