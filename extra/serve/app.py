@@ -31,7 +31,7 @@ MOST_BYTES = 4 << 20  # in a body
 _BODY_SECONDS, _GRACE_SECONDS = 60, 10
 _POSTED = ("/v1/completions", "/v1/chat/completions", "/v1/embeddings")
 # The engine lets go of the interpreter at each call of the driver, and must soon have it back.
-_SWITCH_SECONDS = 2e-4
+_SWITCH_SECONDS = 5e-5
 
 
 def listen(host: str, port: int) -> socket.socket:

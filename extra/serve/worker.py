@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
+import math
 import queue
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -27,7 +28,6 @@ class Listener:
     def __init__(self, eager: bool) -> None:
         self.eager, self.news = eager, asyncio.Event()
         self.first_token: float | None = None  # its time
-        self.due = 0.0
 
 
 class Worker:
@@ -35,6 +35,7 @@ class Worker:
         self.engine, self._numbers = engine, itertools.count()
         self._orders: queue.SimpleQueue[Order] = queue.SimpleQueue()
         self._listeners: dict[Request, Listener] = {}  # the event loop's
+        self._behind: dict[Listener, None] = {}  # they have news, the oldest first
         self._loop: asyncio.AbstractEventLoop | None = None
 
     @contextlib.contextmanager
@@ -57,14 +58,18 @@ class Worker:
             for request in requests:
                 cancel(request)
 
-    def _tell(self, news: list[Request], now: float) -> None:
+    def _tell(self, news: list[Request], now: float, seconds: float) -> None:
+        """Listeners take turns, so that the loop's work after a step is a small part of a step."""
         for request in news:
-            if not (listener := self._listeners.get(request)):
-                continue
-            listener.first_token = listener.first_token or now
-            if request.finish or (listener.eager and now >= listener.due):
-                listener.due = now + len(self._listeners) / _PIECES
-                listener.news.set()
+            if listener := self._listeners.get(request):
+                if request.finish or (listener.eager and not listener.first_token):
+                    listener.news.set()
+                elif listener.eager:
+                    self._behind[listener] = None
+                listener.first_token = listener.first_token or now
+        for listener in list(self._behind)[: math.ceil(seconds * _PIECES)]:
+            del self._behind[listener]
+            listener.news.set()
 
     def _next_orders(self, wanted: Callable[[], bool]) -> list[Order] | None:
         """None is the order to stop. Every rank gets those of the first, so all take one course."""
@@ -84,6 +89,7 @@ class Worker:
                     known[number] = engine.add(request)
                 else:
                     engine.cancel(known.pop(number))
-            if (news := engine.step()) and self._loop:
+            start, news, now = time.monotonic(), engine.step(), time.monotonic()
+            if news and self._loop:
                 with contextlib.suppress(RuntimeError):  # the loop has closed
-                    self._loop.call_soon_threadsafe(self._tell, news, time.monotonic())
+                    self._loop.call_soon_threadsafe(self._tell, news, now, now - start)
