@@ -131,9 +131,9 @@ def fastest(*runs: Callable[[], float]) -> list[float]:
 
 
 def step_seconds(engine: Engine, prompt: list[int], steps: int) -> float:
-    """Of a lone request's steps after its first token."""
+    """Of a lone request's steps, once as many are queued ahead as will be at the end."""
     request, each = engine.submit(prompt, None, sampling(), ()), engine.counts
-    while not request.reply:
+    while len(request.reply) < 2:
         engine.step()
     before, start = each["steps"], time.perf_counter()
     for _ in range(steps):
@@ -156,8 +156,8 @@ def single(engine: Engine) -> None:
 class Guesser:
     """Its drafts are wrong. An `insistent` one is asked in every step all the same."""
 
-    def __init__(self, insistent: bool) -> None:
-        self.insistent = insistent
+    def __init__(self, insistent: bool, runs_ahead: bool = False) -> None:
+        self.insistent, self.runs_ahead = insistent, runs_ahead
 
     def is_hopeful(self, request: Request) -> bool:
         return self.insistent or is_due(request)
@@ -167,6 +167,7 @@ class Guesser:
 
 
 def checking(engine: Engine) -> None:
+    """The device looks up drafts in the prompt, but a model's have to come from the host."""
     for length in sorted({100, min(1000, engine.context - 260)}):
         prompt = llama.random_prompts(engine.model, 1, length)[0].tolist()
 
@@ -174,9 +175,11 @@ def checking(engine: Engine) -> None:
             engine.drafter = drafter
             return step_seconds(engine, prompt, 30)
 
-        checked, plain = fastest(lambda: timed(Guesser(True)), lambda: timed(None))
-        times = f"{checked * 1e3:.2f} ms; plain {plain * 1e3:.2f} ms: {checked / plain:.3f}"
-        print(f"checking, after {length} tokens: {times}", flush=True)
+        drafters = None, Guesser(True, runs_ahead=True), Guesser(True)
+        plain, *others = fastest(*(functools.partial(timed, each) for each in drafters))
+        checked, waited = (f"{each * 1e3:.2f} ms, or {each / plain:.3f}" for each in others)
+        print(f"checking, after {length} tokens: {checked} of a plain step's {plain * 1e3:.2f} ms")
+        print(f"  with drafts from the host {waited}", flush=True)
 
 
 def copying(model: LlamaForCausalLM) -> None:

@@ -16,7 +16,7 @@ from minigrad.helpers import ceil_div, round_up
 from minigrad.ir.symbol import Assumptions
 from minigrad.nn.state import get_parameters
 
-from . import sampling
+from . import sampling, speculation
 from .batch import NOWHERE, Batch, Form, Geometry, columns, pack
 from .cache import KVCache, counting, look_up, store
 from .sampling import MOST_LOGPROBS, Features
@@ -84,7 +84,7 @@ class State(NamedTuple):
     caches: list[KVCache]
     tokens: Tensor  # a row for each seat
     logits: Tensor  # of the latest step
-    results: Tensor  # the tokens that recent steps chose, a row for each step
+    results: Tensor  # for each recent step, the tokens that it chose, and then any that it checked
     logprobs: Tensor
 
 
@@ -106,16 +106,35 @@ def _forward(state: State, model: Any, form: Form, array: Tensor, length: Any, k
         store(state.tokens.reshape(-1), drafted, (drafted < 0).where(NOWHERE, batch["source"]))
     tokens = state.tokens.reshape(-1)
     ids = look_up(tokens, batch.by_token(batch["source"]).clip(0, tokens.shape[0] - 1))
+    result = batch["result"] + counting(outputs := form.outputs(state.geometry.seats), array)
+    if form.queries > 1:
+        store(state.results, (ids := ids.contiguous()).reshape(-1), result + outputs)
     logits = model.next_logits(ids, state.caches, batch).cast(state.logits.dtype).contiguous()
     state.logits[: logits.shape[0]] = logits
-    result = batch["result"] + counting(logits.shape[0], logits)
     _keep(state, logits, logits.argmax(-1, keepdim=True), batch["target"], result)
 
 
-def _sample(state: State, draws: Tensor, count: Any, features: Features) -> None:
+def _follow(state: State, form: Form, arrays: Tensor) -> tuple[Tensor, Tensor]:
+    """Drafts on from where a lone request's check has ended.
+
+    `arrays` has the next step for each number of rejected drafts. Gives the right one, and that.
+    """
+    geometry, count, tokens = state.geometry, form.queries - 1, state.tokens.reshape(-1)
+    earlier = Batch(geometry, form, arrays[0], 0, 0)["result"] - state.logits.shape[0]
+    places = counting(count, arrays)
+    chosen, drafted = (state.results[earlier + n + places] for n in (0, form.queries + 1))
+    rejected = (chosen == drafted).where(0, count - places).max(keepdim=True).contiguous()
+    batch = Batch(geometry, form, arrays[rejected][0].contiguous(), 0, 0)
+    last, position = batch["source"][0], batch["position"][0]
+    draft = speculation.continuation(tokens, last, position, geometry.capacity, count)
+    store(tokens, draft.contiguous(), batch["source"][1:])
+    return batch.array, rejected
+
+
+def _sample(state: State, draws: Tensor, count: Any, features: Features, rejected: Tensor) -> None:
     """Chooses again for the outputs whose requests want more than the likeliest token."""
     output, seat, place, target, result = (each[:count] for each in draws)
-    logits = state.logits[output].contiguous()
+    logits, place, target = state.logits[output].contiguous(), place - rejected, target - rejected
     chosen = sampling.choose(logits, state.tokens[seat], place.unsqueeze(1), features)
     _keep(state, logits, chosen.contiguous(), target, result)
 
@@ -152,7 +171,7 @@ class Decoder:
         self.checking = [Form(n, 1 + drafted) for n in checked if drafted and n <= seats]
         sizes = (*(n for n in tokens if n < geometry.chunk), geometry.chunk)
         self.reading = [Form(min(beside, n), 1, n) for n in sizes]
-        self.outputs = max(form.outputs(seats) for form in self.decoding + self.checking)
+        self.outputs = max([seats, *(2 * form.outputs(seats) for form in self.checking)])
         self.depth, self._turn = max(_RESULTS // self.outputs, 2), 0
         self.decoded = 0  # steps that read no prompt
 
@@ -170,13 +189,14 @@ class Decoder:
             zeros(self.outputs, 1 + 2 * MOST_LOGPROBS, dtype=dtypes.float32),
         )
         Tensor.realize(*get_parameters(self.state))
+        self._rejected = self._none = zeros(1).realize()  # how far back the latest step was moved
         self.captured = {
             function: TinyJit(functools.partial(function, self.state), dynamic=False)
-            for function in (_seat, _forward, _sample, _report)
+            for function in (_seat, _forward, _follow, _sample, _report)
         }
         self.captured[_forward].version = object()  # an engine's model never changes
 
-    def _run(self, function: Callable[..., None], *arguments: Any) -> None:
+    def _run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         with ModeBlock(no_grad=True):
             if self.graph:
                 return self.captured[function](*arguments)
@@ -197,10 +217,14 @@ class Decoder:
         place = Variable("seat", 0, self.geometry.seats - 1).bind(seat)
         self._run(_seat, self._upload(row), place)
 
+    def _next_result(self) -> int:
+        self._turn = (self._turn + 1) % self.depth
+        return self._turn * self.outputs
+
     def forward(self, model: Generative, batch: Batch) -> int:
         """Returns where in `results` its first output's token will be."""
-        self._turn, form, length, keys = (self._turn + 1) % self.depth, batch.form, None, None
-        first = batch["result"][0] = self._turn * self.outputs
+        form, length, keys, self._rejected = batch.form, None, None, self._none
+        first = batch["result"][0] = self._next_result()
         if form.tokens:
             keys = Variable("keys", 2, self.geometry.most_keys).bind(max(batch.keys, 2))
             length = Variable("length", 2, form.tokens).bind(max(batch.length, 2))
@@ -208,6 +232,16 @@ class Decoder:
                 length = batch.length
         self.decoded += not form.tokens
         self._run(_forward, model, form, self._upload(batch.array), length, keys)
+        return first
+
+    def follow(self, model: Generative, batches: Sequence[Batch]) -> int:
+        """`forward` of `batches[n]` with a new draft, if the latest step rejects n of its own."""
+        form, first = batches[0].form, self._next_result()
+        for batch in batches:
+            batch["result"][0] = first
+        arrays = self._upload(np.stack([batch.array for batch in batches]))
+        array, self._rejected = self._run(_follow, form, arrays)
+        self._run(_forward, model, form, array, None, None)
         return first
 
     def _draws(self, draws: Sequence[Draw]) -> tuple[Tensor, Any]:
@@ -224,7 +258,7 @@ class Decoder:
         return self._upload(array), Variable("draws", 2, self.outputs).bind(len(draws))
 
     def sample(self, draws: Sequence[Draw], features: Features) -> None:
-        self._run(_sample, *self._draws(draws), features)
+        self._run(_sample, *self._draws(draws), features, self._rejected)
 
     def report(self, draws: Sequence[Draw]) -> None:
         """Fills a row of `state.logprobs` for each."""
@@ -256,6 +290,9 @@ class Decoder:
             batch = pack(geometry, form, tables, [], 0)
             batch.length, batch.keys = length, geometry.most_keys // 4
             steps.append(functools.partial(self.forward, model, batch))
+        for form in self.checking[:1]:
+            batches = [pack(geometry, form, tables, [], 0)] * form.queries
+            steps.append(functools.partial(self.follow, model, batches))
         for count in {1, min(max(self.outputs // 8, 2), self.outputs)}:
             draws = [Draw(n, 0, 0, False) for n in range(count)]
             steps.append(functools.partial(self.report, draws))

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from . import speculation
-from .batch import Form, Span, pack
+from .batch import NOWHERE, Form, Span, pack
 from .decoder import UNKNOWN, Decoder, Draw, Generative
 from .pages import Pages
 from .request import LogProbability, Request
@@ -30,7 +31,7 @@ class _Expected(NamedTuple):
     request: Request
     alone: bool  # as it was then
     result: int
-    draft: Sequence[int]
+    draft: slice  # of the results
     report: int  # its first row of log-probabilities
 
 
@@ -44,13 +45,14 @@ class Scheduler:
         self._ropes = [rope for rope in model.config.ropes().values() if rope.varies]
         # With such RoPE, keys depend on how long the text was when they were made.
         self.pages = Pages(self.geometry, reuse and not self._ropes)
-        self.drafter = None if self._ropes else drafter
+        self.drafter: Any = None if self._ropes else drafter
         self.waiting: collections.deque[Request] = collections.deque()
         self.running: list[Request] = []
         self.counts: collections.Counter[str] = collections.Counter()
         self._seats = list(reversed(range(self.geometry.seats)))
         self._queued: list[list[_Expected]] = []  # for each step that the host has not read
-        self._reading = self._checking = False  # the results, and in the latest step drafts
+        self._reading = False  # the results
+        self._checked: list[Request] = []  # the latest step's requests, if it has drafts
 
     @property
     def busy(self) -> bool:
@@ -188,10 +190,26 @@ class Scheduler:
                 drafts[request] = draft
         return [_Work(each, 1 + len(own := drafts.get(each, ())), own) for each in rows]
 
+    def _follow(self) -> bool:
+        """Queues a lone request's next check, before the host knows how far the latest one gets."""
+        request, form = self._checked[0], self.decoder.checking[0]
+        lone = self._checked == self.running == [request] and not (self.waiting and self._seats)
+        if not (lone and self.drafter.runs_ahead and request.pending == form.queries):
+            return False
+        end = request.length + form.queries
+        if end > request.limit or not self.drafter.is_hopeful(request):
+            return False
+        if not self.pages.grow(request.seat, len(request.tokens), end - 1):
+            return False
+        self._launch(form, [_Work(request, form.queries, [NOWHERE] * (form.queries - 1))], [], True)
+        return True
+
     def _queue(self) -> bool:
         """Gives the device one step, if there is one that needs no result which is still there."""
         settled = not (self._queued or self._reading)
-        if (self._checking and not settled) or (rows := self._decoding(settled)) is None:
+        if self._checked and not settled:
+            return self._follow()
+        if (rows := self._decoding(settled)) is None:
             return False
         beside = self.decoder.reading[-1].rows > 0
         if chunks := self._chunks(self.geometry.chunk - len(rows) * beside):
@@ -214,7 +232,9 @@ class Scheduler:
         self._launch(form, sorted(decoding, key=order), chunks)
         return True
 
-    def _launch(self, form: Form, rows: list[_Work], chunks: list[_Work]) -> None:
+    def _launch(
+        self, form: Form, rows: list[_Work], chunks: list[_Work], follows: bool = False
+    ) -> None:
         spans, outputs, draws, reports = [], [], list[Draw](), list[Draw]()
         features = set()
         for number, (request, count, draft) in enumerate(rows + chunks):
@@ -237,10 +257,16 @@ class Scheduler:
                 if request.sampling.logprobs is not None:
                     report = len(reports)
                     reports += own
-            outputs.append((request, output, draft, report))
+            outputs.append((request, output, len(draft), report))
         drafted = [token for work in rows for token in work.draft]
-        batch = pack(self.geometry, form, self.pages.tables, spans, len(rows), drafted)
-        first = self.decoder.forward(self.model, batch)
+        packed = functools.partial(
+            pack, self.geometry, form, self.pages.tables, rows=len(rows), drafted=drafted
+        )
+        if follows:
+            starts = (spans[0]._replace(start=spans[0].start - n) for n in range(form.queries))
+            first = self.decoder.follow(self.model, [packed([span]) for span in starts])
+        else:
+            first = self.decoder.forward(self.model, packed(spans))
         if draws:
             self.decoder.sample(draws, Features(*map(any, zip(*features, strict=True))))
         if reports:
@@ -249,16 +275,21 @@ class Scheduler:
             logits = self.decoder.state.logits.float().clone().realize()
             for scores, row in scored:
                 scores.append((logits, row))
+        checked = first + form.rows * form.queries + 1
         self._queued.append(
-            [_Expected(each, each.alone, first + n, own, row) for each, n, own, row in outputs]
+            [
+                _Expected(each, each.alone, first + n, slice(checked + n, checked + n + count), row)
+                for each, n, count, row in outputs
+            ]
         )
-        self._checking = form.queries > 1
+        self._checked = [work.request for work in rows if form.queries > 1]
         self.counts.update(steps=1, tokens_read=sum(work.count for work in chunks))
 
     def _receive(self, expected: _Expected, results: list[int], logprobs: Any) -> bool:
-        request, alone, result, draft, report = expected
+        request, alone, result, drafted, report = expected
         if request.finish or request.alone != alone:
             return False
+        draft = results[drafted]
         request.pending -= 1 + len(draft)
         for accepted in range(1 + len(draft)):
             token, made = results[result + accepted], len(request.tokens) - request.prompt_length
@@ -276,7 +307,7 @@ class Scheduler:
         if draft:
             self.counts.update(drafted_tokens=len(draft), accepted_tokens=accepted)
             speculation.judge(request, accepted)
-            request.read = len(request.tokens) - 1
+            request.read = request.length - 1
         if ended:
             self._finish(request, "stop" if token in request.end_tokens else "length")
             return True

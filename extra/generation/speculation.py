@@ -10,6 +10,9 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from minigrad import Tensor
+
+from .cache import counting, look_up
 from .request import Request
 
 _NGRAMS = (8, 3)  # tokens that must match, the more trustworthy first
@@ -18,6 +21,8 @@ _LONGEST_WAIT, _MOST_CREDIT = 256, 6  # in tokens, and in misses
 
 class PromptDrafter:
     """What followed the latest tokens when they last came up in the same text."""
+
+    runs_ahead = True  # the device can go on drafting by itself, with `continuation`
 
     def is_hopeful(self, request: Request) -> bool:
         """Whether a draft is worth a step. A long match is, however many drafts have missed."""
@@ -38,8 +43,21 @@ class PromptDrafter:
         return []
 
 
+def continuation(
+    tokens: Tensor, last: Tensor, position: Tensor, capacity: int, count: int
+) -> Tensor:
+    """The draft from the longest match, for a text whose token at `position` is `tokens[last]`."""
+    back = counting(_NGRAMS[0], tokens)
+    further = counting(capacity, tokens, 1) + 1 + back
+    same = (look_up(tokens, last - further) == look_up(tokens, last - back)) & (further <= position)
+    distance = same.where(_NGRAMS[0], back).min(1).argmax() + 1
+    return look_up(tokens, last - distance + 1 + counting(count, tokens) % distance)
+
+
 class ModelDrafter:
     """The replies of a smaller model. Its engine's cached prefixes spare it all but new tokens."""
+
+    runs_ahead = False
 
     def __init__(self, engine: Any) -> None:
         self.engine = engine

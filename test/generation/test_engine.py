@@ -6,8 +6,9 @@ import torch
 from support.llama import random_ids, reference_greedy, reference_logits, reference_model
 
 from extra.generation import Engine, Sampling, decoder
+from extra.generation.speculation import continuation
 from extra.models.llama import LlamaForCausalLM
-from minigrad import Context, Device
+from minigrad import Context, Device, Tensor
 from minigrad.engine import plan
 
 KINDS = {
@@ -92,12 +93,39 @@ def test_drafts_do_not_change_a_sampled_reply(tmp_path, interpreted, draft):
     ]
     replies = []
     for engine in (Engine(ours, **SMALL), Engine(ours, **SMALL, draft=helper, draft_tokens=3)):
-        requests = [engine.submit(random_ids(5), 30, each) for each in samplings]
+        requests = [engine.submit(random_ids(5), 18, each) for each in samplings]
         replies.append((finish(engine, *requests), [x.value for x in requests[0].logprobs]))
     assert replies[0][0] == replies[1][0]
     np.testing.assert_allclose(replies[0][1], replies[1][1], atol=1e-4)
     drafted, accepted = (engine.counts[f"{name}_tokens"] for name in ("drafted", "accepted"))
     assert accepted == drafted if draft == "same" else 0 < accepted < drafted
+
+
+def test_a_lone_request_is_drafted_for_on_the_device(tmp_path, interpreted):
+    ours, _ = pair(tmp_path, "sliding", num_hidden_layers=1)
+    sampling = Sampling(0.8, seed=1, frequency_penalty=0.05, logit_bias={3: 9, 4: 7}, logprobs=0)
+    replies = []
+    for engine in (Engine(ours, **SMALL), Engine(ours, **SMALL, draft="prompt", draft_tokens=3)):
+        request = engine.submit(random_ids(5), 36, sampling)
+        replies.append((finish(engine, request), [x.value for x in request.logprobs]))
+    assert replies[0][0] == replies[1][0]
+    np.testing.assert_allclose(replies[0][1], replies[1][1], atol=1e-4)
+    assert engine.decoder.captured[decoder._follow].cnt > 3
+    assert 0 < engine.counts["accepted_tokens"] < engine.counts["drafted_tokens"]
+
+
+@pytest.mark.parametrize(
+    "text, draft",
+    [
+        ([1, 2, 3, 4, 5, 6, 9, 3, 7, 1, 2, 3], [4, 5, 6, 9]),  # the longest match
+        ([1, 2, 5, 0, 1, 2, 6, 7, 8, 1, 2], [6, 7, 8, 1]),  # the latest of those
+        ([1, 2, 3, 1, 2], [3, 1, 2, 3]),
+        ([2, 7, 7, 7, 7, 5, 2, 6, 8, 9, 2], [6, 8, 9, 2]),  # what precedes the text is no match
+    ],
+)
+def test_the_devices_draft(interpreted, text, draft):
+    tokens, position = Tensor([9, *text, 0, 0]), Tensor(len(text) - 1)
+    assert continuation(tokens, position + 1, position, 16, 4).tolist() == draft
 
 
 def test_drafts_that_never_help_become_rare(tmp_path, interpreted):
@@ -131,7 +159,13 @@ def test_after_warming_up_nothing_compiles(tmp_path):
         prompt = (random_ids(4, seed=number).tolist() * 10)[:length]
         requests.append(engine.submit(prompt, 12, samplings[number % 3]))
         engine.step()
-    found = finish(engine, *requests)
+    found, lone = (
+        finish(engine, *requests),
+        engine.submit([5] * 9, 30, Sampling(logit_bias={5: 99})),
+    )
+    while engine.busy:
+        engine.step(2)  # the second is drafted for on the device
+    assert lone.reply == [5] * 30
     assert found[0] == reference_greedy(theirs, found[0][:1], 12)
     wanted = torch.tensor(reference_logits(theirs, [found[3]])[0, 1:-1]).log_softmax(-1)
     for step, reported, token in zip(wanted, requests[3].logprobs, found[3][2:], strict=True):

@@ -26,7 +26,7 @@ class Device:
 
     def __init__(self, geometry, runs_ahead):
         self.geometry, self.runs_ahead, seats = geometry, runs_ahead, geometry.seats
-        self.decoding, self.checking = [Form(1), Form(seats)], [Form(min(seats, 2), 4)]
+        self.decoding, self.checking = [Form(1), Form(seats)], [Form(1, 4), Form(2, 4)][:seats]
         self.reading = [Form(seats * (seats > 1), 1, geometry.chunk)]
         self.tokens = np.zeros((seats, geometry.row_length), int)
         self.keys, self.results, self.depth = [{} for _ in geometry.windows], [], 4
@@ -48,6 +48,7 @@ class Device:
         if batch.form.queries > 1:
             drafted = batch["draft"] >= 0
             table[batch["source"][drafted]] = batch["draft"][drafted]
+        read = table[batch["source"]].tolist()
         for place in np.flatnonzero(batch["slot"][0] >= 0):
             source = batch["source"][place]
             texts[place] = table[source - batch["position"][place] : source + 1].tolist()
@@ -62,7 +63,15 @@ class Device:
             self.results.append(following(texts.get(place, [END])))
             if target >= 0:
                 table[target] = self.results[-1]
+        self.results += read
         return first
+
+    def follow(self, model, batches):
+        chosen, read = np.reshape(self.results[-8:], (2, 4))
+        batch = batches[3 - np.cumprod(chosen[:-1] == read[1:]).sum()]
+        for source in batch["source"][1:]:
+            self.tokens.flat[source] = self.tokens.flat[source - 3]
+        return self.forward(model, batch)
 
     def read(self, reported, queue_more):
         results = self.results[:]
@@ -92,7 +101,7 @@ def test_random_requests(seeds, monkeypatch):
             count = chance.randint(1, 41 - len(prompt))
             requests.append(engine.add(Request(prompt, count, Sampling(), 0, [END])))
             for _ in range(chance.choice([0, 0, 1, 3, 20])):
-                engine.step()
+                engine.step(chance.choice([1, 1, 3]))
             if chance.random() < 0.2:
                 engine.cancel(chance.choice(requests[-4:]))
         for _ in range(1000):
