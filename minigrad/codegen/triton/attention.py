@@ -58,6 +58,15 @@ def _head_bytes(kernel: Kernel, target: Target) -> int:
     return min(max(size << doubled, 128), 512)
 
 
+def _largest_blocking(kernel: Kernel, target: Target) -> tuple[int, int, int]:
+    family, (query, _, value) = kernel_of(kernel.stages[0]), kernel.stages[0].sources[:3]
+    narrow = max(query.shape[-1], value.shape[-1]) <= 64
+    if target.capability == 90 and query.dtype.itemsize == 4 and narrow:
+        # With one stage, several blocks of a whole warpgroup's rows share a multiprocessor.
+        return 64, 32 if family == "key" else 64, 1
+    return _LARGEST_BLOCKINGS[family][_head_bytes(kernel, target)]
+
+
 def extents(kernel: Kernel) -> tuple[int, int, int]:
     """The batch, the rows that blocks hold, and those that they loop over."""
     *batch, queries, keys = kernel.stages[0].sources[_ALLOWED].shape
@@ -67,7 +76,7 @@ def extents(kernel: Kernel) -> tuple[int, int, int]:
 
 def configurations(kernel: Kernel, target: Target) -> list[Blocking]:
     family, size, sides = kernel_of(kernel.stages[0]), _head_bytes(kernel, target), (16, 32, 64)
-    tallest, longest, _ = _LARGEST_BLOCKINGS[family][size]
+    tallest, longest, _ = _largest_blocking(kernel, target)
     found = [Blocking(a, b) for a in sides for b in sides if a <= tallest and b <= longest]
     half = kernel.stages[0].sources[_QUERY].dtype.is_half
     return found + [DECODING] * (family == "output" and half and size <= 256)
@@ -333,7 +342,7 @@ def render(kernel: Kernel, blocking: Blocking, name: str, target: Target, copies
     {"output": writer.forward, "query": writer.query_gradient, "key": writer.key_gradient}[
         writer.family
     ]()
-    tallest, _, stages = _LARGEST_BLOCKINGS[writer.family][_head_bytes(kernel, target)]
+    tallest, _, stages = _largest_blocking(kernel, target)
     blocks, stages = writer.batches * writer.blocks, stages if blocking.held == tallest else 2
     if blocking == DECODING and (resident := ceil_div(blocks, target.processors)) <= 2:
         return writer.out.program(name, blocks, 8, 4 - resident, 1, resident)
