@@ -28,8 +28,7 @@ from minigrad.schedule.kernel import Kernel
 from minigrad.schedule.packed import dot_of
 from minigrad.schedule.tiles import can_be_thin
 
-# The rows of the matrix that a block takes, which are a multiple of 16, and its most warps.
-_PACKED_BLOCK, _PLAIN_BLOCK = (32, 16), (16, 8)
+_PACKED_WIDTH, _PLAIN_WIDTH = 32, 16  # the rows of the matrix that a block takes
 _PIECE = 8  # of a plain matrix, a row's four threads take so many weights in turn
 
 
@@ -44,14 +43,22 @@ def configurations(kernel: Kernel, target: Target) -> list[Strip]:
     return [Strip(rows) for rows in (8, 16, 24, 32) if valid]
 
 
+def _unpacking_warps(rows: int, blocks: int) -> int:
+    """The most for each of a multiprocessor's `blocks`. They should all fit in its registers, as
+    one that waits for room pays the latency of memory again."""
+    fitting = (24 if rows == 8 else 16) // blocks
+    return min(fitting if fitting >= 4 else 8, 16 if rows <= 16 else 8)  # 48 KiB hold their sums
+
+
 def render(kernel: Kernel, strip: Strip, name: str, target: Target, copies: int) -> Program:
     (dot,) = kernel.stages_of(Op.MATMUL)
     (batches, rows, columns), depth = dot.shape, dot.sources[0].shape[2]
     tall, packed = strip.rows, dot_of(dot).packed
-    (wide, most), piece = (_PACKED_BLOCK, RUN) if packed else (_PLAIN_BLOCK, _PIECE)
-    most = min(most, 16 if tall <= 16 else 8)  # whose sums fit any GPU's 48 KiB of shared memory
-    warps = min(most, ceil_div(depth, 4 * RUN))
+    wide, piece = (_PACKED_WIDTH, RUN) if packed else (_PLAIN_WIDTH, _PIECE)
     down, across, runs = ceil_div(rows, tall), ceil_div(columns, wide), depth // RUN
+    blocks = batches * down * across
+    most = _unpacking_warps(tall, ceil_div(blocks * copies, target.processors)) if packed else 8
+    warps = ceil_div(runs, 4 * ceil_div(runs, 4 * most))
     out, lowering = CUDAPrinter(kernel), kernel.lowering()
     batch, run = variable("batch", batches), variable("run", runs)
     lowest = run * RUN if piece == RUN else run // 4 * (4 * RUN) + run % 4 * piece
@@ -130,6 +137,5 @@ def render(kernel: Kernel, strip: Strip, name: str, target: Target, copies: int)
         values = [out(store.value) for store in work.stores]
         for store, value in zip(work.stores, values, strict=True):
             out.line(f"{store.name}[{out(work.index)}] = {value};")
-    blocks = batches * down * across
     alone = blocks * copies <= target.processors
     return out.program(name, blocks, 32 * warps, copies, target, resident=int(alone))
