@@ -84,6 +84,7 @@ _OPERATIONS = 6900
 _CACHED_BYTES, _STREAMED_BYTES, _STORED_BYTES = 105, 20, 26
 _SHORTEST_STEP, _UNPACKING_STEP = 150, 150  # along 64 elements of K
 _NEXT_TILE, _LAUNCH = 400, 1600
+_MOST_KEPT_BYTES = 96 << 10  # of a finished tile, beside three stages for the next
 _LINE, _STRADDLING, _SPLIT_FLOATS = 128, 1.6, 4
 
 
@@ -147,7 +148,11 @@ def time_of(tile: Tile, dot: Dot, target: Target) -> float:
         step = max(_softly(step, _UNPACKING_STEP * tile.groups), _SHORTEST_STEP * 1.5 / waves)
     else:
         step = max(step, _SHORTEST_STEP * itemsize / 2)
+    if tile.rows < min(rows, 32):  # so many blocks ask for the same lines at once
+        step *= 1.2
     last = tile.rows * tile.columns * itemsize / _STORED_BYTES
+    if tile.rows * tile.columns * itemsize > _MOST_KEPT_BYTES:  # each block starts and ends alone
+        last *= 1.5 * waves - 0.5
     working = waves * (ceil_div(depth, 64) * step + _NEXT_TILE) + last
     # Blocks that ask for a line while it is on its way from memory get it more slowly.
     shared = 0.25 if dot.packed else 0.85 + 0.15 * min(ceil_div(rows, tile.rows), 4)
