@@ -58,6 +58,7 @@ def with_gradients(new, output, *inputs):
 @case("GPU", "dot", 136, 320, 72, "nt")
 @case("GPU", "dot", 300, 24, 72, "nt", every=4)
 @case("GPU", "dot", 136, 192, 200, "tn", dtype="bfloat16", every=3)
+@case("GPU", "dot", 200, 328, 40, "tn", every=8)
 @case("GPU", "dot", 131, 77, 267, "nn")
 @case("GPU", "dot", 5, 77, 1096, "nt", every=7)
 @case("GPU", "dot", 11, 40, 1152, "nt", dtype="bfloat16", every=7)

@@ -99,6 +99,18 @@ def test_division_and_roots_round_exactly_in_a_half_dots_epilogue(gpu):
     assert (np.signbit(quotient.numpy()) == np.signbit(wanted))[~np.isnan(wanted)].all()
 
 
+def test_the_sigmoid_of_every_half_in_a_dots_epilogue(gpu):
+    """Hopper's kernels have a quicker one for narrow results."""
+    x = np.arange(1 << 16, dtype=np.uint16).view(np.float16).reshape(256, 256)
+    with Context(DEV=gpu):
+        ones = Tensor(np.ones((256, 16), np.float16))
+        found = (ones @ ones.T > 0).where(Tensor(x), 0).sigmoid().numpy()
+    with np.errstate(all="ignore"):
+        wanted = (1 / (1 + np.exp(-x.astype(np.float64)))).astype(np.float16)
+    np.testing.assert_allclose(found, wanted, 2.0**-10, 2.0**-24)
+    assert np.mean((found != wanted) & ~np.isnan(x)) < 0.001
+
+
 def test_a_variable_beside_uint64_stays_an_integer():
     x, one = Tensor([2**63 + 2], dtype="uint64"), Variable("one", -1, 1).bind(1)
     assert ((x + one).item(), (x ^ one).item()) == (2**63 + 3, 2**63 + 3)

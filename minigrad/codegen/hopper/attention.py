@@ -23,7 +23,6 @@ from minigrad.ir.ops import Op
 from minigrad.schedule.kernel import Kernel
 
 QUERY, KEY, VALUE, ALLOWED, BIAS, KEEP, GRADIENT, LARGEST, LOG2_SUM, ROW_SUM = range(10)
-LOG2_E = math.log2(math.e)
 WARPS, ROW_ROOM = 8, 16 * 144  # for the second, see store_rows
 _CACHED_BYTES = 16 << 20  # heads are worked through together while what they loop over is this much
 
@@ -56,6 +55,10 @@ class Stream(NamedTuple):
 
     name: str
     operands: list[Boxes]
+    loaded: bool  # whether each stage also guards memory that threads store and load themselves
+
+    def release(self) -> str:
+        return f"{self.name}.release{'_loaded' * self.loaded}();"
 
     def tile(self, place: int = 0) -> str:
         return f"{self.name}.stage() + {sum(each.nbytes for each in self.operands[:place])}"
@@ -98,10 +101,13 @@ class Attention:
         """Other values that are wanted for each column."""
         return []
 
-    def stream(self, name: str, operands: list[Operand], lines: int, stages: int) -> Stream:
+    def stream(
+        self, name: str, operands: list[Operand], lines: int, stages: int, loaded: bool
+    ) -> Stream:
         boxes = [Boxes(self.out, each, (lines, n)) for each, n in operands]
-        self.out.channel(name, stages, sum(each.nbytes for each in boxes), WARPS)
-        return Stream(name, boxes)
+        lanes = 32 if loaded else 1
+        self.out.channel(name, stages, sum(each.nbytes for each in boxes), WARPS * lanes, lanes)
+        return Stream(name, boxes, loaded)
 
     def index(self, part: str, row: Expr, feature: Expr) -> Expr:
         node, place = self.results[part][1], (*self.batch, row, feature)
@@ -145,6 +151,7 @@ class Attention:
             )
             for place, boxes in enumerate(stream.operands):
                 boxes.fetch(stream.tile(place), first, "0", arrival)
+        out.line(*[f"if (own) arrive({arrival});"] * stream.loaded)
         out.line(f"{stream.name}.advance();", "__syncwarp();")
 
     def feed(self) -> None:
@@ -176,9 +183,10 @@ class Attention:
                     self._fill(stream, "start")
         out.line(f"{held}.claim();")
         with out.block("if (!own)"):
-            out.line(f"jobs[{held}.slot].at[0] = -1;", f"arrive({held}.arrival());")
+            out.line(f"jobs[{held}.slot].at[0] = -1;")
             last = self.tiles + self.blocks - 1
             out.line(f"if (next == {last}) next_tile = {self.blocks};  // for the next launch")
+        out.line(f"arrive({held}.arrival());")
 
     def next_columns(self) -> None:
         self.out.line(

@@ -12,7 +12,6 @@ from minigrad.codegen.hopper.attention import (
     GRADIENT,
     KEY,
     LARGEST,
-    LOG2_E,
     LOG2_SUM,
     QUERY,
     ROW_ROOM,
@@ -24,7 +23,7 @@ from minigrad.codegen.hopper.attention import (
 )
 from minigrad.codegen.hopper.holes import Row
 from minigrad.codegen.hopper.operands import Boxes, descriptor, matrix_of, slice_offset
-from minigrad.codegen.hopper.printer import LINE, kind_of
+from minigrad.codegen.hopper.printer import LINE, LOG2_E, kind_of
 from minigrad.codegen.program import Program, Target
 from minigrad.dtype import dtypes
 from minigrad.helpers import ceil_div, round_up
@@ -166,15 +165,14 @@ class _Backward(Attention):
                 out.line(f"{pins}, begin_products();")
                 self.accumulate("for_values", "weights", 1)
                 self.accumulate("for_keys", "slopes", 0)
-                out.line(
-                    "commit_products();", "finish_products<0>();", f"{pins}, stream.release();"
-                )
+                out.line("commit_products();", "finish_products<0>();", f"{pins};")
+                out.line(self.streams[0].release())
                 if adds:
                     self.add_query_gradient(last=False)
             if adds:
                 self.add_query_gradient(last=True)
             out.line(
-                "held.release();",
+                self.held_stream.release(),
                 f"EACH(i, {counts[0]}) for_keys[i] *= {out.real(self.arg.slope_scale)};",
                 f"EACH(i, {counts[1]}) for_values[i] *= {out.real(self.arg.keep_scale)};",
             )
@@ -194,8 +192,8 @@ class _Narrow(_Backward):
         self.kept = round_up(self.depth, 16), round_up(self.width, 16)
         one_strip = max(self.kept) <= 64
         self.stages = 3 if one_strip else 2
-        self.held_stream = self.stream("held", [key, value], self.height, 2 if one_strip else 1)
-        self.streams = [self.stream("stream", [query, gradient], _STEP, self.stages)]
+        self.held_stream = self.stream("held", [key, value], self.height, 1 + one_strip, True)
+        self.streams = [self.stream("stream", [query, gradient], _STEP, self.stages, True)]
         self.out.reserve("warp_room", WARPS * _WARP_ROOM)
         if "query" in self.results:
             axes = variable("line", max(self.looped, 2)), variable("feature", self.depth)
@@ -256,8 +254,8 @@ class _Wide(_Backward):
             each._replace(features=2 * _MOST_FEATURES)
             for each in matrices(kernel, target, QUERY, KEY, VALUE, GRADIENT)
         )
-        self.held_stream = self.stream("held", [key, value], self.height, 1)
-        self.streams = [self.stream("stream", [query, gradient], _STEP, self.stages)]
+        self.held_stream = self.stream("held", [key, value], self.height, 1, True)
+        self.streams = [self.stream("stream", [query, gradient], _STEP, self.stages, True)]
         self.out.reserve("group_room", WARPS * ROW_ROOM)
 
     def share_slopes(self) -> None:

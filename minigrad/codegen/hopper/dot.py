@@ -27,7 +27,9 @@ from minigrad.schedule.kernel import Kernel
 from minigrad.schedule.packed import dot_of
 from minigrad.schedule.tiles import HopperTile, hopper_tiles, unpacking_span
 
-_BAND = 2048  # rows that are worked through together, so that they share the L2 cache
+# Rows that are worked through together, so that they share the L2 cache. Half as many do if the
+# other operand is small enough to stay there.
+_BAND, _STAYING_BYTES = 2048, 8 << 20
 _BARRIER_BYTES, _MOST_STAGES = 512, 16
 _STARTS = ("first_row", "first_column")
 
@@ -93,6 +95,8 @@ class _Dot:
         self.down = ceil_div(rows, tile.rows)
         self.across = ceil_div(columns, tile.columns)
         self.tiles = batches * self.down * self.across
+        stays = copies * columns * sizes.shape[3] * self.dtype.itemsize <= _STAYING_BYTES
+        self.band = (_BAND >> stays) // tile.rows
         self.share_memory(target, copies)
 
     def take_term(self, term: int) -> None:
@@ -151,13 +155,13 @@ class _Dot:
             out.channel("ring", self.stages, stage, self.warps, fillers, max(ring, finished))
             out.line("char *finished = ring_room;")
         if self.helpers:
-            out.barrier("ready", self.warps)
-            out.barrier("taken", self.helpers)
+            out.barrier("ready", 32 * self.warps)
+            out.barrier("taken", 32 * self.helpers)
 
     def locate(self, serial: str) -> None:
         """From a tile's number to its batch, top and left. One that would cross an edge is moved
         back from it, which spares the copy engine making up lines."""
-        out, tile, band = self.out, self.tile, _BAND // self.tile.rows
+        out, tile, band = self.out, self.tile, self.band
         out.define("batch", f"int batch = {serial} / (down * {self.across});")
         out.line(
             f"u32 at = {serial} % (down * {self.across}), within = at % {band * self.across};",
@@ -168,7 +172,9 @@ class _Dot:
         for side, own in enumerate(("top", "left")):
             feeds = [feed for feeds in self.terms for feed in feeds[side:][:1]]
             last = self.dot.shape[1 + side] - self.sides[side]
-            moves = feeds and last > 0 and all(type(x) is Boxes and not x.transposed for x in feeds)
+            moves = feeds and last > 0 and all(isinstance(each, Boxes) for each in feeds)
+            # A box starts at a multiple of 16 bytes.
+            moves = moves and not (last % 8 and any(each.transposed for each in feeds))
             out.line(f"int {_STARTS[side]} = {f'min({own}, {last})' if moves else own};")
 
     @contextlib.contextmanager
@@ -230,9 +236,10 @@ class _Dot:
         flips = [feed.transposed for feed in self.feeds] + [False]
         first, second = flips[tile.swapped], flips[not tile.swapped]
         product = out.multiply(tile.width, self.dtype, (first, second), bool(registers))
+        count = min(ceil_div(4 * self.depth, self.step), 4)  # fewer for an adapter's term
         out.line(
             "begin_products();",
-            f"EACH(i, 4) {product}(sums, {', '.join(operands)}, 1);",
+            f"EACH(i, {count}) {product}(sums, {', '.join(operands)}, 1);",
             "commit_products();",
             f"finish_products<{int(self.span > self.step or not registers)}>();",
             f"if (k + {offset + self.term}) ring.release(used);",
@@ -272,9 +279,7 @@ class _Dot:
             )
             if self.helpers:
                 with out.block(f"if (tile + {self.blocks} < tiles)"):
-                    out.line(
-                        "__syncwarp();", "if (threadIdx.x % 32 == 0) arrive(ready);", "continue;"
-                    )
+                    out.line("arrive(ready);", "continue;")
             out.line(f"meet(1, {threads});")
             write_epilogue(out, tile, self.pitch, "threadIdx.x", threads)
 
@@ -283,7 +288,7 @@ class _Dot:
         with self.each_tile(spare=1):
             out.line("await(ready, parity);", "parity ^= 1;")
             write_epilogue(out, self.tile, self.pitch, thread, 32 * self.helpers)
-            out.line("__syncwarp();", "if (threadIdx.x % 32 == 0) arrive(taken);")
+            out.line("arrive(taken);")
 
     def serve(self) -> None:
         out, warps = self.out, self.warps

@@ -51,13 +51,21 @@ def write_epilogue(out: HopperPrinter, tile: Tile, pitch: int, thread: str, thre
                 out.line(f"int y{step} = min(y + {step * down}, bottom - 1);")
                 out.define(f"row{step}", f"int row{step} = first_row + y{step};")
                 out.line(f"{pack} sums{step} = (({pack} *)(finished + y{step} * {pitch}))[x];")
-            out.fetch_packs([value for work in works for value in work.last_pass()])
+            _fetch(out, [value for work in works for value in work.last_pass()])
             for step in steps if min(tile.rows, rows) > down * len(steps) else ():
                 later = f"min(y + {(step + len(steps)) * down}, bottom - 1)"
                 out.define(f"later{step}", f"int later{step} = first_row + {later};")
                 _prefetch(out, work_on(f"later{step}", step), f"later{step}")
             for step, work in zip(steps, works, strict=True):
                 _store(out, work, step, c_type(dot.dtype), f"y + {step * down} < bottom")
+
+
+def _fetch(out: HopperPrinter, values: list[Expr]) -> None:
+    """No load may pass a store, so all rows' loads come before the first."""
+    out.fetch_packs(values)
+    for load in toposort(values):
+        if load.op is Op.LOAD and load.names <= out.scopes[-1].names:
+            out(load)
 
 
 def _row_loads(work: Work, row: str) -> list[Expr]:

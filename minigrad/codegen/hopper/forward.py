@@ -13,7 +13,6 @@ import numpy as np
 from minigrad.codegen.extents import is_loaded
 from minigrad.codegen.hopper.attention import (
     KEY,
-    LOG2_E,
     QUERY,
     ROW_ROOM,
     VALUE,
@@ -22,7 +21,7 @@ from minigrad.codegen.hopper.attention import (
     matrices,
 )
 from minigrad.codegen.hopper.operands import descriptor, slice_offset
-from minigrad.codegen.hopper.printer import LINE, kind_of
+from minigrad.codegen.hopper.printer import LINE, LOG2_E, kind_of
 from minigrad.codegen.program import Program, Target
 from minigrad.helpers import ceil_div, round_up
 from minigrad.ir.attention import EMPTY_SUM, STATISTICS, kernel_of
@@ -50,10 +49,10 @@ class _Forward(Attention):
         query, key, value = matrices(kernel, target, QUERY, KEY, VALUE)
         strips = ceil_div(max(self.depth, self.width), 64)
         self.stages = 3 if strips * self.step <= 128 else 2
-        self.held_stream = self.stream("queries", [query], self.height, 2 if strips <= 2 else 1)
+        self.held_stream = self.stream("queries", [query], self.height, 1 + (strips <= 2), True)
         self.streams = [
-            self.stream(name, [matrix], self.step, self.stages)
-            for name, matrix in (("keys", key), ("values", value))
+            self.stream("keys", [key], self.step, self.stages, bool(self.holes.staged)),
+            self.stream("values", [value], self.step, self.stages, False),
         ]
         self.out.reserve("row_room", WARPS * ROW_ROOM, 16)
         self.padded = round_up(self.width, 16)
@@ -88,7 +87,7 @@ class _Forward(Attention):
     def weigh(self) -> None:
         """From `scores` to their exponentials, less the largest so far."""
         out, holes, count = self.out, self.holes, self.step // 2
-        out.line("pin(scores), keys.release();")
+        out.line("pin(scores);", self.streams[0].release())
         self.next_columns()
         self.cap()
         holes.mask(None if self.folded else self.arg.scale)
@@ -134,7 +133,7 @@ class _Forward(Attention):
                 self.weigh()
                 out.line("finish_products<0>();", "pin(result), pin(weights), values.release();")
                 out.line(rounding, f"EACH(i, {count}) result[i] *= fade[i / 2 % 2];")
-            out.line("queries.release();")
+            out.line(self.held_stream.release())
             self.mix()
             self.store_statistics()
             out.line("finish_products<0>();", "pin(result), pin(weights), values.release();")

@@ -141,7 +141,6 @@ class Holes:
         out.line(*(f"{self._array(expr, count)}[own] = {name};" for expr, name in names.items()))
         if self.open is not TRUE:
             out.line("all_open = __all_sync(~0u, all_open);", "if (!own) *columns = all_open;")
-        out.line("__syncwarp();")
 
     def each_score(self, needed: Sequence[Expr]) -> Iterator[tuple[int, Row, str]]:
         """Loops over a thread's scores, giving a row's number and holes, and a score's index."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable
 
 from minigrad.codegen.cuda.printer import CUDAPrinter
@@ -15,6 +16,7 @@ from minigrad.schedule.kernel import Kernel
 
 GROUP = 128  # threads that multiply together
 LINE = 128  # bytes in each line of a tile in shared memory
+LOG2_E = math.log2(math.e)
 
 _TYPES = {dtypes.float16: "f16", dtypes.bfloat16: "bf16", dtypes.float32: "tf32"}
 _TYPES |= {dtypes.fp8e4m3: "e4m3", dtypes.fp8e5m2: "e5m2"}
@@ -54,6 +56,7 @@ class HopperPrinter(CUDAPrinter):
     def __init__(self, kernel: Kernel, width: int, copies: int) -> None:
         super().__init__(kernel, width)
         self.copies, self.shared_bytes = copies, 0
+        self.narrow = all(node.dtype.is_narrow for node in kernel.outputs)
         self.maps: list[TensorMap] = []
         self.instructions: dict[str, None] = {}
         self.channels: list[tuple[str, int, int]] = []
@@ -63,7 +66,22 @@ class HopperPrinter(CUDAPrinter):
             "int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);",  # now known to be uniform
         )
 
+    def operands(self, expr: Expr) -> tuple[Expr, ...]:
+        return (power,) if (power := self._sigmoid_power(expr)) else super().operands(expr)
+
+    def _sigmoid_power(self, expr: Expr) -> Expr | None:
+        """The x of 1 / (exp(x) + 1), if all results are too short to show its last digits."""
+        if expr.op is not Op.DIV or expr.dtype is not dtypes.float32 or not self.narrow:
+            return None
+        one, total = expr.sources
+        if one is not literal(1.0, expr.dtype) or total.op is not Op.ADD:
+            return None
+        power, other = total.sources
+        return power.sources[0] if power.op is Op.EXP and other is one else None
+
     def formula(self, expr: Expr) -> str:
+        if power := self._sigmoid_power(expr):
+            return f"rough_inverse(two_to({self(power)} * {self.real(LOG2_E)}) + 1)"
         if expr.op is Op.DIV and expr.dtype is dtypes.float32:
             return f"div_f32({', '.join(map(self, expr.sources))})"
         return super().formula(expr)
@@ -78,12 +96,12 @@ class HopperPrinter(CUDAPrinter):
         self.openings.append(f"make_barrier({name}, {arrivals});")
 
     def channel(
-        self, name: str, stages: int, nbytes: int, warps: int, fillers: int = 1, room: int = 0
+        self, name: str, stages: int, nbytes: int, takers: int, fillers: int = 1, room: int = 0
     ) -> None:
         """See tiles.h. It takes `room` bytes, if that is more than its stages do."""
         self.reserve(f"{name}_room", max(stages * nbytes, room))
         self.channels.append((name, stages, nbytes))
-        self.openings.append(f"{name}.open({fillers}, {warps});")
+        self.openings.append(f"{name}.open({fillers}, {takers});")
 
     def open_channels(self) -> None:
         """Comes after all tiles are reserved, so that barriers do not break their alignment."""

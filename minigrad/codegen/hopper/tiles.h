@@ -33,8 +33,8 @@ template <int stages, int bytes> struct Channel : Ring<stages> {
     char *first;
     u64 *full, *vacant;
     MEMBER Channel(char *room, u64 *barriers) : first(room), full(barriers), vacant(full + stages) {}
-    MEMBER void open(int fillers, int warps) {
-        EACH(i, stages) make_barrier(full + i, fillers), make_barrier(vacant + i, warps);
+    MEMBER void open(int fillers, int takers) {
+        EACH(i, stages) make_barrier(full + i, fillers), make_barrier(vacant + i, takers);
     }
     MEMBER char *stage() { return first + this->slot * bytes; }
     MEMBER u64 *arrival() { return full + this->slot; }
@@ -42,6 +42,8 @@ template <int stages, int bytes> struct Channel : Ring<stages> {
     MEMBER char *receive() { return await(arrival(), this->parity), stage(); }
     MEMBER void release(u32 slot) { if (threadIdx.x % 32 == 0) arrive(vacant + slot); }
     MEMBER void release() { release(this->slot), this->advance(); }
+    // An arrival orders only its own thread's loads, so threads that load must each give it back.
+    MEMBER void release_loaded() { arrive(vacant + this->slot), this->advance(); }
 };
 
 // How the tensor cores name a tile in shared memory, whose lines are 128 bytes and swizzled. Adding
