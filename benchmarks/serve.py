@@ -180,6 +180,7 @@ def checking(engine: Engine) -> None:
         checked, waited = (f"{each * 1e3:.2f} ms, or {each / plain:.3f}" for each in others)
         print(f"checking, after {length} tokens: {checked} of a plain step's {plain * 1e3:.2f} ms")
         print(f"  with drafts from the host {waited}", flush=True)
+    engine.drafter = None
 
 
 def copying(model: LlamaForCausalLM) -> None:
