@@ -112,6 +112,11 @@ class Stream:
         if indirect := [each for each in self.packs if not is_direct(each[0][0])]:
             self._request("", first, indirect)
 
+    def request(self, later: str, limit: int) -> None:
+        """Makes a `later` turn's loads, if that is below `limit`."""
+        if limit:
+            self._request(f"if ({later} < {limit})", later, self.packs)
+
     def _request(self, header: str, value: str, packs: list[_Held]) -> None:
         out = self.out
         with out.block(header):
@@ -132,6 +137,5 @@ class Stream:
                 out.line(f"Pack<f32, {len(pack)}> {name}_wide = widened_e4m3({name});")
                 wide = (convert(load, dtypes.float32) for load in pack)
                 values |= {each: f"{name}_wide.at[{i}]" for i, each in enumerate(wide)}
-        if limit:
-            self._request(f"if ({following} < {limit})", following, self.packs)
+        self.request(following, limit)
         out.scopes[-1].values |= values

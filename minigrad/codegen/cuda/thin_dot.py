@@ -30,6 +30,7 @@ from minigrad.schedule.tiles import can_be_thin
 
 _PACKED_WIDTH, _PLAIN_WIDTH = 32, 16  # the rows of the matrix that a block takes
 _PIECE = 8  # of a plain matrix, a row's four threads take so many weights in turn
+_Runs = list[list[Expr]]  # one from each of a thread's rows
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,20 @@ def _unpacking_warps(rows: int, blocks: int) -> int:
     return min(fitting if fitting >= 4 else 8, 16 if rows <= 16 else 8)  # 48 KiB hold their sums
 
 
+def _multiply(out: CUDAPrinter, weights: _Runs, inputs: _Runs, brain: bool) -> None:
+    fetch(out, flatten(weights + inputs))
+    call = f"multiply_add<{str(brain).lower()}>"
+    for k in range(0, RUN, 4):
+        for i in range(len(weights) // 2):
+            rows = weights[2 * i : 2 * i + 2]
+            parts = [weight_pair(out, *row[at : at + 2]) for at in (k, k + 2) for row in rows]
+            names = [out.fresh("a") for _ in parts]
+            out.line(*(f"u32 {own} = {part};" for own, part in zip(names, parts, strict=True)))
+            for j, row in enumerate(inputs):
+                others = [f"inside ? {pair(out, *row[at : at + 2])} : 0" for at in (k, k + 2)]
+                out.line(f"{call}(sums[{i}][{j}], {', '.join(names + others)});")
+
+
 def render(kernel: Kernel, strip: Strip, name: str, target: Target, copies: int) -> Program:
     (dot,) = kernel.stages_of(Op.MATMUL)
     (batches, rows, columns), depth = dot.shape, dot.sources[0].shape[2]
@@ -57,13 +72,15 @@ def render(kernel: Kernel, strip: Strip, name: str, target: Target, copies: int)
     wide, piece = (_PACKED_WIDTH, RUN) if packed else (_PLAIN_WIDTH, _PIECE)
     down, across, runs = ceil_div(rows, tall), ceil_div(columns, wide), depth // RUN
     blocks = batches * down * across
-    most = _unpacking_warps(tall, ceil_div(blocks * copies, target.processors)) if packed else 8
+    # Many warps, which each hold one turn's weights, keep more loads in flight than few with two.
+    lean, most = not packed and tall == 8, 16 if tall == 8 else 8
+    if packed:
+        most = _unpacking_warps(tall, ceil_div(blocks * copies, target.processors))
     warps = ceil_div(runs, 4 * ceil_div(runs, 4 * most))
     out, lowering = CUDAPrinter(kernel), kernel.lowering()
     batch, run = variable("batch", batches), variable("run", runs)
     lowest = run * RUN if piece == RUN else run // 4 * (4 * RUN) + run % 4 * piece
     places = [lowest + i // piece * 4 * piece + i % piece for i in range(RUN)]
-    brain = "true" if dot.sources[0].dtype is dtypes.bfloat16 else "false"
 
     out.line(
         "let_next_start();",
@@ -74,7 +91,7 @@ def render(kernel: Kernel, strip: Strip, name: str, target: Target, copies: int)
         f"int top = blockIdx.x % {down} * {tall}, left = blockIdx.x / {down} % {across} * {wide};"
     )
 
-    def runs_of(side: int, stem: str, start: str, count: int) -> list[list[Expr]]:
+    def runs_of(side: int, stem: str, start: str, count: int) -> _Runs:
         """A run from each of this thread's rows. Past an edge the last row is repeated."""
         limit, found = dot.shape[1 + side], []
         for place in range(count // 8):
@@ -95,23 +112,14 @@ def render(kernel: Kernel, strip: Strip, name: str, target: Target, copies: int)
     stream.resume(first)
     loop = f"for (int first = 4 * warp; first < {runs}; first += {4 * warps})"
     with out.block(f"#pragma unroll 1\n{loop}"):
-        stream.advance(f"first + {4 * warps} + t", runs if runs > 4 * warps else 0)
-        wanted = edges.steps("first", runs, 4) + edges.steps("t", 4)
-        out.line(f"bool inside = {edges.inside((wanted, runs))};")
-        out.define("run", f"int run = {edges.clamped(wanted, runs)};")
-        fetch(out, flatten(weights + inputs))
-        for k in range(0, RUN, 4):
-            for i in range(wide // 16):
-                parts = [
-                    weight_pair(out, *row[at : at + 2])
-                    for at in (k, k + 2)
-                    for row in weights[2 * i : 2 * i + 2]
-                ]
-                names = [out.fresh("a") for _ in parts]
-                out.line(*(f"u32 {own} = {part};" for own, part in zip(names, parts, strict=True)))
-                for j, row in enumerate(inputs):
-                    others = [f"inside ? {pair(out, *row[at : at + 2])} : 0" for at in (k, k + 2)]
-                    out.line(f"multiply_add<{brain}>(sums[{i}][{j}], {', '.join(names + others)});")
+        following, limit = f"first + {4 * warps} + t", runs if runs > 4 * warps else 0
+        with out.block(""):
+            stream.advance(following, 0 if lean else limit)
+            wanted = edges.steps("first", runs, 4) + edges.steps("t", 4)
+            out.line(f"bool inside = {edges.inside((wanted, runs))};")
+            out.define("run", f"int run = {edges.clamped(wanted, runs)};")
+            _multiply(out, weights, inputs, dot.sources[0].dtype is dtypes.bfloat16)
+        stream.request(following, limit if lean else 0)
 
     out.line(f"__shared__ f32 parts[{warps}][{tall}][{wide + 4}];")  # padded, to spread the banks
     with out.block(f"#pragma unroll\nfor (int i = 0; i < {wide * tall // 32}; i++)"):
@@ -137,5 +145,5 @@ def render(kernel: Kernel, strip: Strip, name: str, target: Target, copies: int)
         values = [out(store.value) for store in work.stores]
         for store, value in zip(work.stores, values, strict=True):
             out.line(f"{store.name}[{out(work.index)}] = {value};")
-    alone = blocks * copies <= target.processors
-    return out.program(name, blocks, 32 * warps, copies, target, resident=int(alone))
+    resident = 2 if lean else int(blocks * copies <= target.processors)
+    return out.program(name, blocks, 32 * warps, copies, target, resident)
