@@ -67,7 +67,7 @@ class Scaled:
         self.grouped, self.depth = is_grouped(dot), dot.sources[0].shape[2]
         # Sums are held twice, so the widest tile is multiplied a half at a time.
         self.piece = tile.width if tile.width <= _WIDEST_PIECE else tile.width // 2
-        self.kept = 88 if tile.width + self.piece <= 352 else 56  # see `HopperPrinter.roles`
+        self.kept = 88 if tile.width + self.piece <= 352 else 72  # see `HopperPrinter.roles`
         # So many lanes hold the scales of a line: each that of one step in a span.
         self.steps = _SPAN // STEP if self.grouped else 1
         self.run = _run(self.scales[1], tile.width)
