@@ -43,6 +43,39 @@ INLINE Pack<unsigned, 4> load_once(const void *address) {
 #endif
 }
 
+// The caches drop these bytes first, and so keep the kernels' code and their vectors.
+INLINE Pack<unsigned, 4> load_streamed(const void *address) {
+#ifdef __CUDA_ARCH__
+    Pack<unsigned, 4> words;
+    asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
+                 : "l"(__cvta_generic_to_global(address)));
+    return words;
+#else
+    return *(const Pack<unsigned, 4> *)address;
+#endif
+}
+
+// Adds each of a power of two of values over a warp. Its halves divide the values between them as
+// long as there are several, which takes fewer shuffles than adding each by itself.
+template <class T, int N> INLINE void add_over_warp(T (&own)[N], T *totals) {
+    int first = 0;
+#pragma unroll
+    for (int step = 0; step < 5; step++) {
+        int gap = 16 >> step, half = N / 2 >> step;
+        bool upper = half && threadIdx.x & gap;
+        first += upper * half;
+#pragma unroll
+        for (int i = 0; i < (half ? half : 1); i++) {
+            T low = own[i], high = own[i + half];
+            own[i] = (upper ? high : low) + __shfl_xor_sync(~0u, upper ? low : high, gap);
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < (N + 31) / 32; i++)
+        if (threadIdx.x % ((N + 31) / N) == 0) totals[first + i] = own[i];
+}
+
 template <int N> INLINE void add_atomically(float *first, Pack<float, N> values) {
 #pragma unroll
     for (int i = 0; i < N; i += 4) {

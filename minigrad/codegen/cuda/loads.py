@@ -74,7 +74,7 @@ class Stream:
     """The loads under `values` that move with a loop's variable `name`, made a turn early.
 
     They are held as words, since a half would take a register to itself. Those beyond `room` words
-    are left to `fetch`. With `once`, the widest are made by `load_once`.
+    are left to `fetch`. `reader` may name the function of base.h that makes the widest.
     """
 
     def __init__(
@@ -83,9 +83,9 @@ class Stream:
         values: Sequence[Expr],
         name: str,
         room: int = 256,
-        once: bool = False,
+        reader: str = "",
     ) -> None:
-        self.out, self.name, self.words, self.once = out, name, 0, once
+        self.out, self.name, self.words, self.reader = out, name, 0, reader
         self.packs: list[_Held] = []
         for pack in packs_under(values):
             if name in pack[0].names and pack[0].sources[1] is TRUE and self.words < room:
@@ -102,12 +102,6 @@ class Stream:
         self.out.early_reads.update(pack[0].arg for pack, _, _ in now if early)
         self._request("", first, now)
 
-    def prefetch(self, later: str, limit: int) -> None:
-        """Asks the L2 cache for a `later` turn's loads, if that is below `limit`."""
-        with self.out.block(f"if ({later} < {limit})"):
-            self.out.define(self.name, f"int {self.name} = {later};")
-            prefetch(self.out, [pack[0] for pack, _, _ in self.packs])
-
     def resume(self, first: str) -> None:
         if indirect := [each for each in self.packs if not is_direct(each[0][0])]:
             self._request("", first, indirect)
@@ -122,20 +116,22 @@ class Stream:
         with out.block(header):
             out.define(self.name, f"int {self.name} = {value};")
             for (load, *_), kind, own in packs:
-                how = "load_once" if self.once and kind == "Pack<u32, 4>" else f"*(const {kind} *)"
+                wide = kind == "Pack<u32, 4>"
+                how = self.reader if self.reader and wide else f"*(const {kind} *)"
                 out.line(f"{own} = {how}({_address(out, load)});")
 
-    def advance(self, following: str, limit: int) -> None:
-        """Gives a turn its loads, and makes the `following` one's if that is below `limit`."""
-        out = self.out
-        values: dict[object, str] = {}
-        for pack, _, own in self.packs:
-            name = out.fresh("pack")
+    def advance(self, following: str, limit: int, fence: str = "") -> None:
+        """Gives a turn its loads, and makes the `following` one's if that is below `limit`. The
+        line `fence` comes between those and any arithmetic."""
+        out, names = self.out, [self.out.fresh("pack") for _ in self.packs]
+        for (pack, _, own), name in zip(self.packs, names, strict=True):
             out.line(f"{_type(pack)} {name} = reinterpret<{_type(pack)}>({own});")
+        self.request(following, limit)
+        out.line(*filter(None, [fence]))
+        values = out.scopes[-1].values
+        for (pack, _, _), name in zip(self.packs, names, strict=True):
             values |= {load: f"{name}.at[{i}]" for i, load in enumerate(pack)}
             if pack[0].dtype is dtypes.fp8e4m3 and len(pack) >= 4:
                 out.line(f"Pack<f32, {len(pack)}> {name}_wide = widened_e4m3({name});")
                 wide = (convert(load, dtypes.float32) for load in pack)
                 values |= {each: f"{name}_wide.at[{i}]" for i, each in enumerate(wide)}
-        self.request(following, limit)
-        out.scopes[-1].values |= values

@@ -103,9 +103,10 @@ class _Vector:
         self.steps = [[at * width + i for i in range(width)] for at in places]
         self.early = self.lower_prologue()
         self.totals, self.stores, self.scatters = self.lower_stages()
+        self.sums = next_power_of_two(len(self.totals) * self.pairs)  # in a turn, padded
         hoisted = _hoisted(self.totals)
         room = self.spare_registers(hoisted * ceil_div(self.totals[0].stage.dtype.itemsize, 4))
-        self.stream = Stream(self.out, _values(self.totals), "bundle", room)
+        self.stream = Stream(self.out, _values(self.totals), "bundle", room, "load_streamed")
         held = hoisted + 2 * self.stream.words
         if share.turns:
             self.turns, self.resident = share.turns if self.spare_registers(held) >= 0 else 1, 0
@@ -119,7 +120,7 @@ class _Vector:
 
     def resident_turns(self, held: int, target: Target) -> tuple[int, int]:
         """A block's turns, and `Program.resident`. A thread has `held` registers of data."""
-        threads, sums = self.threads, len(self.totals) * self.pairs
+        threads, sums = self.threads, self.sums
         room = _REGISTERS // (threads * min(_WORKING_REGISTERS + held, 256))
         resident = max(min(room, (512 if threads <= 256 else 768) // threads), 1)
         blocks = max(resident * target.processors // self.period, 1) * self.period
@@ -183,34 +184,57 @@ class _Vector:
             f"int group = finishes ? own + x % {pairs} * {self.bundles} : 0;",
         )
 
-    def declare(self, totals: list[_Total], count: int) -> None:
-        for stage, name, _ in totals:
-            self.out.line(f"__shared__ {c_type(stage.dtype)} {name}_of[{self.warps}][{count}];")
+    def own_part(self, stage: Node, steps: Terms) -> str:
+        """Reduces this thread's terms, and names the result."""
+        out, name = self.out, self.out.fresh("part")
+        op, dtype, kind = stage.arg[0], stage.dtype, c_type(stage.dtype)
+        out.line(f"{kind} {name} = {out.identity(op, dtype)};")
+        for step, values in enumerate(steps):
+            texts, part = [out(value) for value in values], f"{name}_{step}"
+            out.line(f"{kind} {part} = {texts[0]};")
+            out.line(*(f"{part} = {out.combined(op, dtype, part, t)};" for t in texts[1:]))
+            out.line(f"if (inside{step}) {name} = {out.combined(op, dtype, name, part)};")
+        return name
 
-    def reduce(self, totals: list[_Total], turn: str) -> None:
-        """Reduces each pair's terms within each warp, and leaves the results for `gather`."""
-        out, partials = self.out, []
-        for stage, total, pairs in totals:
-            op, dtype, kind = stage.arg[0], stage.dtype, c_type(stage.dtype)
-            for pair, steps in enumerate(pairs):
-                name, slot = f"{total}_{pair}", f"[x / {_WARP}][{turn} * {len(pairs)} + {pair}]"
-                partials.append((Result(stage, ZERO, name), f"{total}_of{slot}"))
-                out.line(f"{kind} {name} = {out.identity(op, dtype)};")
-                for step, values in enumerate(steps):
-                    texts, part = [out(value) for value in values], f"{name}_{step}"
-                    out.line(f"{kind} {part} = {texts[0]};")
-                    out.line(*(f"{part} = {out.combined(op, dtype, part, t)};" for t in texts[1:]))
-                    out.line(f"if (inside{step}) {name} = {out.combined(op, dtype, name, part)};")
-        out.shuffle([partial for partial, _ in partials], _WARP)
-        with out.block(f"if (x % {_WARP} == 0)"):
-            out.line(*(f"{slot} = {partial.name};" for partial, slot in partials))
+    def gather(self, total: _Total, of_warp: str) -> None:
+        """`of_warp` is the part of warp `i`."""
+        out, (stage, name, _) = self.out, total
+        op, kind = stage.arg[0], c_type(stage.dtype)
+        out.define(name, f"{kind} {name} = {out.identity(op, stage.dtype)};")
+        combined = out.combined(op, stage.dtype, name, of_warp)
+        out.line(f"for (int i = 0; i < {self.warps}; i++) {name} = {combined};")
 
-    def gather(self, totals: list[_Total], place: str) -> None:
-        out = self.out
-        for stage, name, _ in totals:
-            total = out.combined(stage.arg[0], stage.dtype, name, f"{name}_of[i][{place}]")
-            out.define(name, f"{c_type(stage.dtype)} {name} = {name}_of[0][{place}];")
-            out.line(f"for (int i = 1; i < {self.warps}; i++) {name} = {total};")
+    def reduce_vector(self, total: _Total) -> None:
+        out, (stage, name, (steps,)) = self.out, total
+        out.shuffle([Result(stage, ZERO, part := self.own_part(stage, steps))], _WARP)
+        out.line(
+            f"__shared__ {c_type(stage.dtype)} {name}_of[{self.warps}];",
+            f"if (x % {_WARP} == 0) {name}_of[x / {_WARP}] = {part};",
+            "__syncthreads();",
+        )
+        self.gather(total, f"{name}_of[i]")
+
+    def take_turns(self, first: str, step: int, bundles: int) -> None:
+        """Leaves each warp's part of each product in `sums`."""
+        out, totals = self.out, self.totals
+        kind = c_type(max((each.stage.dtype for each in totals), key=lambda own: own.itemsize))
+        out.line(f"__shared__ {kind} sums[{self.warps}][{self.turns}][{self.sums}];")
+        # Two needless exits keep a turn's arithmetic between the next loads and the wait for them.
+        # Otherwise the assembler saves registers by doing the one after the other.
+        fenced = self.turns > 1 and self.resident > 0
+        more = f"at < {bundles}" if self.turns > 1 else "turn < 1"
+        loop = f"for (int turn = 0, at = {first}; {more}; turn++, at += {step})"
+        with out.block(f"#pragma unroll 1\n{loop}"):
+            fence = "if (at < 0) break;" * fenced
+            self.stream.advance(f"at + {step}", bundles if self.turns > 1 else 0, fence)
+            out.define("bundle", "int bundle = at;")
+            fetch(out, _values(totals))
+            parts = [self.own_part(each.stage, steps) for each in totals for steps in each.pairs]
+            out.line(
+                f"{kind} parts[{self.sums}] = {{{', '.join(parts)}}};",
+                f"add_over_warp(parts, sums[x / {_WARP}][turn]);",
+                *[f"if (turn == {self.turns - 1}) break;"] * fenced,
+            )
 
     def write(self) -> None:
         out, early, totals, stream = self.out, self.early, self.totals, self.stream
@@ -221,10 +245,6 @@ class _Vector:
         out.define("phase", f"int phase = blockIdx.x % {self.period};")
         stream.start(first := f"blockIdx.x / {self.period}")
         bundles, step = self.bundles // self.period, self.blocks // self.period
-        if any(node.dtype.is_fp8 for node in self.kernel.inputs):
-            # Memory would be idle while the vector's scale is found and it is rounded.
-            for turn in range(1, min(1 + len(early), self.turns)):
-                stream.prefetch(f"{first} + {turn * step}", bundles)
         with out.block("if (blockIdx.x == 0)"):
             prefetch(out, products + _values(early))  # such as a norm's gain
         out.line("wait_for_previous();")
@@ -233,21 +253,13 @@ class _Vector:
         out.define("offset", f"int offset = group % {self.distance};")
         fetch(out, products + _values(early) + epilogue)
         for total in early:
-            self.declare([total], 1)
-            self.reduce([total], "0")
-            out.line("__syncthreads();")
-            self.gather([total], "0")
-        self.declare(totals, self.turns * self.pairs)
-        more = f"at < {bundles}" if self.turns > 1 else "turn < 1"
-        loop = f"for (int turn = 0, at = {first}; {more}; turn++, at += {step})"
-        with out.block(f"#pragma unroll 1\n{loop}"):
-            stream.advance(f"at + {step}", bundles if self.turns > 1 else 0)
-            out.define("bundle", "int bundle = at;")
-            fetch(out, products)
-            self.reduce(totals, "turn")
+            self.reduce_vector(total)
+        self.take_turns(first, step, bundles)
         out.line("__syncthreads();")
         with out.block("if (finishes)"):
-            self.gather(totals, "x")
+            for place, total in enumerate(totals):
+                own = f"{place * self.pairs} + x % {self.pairs}"
+                self.gather(total, f"sums[i][x / {self.pairs}][{own}]")
             for value in epilogue:  # all are computed first, as one may replace an input
                 out(value)
             for _, value, name, row, _ in self.stores:
