@@ -230,6 +230,13 @@ def softmax(new, rows, columns):
     return [new(rows, columns).softmax()]
 
 
+@case("GPU", "rows", 3, 7000, dtype="float32", every=20)
+def long_quotients(new, rows, columns):
+    """A thread of 256 holds so much of its row that it divides without a branch."""
+    quotients = new(rows, columns) / (new(rows, columns).abs() + 0.5)
+    return [quotients / quotients.abs().max(1, keepdim=True)]
+
+
 @case("GPU", "rows_columns", 301, 56)
 @case("CPU", "rows_columns", 301, 56)
 def norm_gradient(new, rows, columns):

@@ -39,8 +39,6 @@ template <class T> void pin(T &) {}
 template <int> void give_registers() {}
 template <int> void take_registers() {}
 inline float two_to(float x) { return exp2f(x); }
-inline float emulator_flushed(float x) { return fabsf(x) < 0x1p-126f ? x * 0 : x; }
-inline float rough_inverse(float x) { return emulator_flushed(1 / emulator_flushed(x)); }
 inline float rough_inverse_root(float x) { return 1 / sqrt((double)emulator_flushed(x)); }
 inline float quick_tanh(float x) { return tanhf(x); }
 

@@ -44,6 +44,9 @@ VECTORS(longlong, long long) VECTORS(ulonglong, Word) VECTORS(float, float) VECT
 
 // Threads working together
 
+inline float emulator_flushed(float x) { return __builtin_fabsf(x) < 0x1p-126f ? x * 0 : x; }
+inline float rough_inverse(float x) { return emulator_flushed(1 / emulator_flushed(x)); }
+
 inline int emulator_lane() { return threadIdx.x % 32; }
 template <class T> T emulator_shuffle(unsigned mask, T value, int source_lane) {
     static_assert(sizeof(T) <= sizeof(Word));

@@ -99,3 +99,22 @@ template <class Word, class T, class Combine> INLINE void atomically(T *element,
         seen = atomicCAS(word, expected, changed.whole);
     }
 }
+
+#ifdef __CUDA_ARCH__
+// Right but for the last bit or two. It takes tiny numbers for zero. The emulator has its own.
+INLINE float rough_inverse(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+#endif
+
+// CUDA's own division branches on rare inputs, so a thread works on one element at a time. This is
+// for kernels with too few warps to fill the gaps. It rounds as that does, except in the last bit
+// of a quotient whose dividend is below 2^-100 or which is subnormal.
+INLINE float div_f32(float x, float y) {
+    float scale = fabsf(y) > 0x1p126f ? 0.25f : fabsf(y) < 0x1p-126f ? 0x1p24f : 1;
+    x *= scale, y *= scale;
+    float rough = rough_inverse(y), inverse = fmaf(fmaf(-y, rough, 1), rough, rough);
+    float first = x * inverse, better = fmaf(fmaf(-y, first, x), inverse, first);
+    return fabsf(better) > 0 ? better : x * rough;
+}

@@ -29,6 +29,8 @@ class CUDAPrinter(CPrinter):
     """A thread takes `width` neighbouring elements at a time, numbered by the variable `lane`."""
 
     headers: tuple[str, ...] = ("cuda/base.h", "common.h", "math.h", "sort.h", "cuda/mma.h")
+    few_warps = False  # so that branches are costly
+    together = 0  # blocks that must fit on a multiprocessor, which limits their registers
 
     def __init__(self, kernel: Kernel, width: int = 1) -> None:
         super().__init__(parameter_names(kernel))
@@ -68,6 +70,8 @@ class CUDAPrinter(CPrinter):
             return f"threadIdx.x % {expr.arg}"
         if expr.op is Op.GATHER:
             return f"__shfl_sync(~0u, {', '.join(map(self, expr.sources))})"
+        if expr.op is Op.DIV and expr.dtype is dtypes.float32 and self.few_warps:
+            return f"div_f32({', '.join(map(self, expr.sources))})"
         if operands := _and_or(expr):
             return f"and_or({', '.join(map(self, operands))})"
         return super().formula(expr)
@@ -150,7 +154,8 @@ class CUDAPrinter(CPrinter):
             for i, (kind, each) in enumerate(zip(types, declared, strict=True)):
                 step, first = (written, i) if i < written else (read, (copies - 1) * written + i)
                 opening += f"    {each} = ({kind})table.at[{step} * blockIdx.y + {first}];\n"
-        signature = self.frame(name, f"{threads}" + f", {resident}" * bool(resident), arguments)
+        fitting = resident or self.together
+        signature = self.frame(name, f"{threads}" + f", {fitting}" * bool(fitting), arguments)
         code = f"{header}{signature} {{\n{opening}{self.text()}}}\n"
         kinds = [node.dtype for node in nodes]
         places = [*range(written)] * copies + [*range(written, len(nodes))] * copies

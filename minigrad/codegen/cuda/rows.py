@@ -30,6 +30,7 @@ from minigrad.schedule.kernel import Kernel
 
 _WARP = 32
 MOST_STEPS = 8
+_HEAVY_BYTES = range(193, 385)  # of a thread's loads: a good part of 128 registers
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,11 @@ class _Rows:
         self.run = self.work.chunks[0].stage.arg[1] if self.work.chunks else self.down
         self.integer = "i32" if kernel.size < 1 << 30 else "i64"
         self.blocks = ceil_div(self.rows, self.run) * self.tiles
+        # With so much in registers, two blocks must still fit, or memory idles while one computes.
+        sizes = (node.dtype.itemsize for node in kernel.inputs if node.size >= kernel.size)
+        heavy = sum(sizes) * width * self.steps in _HEAVY_BYTES and block == Block(256, 1)
+        if heavy and not (self.loops or self.work.chunks):
+            self.out.few_warps, self.out.together = True, 2
 
     def define_places(self) -> None:
         first = edges.steps("left", self.packs, self.span) + edges.steps("x", self.across)

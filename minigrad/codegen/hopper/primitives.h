@@ -108,12 +108,7 @@ INLINE f32 two_to(f32 x) {
     return x;
 }
 
-// Both are right but for the last bit or two, and take tiny numbers for zero.
-INLINE f32 rough_inverse(f32 x) {
-    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return x;
-}
-
+// Right but for the last bit or two. It takes tiny numbers for zero.
 INLINE f32 rough_inverse_root(f32 x) {
     asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;

@@ -52,6 +52,7 @@ def _instruction(width: int, dtype: DType, other: DType, in_registers: bool) -> 
 
 class HopperPrinter(CUDAPrinter):
     headers = (*CUDAPrinter.headers, "hopper/primitives.h", "hopper/tiles.h")
+    few_warps = True
 
     def __init__(self, kernel: Kernel, width: int, copies: int) -> None:
         super().__init__(kernel, width)
@@ -82,8 +83,6 @@ class HopperPrinter(CUDAPrinter):
     def formula(self, expr: Expr) -> str:
         if power := self._sigmoid_power(expr):
             return f"rough_inverse(two_to({self(power)} * {self.real(LOG2_E)}) + 1)"
-        if expr.op is Op.DIV and expr.dtype is dtypes.float32:
-            return f"div_f32({', '.join(map(self, expr.sources))})"
         return super().formula(expr)
 
     def reserve(self, name: str, nbytes: int, alignment: int = 1024, kind: str = "char") -> None:

@@ -4,17 +4,7 @@ enum Kind { F16, BF16, TF32, E4M3_E4M3, E4M3_E5M2, E5M2_E4M3, E5M2_E5M2 };
 
 INLINE f32 exp2_f32(f32 x) { return two_to(x); }
 
-// CUDA's own division and root branch on rare inputs, so a thread would work on one element at a
-// time, and here there are too few warps to fill the gaps. These round as those do, except in
-// the last bit of a quotient whose dividend is below 2^-100 or which is subnormal.
-INLINE f32 div_f32(f32 x, f32 y) {
-    f32 scale = fabsf(y) > 0x1p126f ? 0.25f : fabsf(y) < 0x1p-126f ? 0x1p24f : 1;
-    x *= scale, y *= scale;
-    f32 rough = rough_inverse(y), inverse = fmaf(fmaf(-y, rough, 1), rough, rough);
-    f32 first = x * inverse, better = fmaf(fmaf(-y, first, x), inverse, first);
-    return fabsf(better) > 0 ? better : x * rough;
-}
-
+// Like div_f32, it has no branch.
 INLINE f32 sqrt_f32(f32 x) {
     bool tiny = x < 0x1p-100f;
     f32 y = tiny ? x * 0x1p50f : x, inverse = rough_inverse_root(y), first = y * inverse;
