@@ -30,7 +30,7 @@ IDS = random_ids(2, 7)
 SETTINGS = {
     "plain": {"target_modules": ["q_proj", "v_proj"]},
     "patterns": {"target_modules": "all-linear", "use_rslora": True, "lora_dropout": 0.1}
-    | {"rank_pattern": {"up_proj": 2, r"layers\.1\..*": 3}, "alpha_pattern": {"k_proj": 5}},
+    | {"rank_pattern": {r"layers\.1\..*": 3, "up_proj": 2}, "alpha_pattern": {"k_proj": 5}},
     "one layer": {"target_modules": ["o_proj"], "layers_to_transform": [1], "bias": "all"},
     "dora": {"target_modules": r".*mlp\.\w+_proj", "use_dora": True},
     "ends": {"target_modules": ["embed_tokens", "lm_head"]},

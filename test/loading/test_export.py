@@ -17,7 +17,7 @@ from support.llama import (
     reference_model,
     train_sentencepiece,
 )
-from support.quant import normal, uncompiled, values  # noqa: F401
+from support.quant import normal, on_the_host, uncompiled, values  # noqa: F401
 from support.quant_peers import in_transformers
 
 from extra import cli
@@ -210,6 +210,7 @@ def test_real_tokenizers_in_gguf():
     ],
     ids="+".join,
 )
+@pytest.mark.usefixtures("on_the_host")
 def test_transformers_reads_our_compressed_tensors(specs, source, tmp_path):
     model = LlamaForCausalLM.from_pretrained(source)
     if len(specs) > 1:

@@ -41,8 +41,9 @@ def test_each_architecture_from_gguf(tmp_path, kind, block):
     ours = load(save_as_gguf(theirs, tmp_path / "m.gguf", block))
     assert_close(ours(IDS), expected := reference_logits(theirs, IDS))
     ours.save_pretrained(tmp_path / "saved", format="float")
-    again = type(theirs).from_pretrained(tmp_path / "saved").requires_grad_(False)
-    assert_close(reference_logits(again, IDS), expected)
+    attention = theirs.config._attn_implementation
+    again = type(theirs).from_pretrained(tmp_path / "saved", attn_implementation=attention)
+    assert_close(reference_logits(again.requires_grad_(False), IDS), expected)
 
 
 def test_a_gguf_model_in_parts(tmp_path):

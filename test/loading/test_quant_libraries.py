@@ -9,14 +9,14 @@ import safetensors.torch
 import torch
 import transformers
 from support.llama import assert_close, edit_json, random_ids, reference_logits, reference_model
-from support.quant import bit_stream, uncompiled, values  # noqa: F401
+from support.quant import bit_stream, on_the_host, values  # noqa: F401
 from support.quant_peers import in_transformers, save_compressed
 
 from extra.loading.checkpoint import open_checkpoint
 from extra.models.llama import LlamaForCausalLM
 from minigrad.formats.lazy_array import CheckpointError
 
-pytestmark = pytest.mark.usefixtures("uncompiled")
+pytestmark = pytest.mark.usefixtures("on_the_host")
 IDS, UP = random_ids(2, 7), "model.layers.1.mlp.up_proj"
 
 
@@ -103,8 +103,7 @@ def test_transformers_fp8(block, tmp_path):
     [("nf4", False, "uint8"), ("nf4", True, "float32"), ("fp4", True, "uint8")],
 )
 def test_bitsandbytes(kind, nested, storage, tmp_path):
-    from bitsandbytes.functional import dequantize_4bit
-
+    dequantize_4bit = pytest.importorskip("bitsandbytes.functional").dequantize_4bit
     (model := small()).save_pretrained(tmp_path / "float")
     config = transformers.BitsAndBytesConfig(
         load_in_4bit=True,

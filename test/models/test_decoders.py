@@ -41,9 +41,9 @@ def pair(folder, kind, **changes):
     return load(folder, dtype="float32"), theirs
 
 
-def reloaded(folder):
+def reloaded(folder, **settings):
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, output_loading_info=True
+        folder, output_loading_info=True, **settings
     )
     assert not any(report.values())
     return model.requires_grad_(False)
@@ -86,9 +86,11 @@ def check_architecture(folder, kind):
     ours, theirs = pair(folder, kind)
     expected = reference_logits(theirs, IDS)
     assert_close(ours(IDS), expected)
-    check_generation(ours, theirs, IDS[1:, :7], 10)
+    # Some releases of transformers lose the prompt where longrope drops their cache.
+    check_generation(ours, theirs, IDS[1:, :7], 10, use_cache=kind != "phi3")
     ours.save_pretrained(folder / "saved")
-    np.testing.assert_array_equal(reference_logits(reloaded(folder / "saved"), IDS), expected)
+    again = reloaded(folder / "saved", attn_implementation=theirs.config._attn_implementation)
+    np.testing.assert_array_equal(reference_logits(again, IDS), expected)
     assert load(folder / "saved").config == ours.config
     check_gradients(ours, theirs, folder / "gradients")
 

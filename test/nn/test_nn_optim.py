@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.bert import TorchLamb, relative_error
 
-from minigrad import GlobalCounters, Tensor, TinyJit, dtypes, nn
+from minigrad import Context, GlobalCounters, Tensor, TinyJit, dtypes, nn
 from minigrad.nn import optim
 from minigrad.nn.training import LossScale, Trainer, clip_grad_norm_, warmup_cosine, warmup_linear
 
@@ -83,6 +83,7 @@ def test_optimizer_follows_pytorch_and_leaves_an_unused_parameter(kind, torch_ki
 @pytest.mark.parametrize(
     "settings", [{}, {"nesterov": False, "adjust_lr_fn": "match_rms_adamw", "ns_steps": 3}]
 )
+@Context(DEV="CPU")  # a GPU iterates in bfloat16
 def test_muon_follows_pytorch(settings, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)  # it would iterate in that
     start = [START[0], RANDOM.normal(size=(3, 7)).astype(np.float32)]

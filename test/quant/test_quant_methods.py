@@ -83,6 +83,9 @@ def llama(width, dtype):
     """As PyTorch would start it: N(0, 1) embeddings, and linear weights within 1 / sqrt(inputs)."""
     Tensor.manual_seed(0)
     model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=2, **width), dtype=dtype)
+    for name, weight in nn.state.get_state_dict(model).items():
+        if "proj" in name or "lm_head" in name:
+            weight.replace(nn.Linear(*weight.shape[::-1]).weight.cast(dtype))
     embedding = model.model.embed_tokens.weight
     embedding.replace(Tensor.randn(*embedding.shape, dtype=dtype))
     return model

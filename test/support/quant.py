@@ -15,6 +15,14 @@ def uncompiled():
         yield
 
 
+@pytest.fixture
+def on_the_host(monkeypatch):
+    """For exact FP8 references. A GPU's sums are short, and move the next layer's rounding."""
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    with Context(DEV="NUMPY"):
+        yield
+
+
 def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
