@@ -12,11 +12,11 @@ from minigrad.ir.node import Node, constant, inverse, positions, resized
 from minigrad.ir.ops import Op
 from minigrad.ir.simplify import without_reshapes
 from minigrad.schedule.dots import fold, slices
+from minigrad.schedule.stages import FEW_QUERIES
 from minigrad.schedule.target import Target
 
 _WIDEST_HEAD = {"cuda": 256, "cpu": 1024}  # in 16-bit elements
 _MOST_KEY_SPLITS, _KEYS_DEALT = 16, 128
-_FEW_QUERIES = 32
 
 
 def laid_out(node: Node, order: list[int], target: Target) -> Node:
@@ -49,7 +49,7 @@ def attention_form(node: Node, target: Target) -> Node | None:
         return attention.plain(node)
     if target.kind == "cpu":
         return None
-    if node.arg.part != "output" or node.arg.order or query.shape[-2] > _FEW_QUERIES:
+    if node.arg.part != "output" or node.arg.order or query.shape[-2] > FEW_QUERIES:
         return None
     return _grouped_heads(node) or _split_keys(node, target)
 
@@ -70,7 +70,7 @@ def _grouped_heads(node: Node) -> Node | None:
         return None
     *batch, heads = without_reshapes(repeated[0]).shape[:-2]
     rows = (*batch, heads * query.shape[-2])
-    if query.shape[-2] > 1 and rows[-1] > _FEW_QUERIES:
+    if query.shape[-2] > 1 and rows[-1] > FEW_QUERIES:
         return None
     query, *holes = (each.reshape((*rows, each.shape[-1])) for each in (query, *node.sources[3:]))
     shape = (*rows, node.shape[-1])

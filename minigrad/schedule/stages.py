@@ -23,7 +23,7 @@ _SLOW = frozenset(
 _SLOW_COST = 8
 _LARGEST_INLINE = 96  # operations and loads
 _FEW_BYTES = 2048  # reading them twice costs less than the launch that storing a result may take
-_FEW_QUERIES = 32  # they read each key once, so keys that are gathered are read where they lie
+FEW_QUERIES = 32  # they read each key once, so keys that are gathered are read where they lie
 
 # What computing one element takes: for each operation or load, its cost and the bytes behind it.
 Work = dict[int, tuple[int, int]]
@@ -46,7 +46,7 @@ def _transparent(node: Node) -> bool:
 def _tile_operands(node: Node) -> Sequence[Node]:
     """Sources that are loaded again for each tile, and so should be plain memory."""
     if node.op is Op.ATTENTION:
-        few = node.arg.part in ("output", *STATISTICS) and node.sources[0].shape[-2] <= _FEW_QUERIES
+        few = node.arg.part in ("output", *STATISTICS) and node.sources[0].shape[-2] <= FEW_QUERIES
         keys = [each for each in node.sources[1:3] if not (few and is_gathered(each))]
         return (node.sources[0], *keys, *node.sources[6:])
     return node.sources if node.op is Op.MATMUL else ()
