@@ -127,7 +127,9 @@ class PackedCell(Cell):
         self.dtype, self.parts = dtype, parts
         self.birth = self.home = self.tenants = None
         self.node = unpack(dtype, shape, {name: part.node for name, part in parts.items()})
-        self.node.cell = lambda: None  # no cell holds it, so that no schedule keeps it
+        # No cell holds it, or the matrix that `dequantize` gives, so that no schedule keeps them.
+        matrix = self.node.sources[0] if self.node.op is Op.ROUNDS_INPUT else self.node
+        self.node.cell = matrix.cell = lambda: None
 
     def assign(self, node: Node) -> None:
         raise TypeError(f"assign: a {self.dtype} tensor cannot be written; replace it instead")

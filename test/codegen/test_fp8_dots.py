@@ -74,6 +74,15 @@ def test_quantized_weights(gpu, spec, depth, fast, target):
         assert error(found, expected) < 2e-3
 
 
+def test_reading_a_weight_leaves_it_packed(gpu):
+    with Context(DEV="NUMPY"):
+        weight = to_config("fp8").quantize(Tensor(normal(40, 64))).realize()
+    weight = weight.to(gpu).realize()
+    weight.dequantize().realize()
+    found = Tensor(normal(7, 64), gpu) @ weight.T
+    assert on_tensor_cores(found) == (Device[gpu].target.capability == 90)
+
+
 @pytest.mark.parametrize("outputs, width", [(384, 256), (320, 192), (200, 128)])
 def test_a_file_s_blocks_keep_one_scale(gpu, outputs, width, tmp_path):
     """That allows wide tiles. The last is moved back from the edge, and its block may be short."""
