@@ -13,7 +13,7 @@ from minigrad.device import Device
 from minigrad.dtype import dtypes
 from minigrad.engine import debug as _debug  # noqa: F401 (it follows its settings)
 from minigrad.engine import forking as _forking  # noqa: F401 (it makes forks safe)
-from minigrad.helpers import PROFILE, Context, GlobalCounters, fetch, getenv
+from minigrad.helpers import BEAM, PROFILE, Context, GlobalCounters, fetch, getenv
 from minigrad.ir.symbol import Symbol as UOp  # noqa: F401 (tinygrad's name for it)
 from minigrad.ir.symbol import Variable
 from minigrad.jit import TinyJit
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 __all__ = [
+    "BEAM",
     "Context",
     "CustomKernel",
     "Device",

@@ -94,7 +94,7 @@ def _show(title: str, describe: Callable[..., Any], *arguments: Any) -> None:
     try:
         text = describe(*arguments)
     except (RuntimeError, OSError, subprocess.SubprocessError) as error:
-        text = f"missing: {' '.join(str(error).split())}"
+        text = "missing: " + " ".join(str(error).split()).removeprefix(f"{title}: ")
     print(f"{title:15}{text}")
 
 
