@@ -9,7 +9,9 @@ JOBS ?= auto
 SEED ?= 0
 
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# Few of the installed modules are ever imported. Those get their bytecode then, and keep it.
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 # The NVIDIA driver's release, or nothing without a GPU. CUDA 13 needs release 580.
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \

@@ -1,5 +1,6 @@
 """Devices for tests. EMULATE_GPU=1 makes the emulated GPU the default for the whole run."""
 
+import gc
 import signal
 import sys
 
@@ -28,6 +29,13 @@ def pytest_runtest_setup(item):
     Tensor.manual_seed(0)  # so that a failure can be repeated, whatever ran before
     if torch := sys.modules.get("torch"):
         torch.manual_seed(0)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _small_heap():
+    """Keeps the collector off what earlier modules left. To walk PyTorch takes it a second."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
