@@ -24,9 +24,10 @@ run: $(VENV)/.run
 	$(BIN)/python examples/train_bert.py
 	BS=1 SEQ_LEN=32 $(BIN)/python benchmarks/bert_layers.py
 
-# The tests find mpiexec on the path. Each of the parallel workers keeps PyTorch to one thread.
+# The tests find mpiexec on the path. Each of the parallel workers keeps PyTorch to one thread, and
+# takes neighbouring tests, which share their fixtures and kernels.
 PYTEST = PATH="$(abspath $(BIN)):$$PATH" OMP_NUM_THREADS=1 \
-	$(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8
+	$(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8 --dist worksteal
 
 test: $(VENV)/.test
 	$(PYTEST) $(ARGS)

@@ -1,5 +1,6 @@
 """Devices for tests. EMULATE_GPU=1 makes the emulated GPU the default for the whole run."""
 
+import atexit
 import gc
 import signal
 import sys
@@ -19,6 +20,7 @@ def has_real_gpu():
 def pytest_configure(config):
     # A shell starts background jobs with Ctrl-C ignored, and some tests press it.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    atexit.register(gc.unfreeze)  # or Triton takes what `_small_heap` froze for leaks
     if getenv("EMULATE_GPU"):
         emulator.install(default=True)
 

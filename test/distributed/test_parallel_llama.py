@@ -103,8 +103,9 @@ def rank_samples_and_differentiates(root):
         shard.save_pretrained(Path(root, "never"))
 
 
-def test_two_ranks_give_the_logits_and_tokens_of_one(folders):
-    on_ranks(2, rank_matches, folders, "tied", DEV="CPU")
+@pytest.mark.parametrize("device", ["NUMPY", pytest.param("CPU", marks=pytest.mark.slow)])
+def test_two_ranks_give_the_logits_and_tokens_of_one(folders, device):
+    on_ranks(2, rank_matches, folders, "tied", DEV=device)
 
 
 def test_ranks_read_prompts_of_any_length_with_one_capture(folders):

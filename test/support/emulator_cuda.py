@@ -59,6 +59,8 @@ def _runtime():
 
 
 class _KernelCompiler(_Compiler):
+    libraries = ("-lgcc",)  # the runtime brings the others, and to link them is a fifth of the time
+
     def key(self, program):
         return super().key(self._for_host(program))
 
