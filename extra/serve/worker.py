@@ -55,6 +55,7 @@ class Worker:
         try:
             yield cancel
         finally:
+            self._behind.pop(listener, None)
             for request in requests:
                 cancel(request)
 
