@@ -30,7 +30,7 @@ from extra.models.llama import LlamaForCausalLM
 from extra.sentences import Embedder
 from extra.serve.app import MOST_BYTES
 from extra.tokenizer import Tokenizer
-from minigrad import Context
+from minigrad import Context, Device
 from minigrad.engine import plan
 
 # The client calls /v1/completions that.
@@ -331,8 +331,9 @@ def test_two_thousand_requests_of_which_a_tenth_hang_up(folder, reference, token
     prompts = [[1, *range(10 + n % 3, 12 + 4 * n)] for n in range(20)]
     wanted = [greedy(reference, tokenizer, each, 24) for each in prompts]
     service = service_for(folder, 64, max_requests=16, cache_tokens=512, draft="prompt")
-    service.warm_up()
-    kernels = set(plan._kernels.entries)
+    with Context(DEV=Device.DEFAULT):  # as its thread will, or captures miss
+        service.warm_up()
+    kernels, steps = set(plan._kernels.entries), service.engine.decoder.captured.values()
 
     def ask(number):
         row, streams = random.Random(number).randrange(20), number % 20 >= 10
@@ -359,3 +360,4 @@ def test_two_thousand_requests_of_which_a_tenth_hang_up(folder, reference, token
     assert blocks < 1000 and resident < 4 << 20  # less than one object for each request
     assert not (service._taken or service._worker._listeners or service.engine.pages.tables.any())
     assert set(plan._kernels.entries) == kernels
+    assert all(step.cnt == sum(2 + each.replays for each in step.captures) for step in steps)
