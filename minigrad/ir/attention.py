@@ -15,9 +15,8 @@ from typing import NamedTuple
 import numpy as np
 
 from minigrad.dtype import dtypes
-from minigrad.ir.node import Node, accumulator, broadcast_shape, constant, toposort
+from minigrad.ir.node import Node, accumulator, broadcast_shape, constant, toposort, under_views
 from minigrad.ir.ops import Attention, Extent, Op
-from minigrad.ir.packed import under_views
 from minigrad.ir.shape import is_one, same_shape
 
 # A row's log-sum-exp, in two parts: added up, a mask of -1e30 on every key would swallow the sum.

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from minigrad.dtype import ConstType, DType, dtypes, index_dtype, sum_acc_dtype
-from minigrad.ir.ops import COMPARISONS, MARKERS, ROUNDED, Op, Scalar
+from minigrad.ir.ops import COMPARISONS, MARKERS, ROUNDED, VIEWS, Op, Scalar
 from minigrad.ir.shape import (
     Run,
     Shape,
@@ -385,6 +385,22 @@ def broadcast(*nodes: Node) -> tuple[Node, ...]:
         return nodes
     shape = broadcast_shape(*(node.shape for node in nodes))
     return tuple(node.expand(shape) for node in nodes)
+
+
+def under_views(node: Node) -> tuple[list[Node], Node]:
+    """The views that lead to `node`, outermost first, and what they are views of."""
+    views = []
+    while node.op in VIEWS or node.op is Op.DETACH:
+        views.append(node)
+        node = node.sources[0]
+    return views, node
+
+
+def through_views(views: list[Node], node: Node) -> Node:
+    """The views that `under_views` gave, of another node."""
+    for view in reversed(views):
+        node = Node(view.op, node.dtype, view.shape, (node, *view.sources[1:]), view.arg)
+    return node
 
 
 def toposort(roots: Iterable[Any], parents: Callable[[Any], Sequence[Any]] | None = None) -> list:

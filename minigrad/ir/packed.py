@@ -28,8 +28,8 @@ import numpy as np
 from minigrad.dtype import DType, dtypes
 from minigrad.helpers import ceil_div, round_up
 from minigrad.ir import fp8
-from minigrad.ir.node import Node, Shape, all_positions, iota, positions
-from minigrad.ir.ops import VIEWS, Op
+from minigrad.ir.node import Node, Shape, all_positions, iota, positions, through_views, under_views
+from minigrad.ir.ops import Op
 
 RUN = 32
 PLANES = {1: (1,), 2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}
@@ -267,21 +267,6 @@ def check_parts(dtype: QuantizedDType, shape: Shape, parts: Mapping[str, Any]) -
         if part.shape != wanted or kind not in ("", part.dtype.name):
             found = f"{part.dtype.name}{list(part.shape)}"
             raise ValueError(f"its {name} are {found}, but {dtype} needs {kind}{list(wanted)}")
-
-
-def under_views(node: Node) -> tuple[list[Node], Node]:
-    """The views that lead to `node`, outermost first, and what they are views of."""
-    views = []
-    while node.op in VIEWS or node.op is Op.DETACH:
-        views.append(node)
-        node = node.sources[0]
-    return views, node
-
-
-def through_views(views: list[Node], node: Node) -> Node:
-    for view in reversed(views):
-        node = Node(view.op, node.dtype, view.shape, (node, *view.sources[1:]), view.arg)
-    return node
 
 
 def unrounded(marker: Node) -> Node:

@@ -10,9 +10,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from minigrad.dtype import dtypes
-from minigrad.ir.node import Node, constant, toposort
+from minigrad.ir.node import Node, constant, through_views, toposort, under_views
 from minigrad.ir.ops import Op
-from minigrad.ir.packed import through_views, under_views
 from minigrad.ir.shape import Run, capacity
 from minigrad.ir.symbol import Symbol
 

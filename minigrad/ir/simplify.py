@@ -9,9 +9,16 @@ from typing import Any
 from minigrad.dtype import dtypes
 from minigrad.ir import attention
 from minigrad.ir.label import labelled
-from minigrad.ir.node import Node, broadcast_shape, constant, identity_of, toposort
+from minigrad.ir.node import (
+    Node,
+    broadcast_shape,
+    constant,
+    identity_of,
+    through_views,
+    toposort,
+    under_views,
+)
 from minigrad.ir.ops import ELEMENTWISE, VIEWS, Op
-from minigrad.ir.packed import through_views, under_views
 from minigrad.ir.scalar import fold
 
 # Gets a node whose sources are final, and the node that it was before. Gives a better one or None.

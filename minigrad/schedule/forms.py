@@ -15,9 +15,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
 from minigrad.helpers import ceil_div, round_up
-from minigrad.ir.node import Node, toposort
+from minigrad.ir.node import Node, toposort, under_views
 from minigrad.ir.ops import Op
-from minigrad.ir.packed import under_views
 from minigrad.ir.simplify import lift_dot, rewrite
 from minigrad.schedule.attention import attention_form, laid_out
 from minigrad.schedule.channels import follow_channels

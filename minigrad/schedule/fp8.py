@@ -12,9 +12,8 @@ from minigrad.dtype import dtypes
 from minigrad.helpers import QUANT_KERNEL, ceil_div
 from minigrad.ir.index import variable
 from minigrad.ir.lower import Lowering
-from minigrad.ir.node import Node, constant, inverse
+from minigrad.ir.node import Node, constant, inverse, through_views, under_views
 from minigrad.ir.ops import ROUNDED, Op
-from minigrad.ir.packed import through_views, under_views
 from minigrad.schedule.dots import strides_of
 from minigrad.schedule.packed import SCALED
 from minigrad.schedule.target import Target

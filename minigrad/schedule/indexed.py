@@ -17,9 +17,8 @@ from collections.abc import Callable, Sequence
 from minigrad.dtype import dtypes
 from minigrad.helpers import CHECK_KERNELS, CHECK_NAN, ceil_div, next_power_of_two
 from minigrad.ir import indexed
-from minigrad.ir.node import Node, constant, iota, positions, toposort
+from minigrad.ir.node import Node, constant, iota, positions, toposort, under_views
 from minigrad.ir.ops import ELEMENTWISE, Extent, Op
-from minigrad.ir.packed import under_views
 from minigrad.ir.simplify import rebuild, rewrite
 from minigrad.schedule.dots import fold, slices
 from minigrad.schedule.target import Target

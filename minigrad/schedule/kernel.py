@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 from minigrad.helpers import ceil_div
 from minigrad.ir.attention import BASE
 from minigrad.ir.lower import Lowering
-from minigrad.ir.node import Node, toposort
+from minigrad.ir.node import Node, toposort, under_views
 from minigrad.ir.ops import ELEMENTWISE, Op
-from minigrad.ir.packed import under_views
 from minigrad.schedule.stages import LEAVES
 
 

@@ -15,9 +15,9 @@ from minigrad.dtype import DType, dtypes
 from minigrad.helpers import QUANT_KERNEL, SettingError
 from minigrad.ir.index import number
 from minigrad.ir.lower import Lowering
-from minigrad.ir.node import Node, accumulator, toposort
+from minigrad.ir.node import Node, accumulator, through_views, toposort, under_views
 from minigrad.ir.ops import ELEMENTWISE, VIEWS, Op
-from minigrad.ir.packed import LEVELS, RUN, through_views, under_views, unrounded
+from minigrad.ir.packed import LEVELS, RUN, unrounded
 from minigrad.schedule.target import Target
 from minigrad.schedule.tiles import Dot, hopper_tiles
 

@@ -11,7 +11,7 @@ from minigrad.dtype import dtypes
 from minigrad.ir import indexed, packed
 from minigrad.ir.index import flatten, variable
 from minigrad.ir.lower import Lowering
-from minigrad.ir.node import Node, inverse, resized
+from minigrad.ir.node import Node, inverse, resized, under_views
 from minigrad.ir.ops import Op
 from minigrad.ir.shape import Shape, identical, is_one, same_shape
 
@@ -113,7 +113,7 @@ def _merged(x: Node, *groups: Sequence[int]) -> Node:
 
 def _in_stored_order(x: Node, stack: Node) -> tuple[Node, Node]:
     """With act-order, the inputs are permuted in place of the weights."""
-    matrix = packed.under_views(stack)[1]
+    matrix = under_views(stack)[1]
     if matrix.op is not Op.REORDERED or stack.shape[2] != matrix.shape[1]:
         return x, stack
     lowering = Lowering({matrix: 0})

@@ -8,9 +8,8 @@ import numpy as np
 
 from minigrad.ir.extents import fix_sizes, has_extents
 from minigrad.ir.interpreter import evaluate
-from minigrad.ir.node import Node, inverse, iota, toposort
+from minigrad.ir.node import Node, inverse, iota, through_views, toposort
 from minigrad.ir.ops import Op
-from minigrad.ir.packed import through_views
 
 _SMALL_BYTES = 1 << 20
 

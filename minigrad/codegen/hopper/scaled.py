@@ -14,8 +14,7 @@ from minigrad.codegen.cuda.loads import Stream
 from minigrad.codegen.hopper.printer import LINE, HopperPrinter
 from minigrad.helpers import ceil_div
 from minigrad.ir.index import ZERO, Expr, variable
-from minigrad.ir.node import Node
-from minigrad.ir.packed import under_views
+from minigrad.ir.node import Node, under_views
 from minigrad.schedule.fp8 import STEP, changes_within, codes_and_scales
 from minigrad.schedule.packed import dot_of
 from minigrad.schedule.tiles import HopperTile
