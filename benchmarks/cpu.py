@@ -191,10 +191,10 @@ def bert_minigrad() -> None:
 
 def bert_peer() -> None:
     import torch
-    from transformers import BertConfig, BertForSequenceClassification
+    from peer_imports import transformers
 
     torch.set_num_threads(int(os.environ["THREADS"]))
-    model = BertForSequenceClassification(BertConfig(**BERT))
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(**BERT))
     ids, mask, labels = map(torch.tensor, _bert_inputs())
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
 

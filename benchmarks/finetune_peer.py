@@ -11,7 +11,6 @@ from __future__ import annotations
 import argparse
 import functools
 import json
-import sys
 from typing import Any
 
 import finetune_cases
@@ -19,13 +18,11 @@ import torch
 import torch_peer
 import workloads
 from finetune_cases import RANK, RATE
+from peer_imports import transformers
 from torch.nn.attention import sdpa_kernel
 
 
 def training_step(work: finetune_cases.Work, device: str) -> torch_peer.Work:
-    sys.modules["kernels"] = None  # type: ignore[assignment]  # it would find our kernels.py
-    import transformers
-
     settings = work.config().to_dict()
     config = transformers.AutoConfig.for_model(settings.pop("model_type"), **settings)
     dtype = torch.bfloat16 if work.adapters else torch.float32

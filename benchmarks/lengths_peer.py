@@ -10,8 +10,8 @@ import sys
 import time
 
 import torch
-import transformers
 import workloads
+from peer_imports import transformers
 
 
 def main() -> bool:

@@ -241,7 +241,7 @@ def measure_decoding(model: Decoder, case: Case, attention: str, warm: bool) -> 
 def measure_prefill(
     config: LlamaConfig, dtype: torch.dtype, device: str, lengths: list[int]
 ) -> None:
-    import transformers
+    from peer_imports import transformers
 
     settings = config.to_dict()
     theirs = transformers.AutoConfig.for_model(settings.pop("model_type"), **settings)

@@ -9,13 +9,12 @@ from __future__ import annotations
 import json
 import sys
 import time
-from pathlib import Path
 
 import serve_cases  # isort: skip (it sets the default model)
 import llama_cases
 import torch
-import transformers
 import workloads
+from peer_imports import transformers
 
 from minigrad import getenv
 
@@ -42,10 +41,6 @@ def measure(manager, requests: serve_cases.Requests, seconds: float) -> tuple[in
 
 
 def main(device: str, dtype: str, *works: str) -> None:
-    # transformers imports a package that has the name of kernels.py here.
-    sys.path = [
-        each for each in sys.path if Path(each).resolve() != Path(__file__).resolve().parent
-    ]
     config = transformers.AutoConfig.for_model(**llama_cases.config().to_dict())
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype))

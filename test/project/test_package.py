@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import os
+import re
 import runpy
 import shutil
 import statistics
@@ -180,3 +181,9 @@ def test_a_fresh_environment_gets_a_working_package(how, tmp_path):
         print(llama.LlamaForCausalLM(llama.LlamaConfig(**sizes)).generate([1, 2], 3).shape)
     """
     assert run(fresh, "-c", script) == "(1, 2, 8)\n(1, 5)\n"
+
+
+def test_peers_import_transformers_through_the_one_module_that_hides_our_kernels():
+    direct = re.compile(r"^\s*(import|from) transformers", re.M)
+    found = [path.name for path in ROOT.glob("benchmarks/*.py") if direct.search(path.read_text())]
+    assert found == ["peer_imports.py"]
