@@ -87,7 +87,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--calibration", metavar="FILE", help="text like that which the model will see")
     add("--samples", type=int, default=32, metavar="N", help="windows of it (default: 32)")
     add("--seq-len", type=int, default=512, metavar="N", help="their tokens (default: 512)")
-    text = "more windows, which the model writes (default: 0; tuned: half of --samples)"
+    text = "more windows, which the model writes (default: 0; tuned: 1.5 times --samples)"
     add("--generated", type=int, metavar="N", help=text)
     add("--act-order", action=switch, help="most active inputs first (default: yes)")
     add("--static-groups", action=switch, help="gptq: store the columns in their own order")
@@ -147,7 +147,8 @@ def _config(arguments: Namespace) -> Config:
             settings[name] = value
     if "calibration" in _OWN_OPTIONS[method] and not arguments.calibration:
         raise ValueError(f"--method {method} needs calibration text: add --calibration FILE")
-    arguments.generated = settings.pop("generated", arguments.samples // 2 * (method == "tuned"))
+    written = arguments.samples * 3 // 2 if method == "tuned" else 0
+    arguments.generated = settings.pop("generated", written)
     if arguments.generated < 0 <= arguments.samples:
         raise ValueError(f"--generated must be 0 or more, not {arguments.generated}")
     size = None if arguments.group_size == -1 else arguments.group_size
