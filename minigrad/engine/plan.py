@@ -63,19 +63,14 @@ class Plan:
 
     def prepare(self) -> None:
         if not self._prepared:
-            prepare_steps(self.steps)
+            programs = defaultdict(list)
+            for step in self.steps:
+                if step.program:
+                    programs[step.device].append(step.program)
+            with spent_on("compiling"):
+                for device, wanted in programs.items():
+                    Device[device].prepare(list(dict.fromkeys(wanted)))
             self._prepared = True
-
-
-def prepare_steps(steps: Sequence[Step]) -> None:
-    """Each device gets all of its programs at once, so that it can compile them in parallel."""
-    programs = defaultdict(list)
-    for step in steps:
-        if step.program:
-            programs[step.device].append(step.program)
-    with spent_on("compiling"):
-        for device, wanted in programs.items():
-            Device[device].prepare(list(dict.fromkeys(wanted)))
 
 
 def place_temporaries(
