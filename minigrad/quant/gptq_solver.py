@@ -13,6 +13,7 @@ from minigrad.helpers import ceil_div, round_up
 from minigrad.ir.symbol import Variable
 from minigrad.jit import TinyJit
 from minigrad.quant.gptq_factor import Factor, Factoring
+from minigrad.quant.gptq_refit import Refit
 from minigrad.quant.rounding import Format, Grid, Groups
 from minigrad.tensor import Tensor
 
@@ -40,6 +41,7 @@ class Solver:
         self.groups = Groups((rows, factoring.inputs), group_size)
         self.static, self.whole_rows = static, self.groups.size == factoring.inputs
         self.run = 1 if static or self.whole_rows else self.groups.size  # columns that share a grid
+        self.refit = Refit(self.groups, form)
 
     def _columns(self, matrix: Tensor, factor: Factor) -> Tensor:
         """Columns in the order of work. The padding repeats the last, so it widens no range."""
@@ -110,45 +112,58 @@ class Solver:
             self._step(work, inverse, grid, column.bind(at), group.bind(at // self.run))
         self._end(weight, work, grid, results, start)
 
-    def _fit_static(self, weight: Tensor, pull: Tensor | None, factor: Factor) -> Grid:
-        aim, rows = weight.float(), weight.shape[0]
-        if pull is not None:
-            moves = self.factoring.finish_dividing(pull.clone().realize(), factor)
-            aim = (aim + moves[:, factor.places]).contiguous()
+    def _aim(self, weight: Tensor, pull: Tensor | None, factor: Factor) -> Tensor:
+        """The float weights that would do best."""
+        if pull is None:
+            return weight.float()
+        moves = self.factoring.finish_dividing(pull.clone().realize(), factor)
+        return (weight.float() + moves[:, factor.places]).contiguous()
+
+    def _fit_static(self, aim: Tensor, factor: Factor) -> Grid:
         costs = factor.upper[factor.places, factor.places].square()
         costs = costs.pad((0, -len(costs) % self.groups.size)).reshape(-1, self.groups.size)
-        groups = self.groups.split(aim).reshape(rows, -1, self.groups.size)
+        groups = self.groups.split(aim).reshape(len(aim), -1, self.groups.size)
         grid = self.form.fit(groups, 2, self.clip, costs.contiguous(), thorough=True)
-        return self.form.storable(Grid(*(each[:, :, 0].contiguous() for each in grid)))
+        grid = self.form.storable(Grid(*(each[:, :, 0].contiguous() for each in grid)))
+        return Grid(*(each.contiguous() for each in grid))
 
-    def solve(
-        self, weight: Tensor, factor: Factor, drift: Tensor | None, act_order: bool
-    ) -> Tensor:
-        """`drift` is Σ (float input - input) inputᵀ, to fit the float model's outputs."""
-        inputs, form = weight.shape[1], self.form
-        pull = grid = fixed = None
-        if drift is not None:
-            pull = self._columns(weight.float() @ drift, factor) * factor.alive
-            pull = self.factoring.divide(pull.contiguous(), factor)
-        ordered = self._columns(weight.float(), factor).contiguous()
-        if self.static:
-            grid = self._fit_static(weight, pull, factor)
-        elif self.whole_rows:
-            grid = form.fit(weight.float(), 1, self.clip)
+    def _round(
+        self, ordered: Tensor, pull: Tensor | None, grid: Grid | None, factor: Factor
+    ) -> list[Tensor]:
+        """Each weight's code, scale and shift, in the order of work."""
+        fixed = None
         if grid:
-            grid = Grid(*(each.contiguous() for each in grid))
             fixed = Grid(*(self._columns(self.groups.spread(e), factor).contiguous() for e in grid))
             Tensor.realize(*grid, *fixed)
         kinds = (dtypes.float32, dtypes.uint8, dtypes.float32, dtypes.float32)
         results = [ordered.zeros_like(dtype=kind).contiguous() for kind in kinds]
         for start in self.factoring.starts:
             self._quantize_block(ordered, pull, fixed, factor, results, start)
+        return results[1:]
 
-        grid = grid or Grid(*(each[:, : inputs : self.groups.size] for each in results[2:]))
-        tables, codes = form.tables(grid), results[1][:, :inputs]
+    def solve(
+        self, weight: Tensor, factor: Factor, pull: Tensor | None, act_order: bool, refits: int
+    ) -> Tensor:
+        """`pull` is Σ (wanted output - the float weight's output) inputᵀ.
+
+        Static groups take `refits` turns of choosing the codes and fitting the grids to them.
+        """
+        inputs, form, order = weight.shape[1], self.form, {}
+        if pull is not None:
+            pull = self._columns(pull, factor) * factor.alive
+            pull = self.factoring.divide(pull.contiguous(), factor)
+        ordered = self._columns(weight.float(), factor).contiguous()
         if self.static:
-            codes = results[1][:, factor.places].contiguous()
-        elif act_order:
-            tables["order"] = factor.order[:inputs]
-        dtype = self.groups.dtype(form.bits, form.zero, form.compute, "order" in tables)
-        return from_codes(dtype, codes, tables).realize()
+            aim, root = self._aim(weight, pull, factor), factor.upper[factor.places].contiguous()
+            grid, hessian = self._fit_static(aim, factor), (root @ root.T).contiguous()
+            for _ in range(max(refits, 1)):
+                codes = self._round(ordered, pull, grid, factor)[0][:, factor.places].contiguous()
+                grid = self.refit(aim, codes, grid, hessian) if refits else grid
+        else:
+            whole = form.fit(weight.float(), 1, self.clip) if self.whole_rows else None
+            whole = whole and Grid(*(each.contiguous() for each in whole))
+            codes, *parts = self._round(ordered, pull, whole, factor)
+            grid = whole or Grid(*(each[:, : inputs : self.groups.size] for each in parts))
+            codes, order = codes[:, :inputs], {"order": factor.order[:inputs]} if act_order else {}
+        dtype = self.groups.dtype(form.bits, form.zero, form.compute, bool(order))
+        return from_codes(dtype, codes, form.tables(grid) | order).realize()

@@ -63,8 +63,7 @@ def _drift(pairs: list[tuple[Tensor, Tensor]], hessian: Tensor, weighted: Weight
     weights = (1 / (variance + variance.mean() / 100 + 1e-30)).realize(means)
     distances = [_distance(rows, exact, means, weights).realize() for rows, exact in differing]
     unlike, lengths = np.concatenate([each.numpy() for each in distances]).T
-    usual = np.median(lengths[lengths > 0]) if (lengths > 0).any() else 1
-    limits = Tensor([_limit(unlike), _LONGEST * float(usual)], device, dtypes.float32)
+    limits = Tensor([_limit(unlike), _longest(lengths)], device, dtypes.float32)
     for (rows, exact), distance in zip(differing, distances, strict=True):
         share = (distance[:, :1] < limits[0]) * limits[1] / distance[:, 1:].maximum(limits[1])
         apart = ((exact - rows) * share).cast(rows.dtype).contiguous()  # a product keeps a NaN
@@ -72,6 +71,26 @@ def _drift(pairs: list[tuple[Tensor, Tensor]], hessian: Tensor, weighted: Weight
     if not math.isfinite(drift.abs().max().item()):
         raise ValueError("its calibration inputs hold NaN or infinity, or are too large to square")
     return drift
+
+
+def residual_pull(errors: list[tuple[Tensor, Tensor]], weighted: Weighted) -> Tensor:
+    """Σ error inputᵀ, for pairs of an input and the error of what its output will be added to.
+
+    Huge errors are shortened, as in the drift.
+    """
+    pairs = [(_rows(weighted(x)), _rows(weighted(error))) for x, error in errors]
+    lengths = [error.square().sum(1, keepdim=True).sqrt().realize() for _, error in pairs]
+    device = pairs[0][0].device
+    limit = Tensor([_longest(np.concatenate([e.numpy() for e in lengths]))], device, dtypes.float32)
+    pull = _zeros(pairs[0][1].shape[1], pairs[0][0].shape[1], device)
+    for (rows, error), length in zip(pairs, lengths, strict=True):
+        error = (error * (limit / length.maximum(limit))).cast(rows.dtype).contiguous()
+        pull = (pull + error.T.matmul(rows, dtype=dtypes.float32)).realize()
+    return pull
+
+
+def _longest(lengths: np.ndarray) -> float:
+    return _LONGEST * float(np.median(lengths[lengths > 0]) if (lengths > 0).any() else 1)
 
 
 def _distance(rows: Tensor, exact: Tensor, means: Tensor, weights: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from minigrad.helpers import Context
 from minigrad.nn import Linear
 from minigrad.quant.gptq_factor import Factor, Factoring, RehearsedFactoring
 from minigrad.quant.gptq_solver import Solver, block_size_for
-from minigrad.quant.gptq_statistics import statistics
+from minigrad.quant.gptq_statistics import residual_pull, statistics
 from minigrad.quant.journal import Journal
 from minigrad.quant.layers import (
     Report,
@@ -28,6 +28,9 @@ from minigrad.quant.recorder import (
 )
 from minigrad.quant.rounding import Format
 from minigrad.tensor import Tensor
+
+# Of a residual stream's error, how much a layer aims to cancel. All of it would fit the noise too.
+_CANCELLED = 0.5
 
 
 class Settings(Protocol):
@@ -47,19 +50,27 @@ class Settings(Protocol):
 class Sweep:
     """Goes through the layers in the order that the model calls them."""
 
-    shrinkage = 0.0
+    shrinkage, refits = 0.0, 0
 
     def __init__(
-        self, config: Settings, model: Any, layers: dict[str, Linear], calls: list[Call]
+        self,
+        config: Settings,
+        model: Any,
+        layers: dict[str, Linear],
+        calls: list[Call],
+        streams: dict[int, int] | None = None,
     ) -> None:
-        self.config, self.layers = config, layers
+        """A layer of one of the residual `streams` also makes up for the errors in that."""
+        self.config, self.layers, self.streams = config, layers, streams or {}
         self.quantized: dict[int, Tensor] = {}
         self.floats: dict[int, Tensor] = {}
         seeds = [random_stream.advance(1).key for _ in calls]
 
         def run(place: int, weights: dict[int, Tensor]) -> Run:
             args, kwargs = copied(calls[place])  # the model may write to them
-            return Run(functools.partial(model, *args, **kwargs), weights, seeds[place])
+            return Run(
+                functools.partial(model, *args, **kwargs), weights, seeds[place], self.streams
+            )
 
         places = range(len(calls))
         self.runs = [run(place, self.quantized) for place in places]
@@ -108,16 +119,19 @@ class Sweep:
 
     def quantize(self, name: str, layer: Linear, weight: Tensor) -> Tensor:
         # Each input, with the float model's in its place if that came the same way.
-        pairs = []
+        pairs, errors, stream = [], [], self.streams.get(id(layer), -1)
         for place, run in enumerate(self.runs):
             if run.layer is layer and run.x is not None and run.x.numel():
                 # Where the two models route a token differently, their rows do not correspond.
                 twin = self.twins[place] if self.twins and not hasattr(layer, "routed") else run
                 alike = twin.layer is layer and twin.x is not None and twin.x.shape == run.x.shape
                 pairs.append((run.x, twin.x if alike and twin.x is not None else run.x))
+                if alike and twin is not run and stream in run.sums and stream in twin.sums:
+                    errors.append((run.x, twin.sums[stream] - run.sums[stream]))
         if pairs and self.last_statistics is None and weight.device.startswith("CUDA"):
             self._rehearse(pairs[0][0])
-        return self._solve(name, weight, pairs, self.factoring)
+        owed = residual_pull(errors, functools.partial(self.weighted, name)) if errors else None
+        return self._solve(name, weight, pairs, self.factoring, owed)
 
     def _solve(
         self,
@@ -125,6 +139,7 @@ class Sweep:
         weight: Tensor,
         pairs: list[tuple[Tensor, Tensor]],
         kind: Callable[..., Factoring],
+        owed: Tensor | None = None,
     ) -> Tensor:
         config, (rows, size) = self.config, weight.shape
         factoring = kind(size, block_size_for(size, config.group_size, config.block_size))
@@ -137,7 +152,11 @@ class Sweep:
         solver = self.solver(
             rows, factoring, form, config.group_size, config.clip, config.static_groups
         )
-        return solver.solve(weight.detach(), *self.last_statistics, config.act_order)
+        (factor, drift), weight = self.last_statistics, weight.detach()
+        pull = None if drift is None else weight.float() @ drift
+        if owed is not None:
+            pull = owed * _CANCELLED + (0 if pull is None else pull)
+        return solver.solve(weight, factor, pull, config.act_order, self.refits)
 
     def _rehearse(self, x: Tensor) -> None:
         """Each shape of weight has dozens of kernels, which a GPU's compilers are slow to make."""

@@ -14,7 +14,7 @@ from minigrad.quant.layers import Layer, working_copy
 from minigrad.quant.recorder import Call, leaves_of
 from minigrad.tensor import Tensor
 
-_VERSION = 1
+_VERSION = 2
 _ROWS = 8  # of each weight, which are enough to tell two models apart
 
 

@@ -27,13 +27,21 @@ class _Abandoned(BaseException):
 class Run(threading.Thread):
     """One call of the model. While it waits, `layer` is about to be applied to `x`."""
 
-    def __init__(self, call: Callable[[], Any], weights: dict[int, Tensor], seed: int) -> None:
+    def __init__(
+        self,
+        call: Callable[[], Any],
+        weights: dict[int, Tensor],
+        seed: int,
+        streams: dict[int, int],
+    ) -> None:
         """`weights` are used in place of those of the layers with these ids, without stopping.
 
-        Runs with the same `seed` draw the same random numbers.
+        Runs with the same `seed` draw the same random numbers. `sums` has the outputs so far of the
+        layers of each of the residual `streams`.
         """
         super().__init__(daemon=True)
-        self.call, self.weights = call, weights
+        self.call, self.weights, self.streams = call, weights, streams
+        self.sums: dict[int, Tensor] = {}
         self._draw = Draw(random_stream.next.seeding, seed, 0)
         self.layer: Linear | None = None
         self.x: Tensor | None = None
@@ -75,14 +83,21 @@ class Run(threading.Thread):
         if self.ident is not None:
             self.join()
 
-    def weight_for(self, layer: Linear, x: Tensor) -> Tensor:
+    def _weight_for(self, layer: Linear, x: Tensor) -> Tensor:
         if id(layer) not in self.weights and not self._abandoned:
-            self.layer, self.x = layer, x.realize()
+            self.layer, self.x = layer, x.realize(*self.sums.values())
             self._stopped.release()
             self._wait()
         if self._abandoned:
             raise _Abandoned
         return self.weights[id(layer)]
+
+    def apply(self, layer: Linear, x: Tensor, call: Callable[[], Tensor]) -> Tensor:
+        with standing_in([(layer, self._weight_for(layer, x))]):
+            y = call()
+        if (stream := self.streams.get(id(layer))) is not None:
+            self.sums[stream] = y.float() + self.sums.get(stream, 0)
+        return y
 
 
 @contextlib.contextmanager
@@ -117,9 +132,8 @@ def standing_in(weights: Iterable[tuple[Linear, Tensor]]) -> Iterator[None]:
 
 
 def _stop(layer: Linear, call: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    run = threading.current_thread()
-    with standing_in([(layer, run.weight_for(layer, x))] if isinstance(run, Run) else []):
-        return call(x, *args, **kwargs)
+    run, own = threading.current_thread(), functools.partial(call, x, *args, **kwargs)
+    return run.apply(layer, x, own) if isinstance(run, Run) else own()
 
 
 @contextlib.contextmanager

@@ -24,6 +24,7 @@ from minigrad.quant.layers import Report, blamed_on, check_choice, check_weight,
 from minigrad.quant.learning import Learner, Student, learn
 from minigrad.quant.lockstep import standing_in
 from minigrad.quant.recorder import Call, copied
+from minigrad.quant.residual import residual_streams
 from minigrad.quant.rounding import Format, check_format
 from minigrad.quant.sensitivity import Sensitivity, logits_of, spend_bits
 from minigrad.tensor import Tensor
@@ -86,10 +87,12 @@ class TunedConfig(GPTQConfig):
 class _WeightedSweep(Sweep):
     """Rows count by what their errors cost. It trusts the calibration's correlations less, too."""
 
-    shrinkage = 0.08
+    shrinkage, refits = 0.15, 2
 
     def __init__(self, tuning: _Tuning) -> None:
-        super().__init__(tuning.config, tuning.model, tuning.layers, tuning.calls)
+        model, layers, calls = tuning.model, tuning.layers, tuning.calls
+        streams = residual_streams(lambda: logits_of(model, copied(calls[0])), layers.values())
+        super().__init__(tuning.config, model, layers, calls, streams)
         self.tuning = tuning
 
     def format_for(self, name: str, weight: Tensor) -> Format:

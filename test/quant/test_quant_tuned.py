@@ -10,9 +10,13 @@ from extra import cli
 from extra.calibration import written_windows
 from extra.models.llama import LlamaConfig, LlamaForCausalLM
 from extra.perplexity import compare
-from minigrad import Context, Device, Tensor, nn
+from minigrad import Context, Device, Tensor, dtypes, nn
 from minigrad.nn.state import get_state_dict
 from minigrad.quant import GPTQConfig, TunedConfig, compute_error, gptq, learning, quantize_, tuned
+from minigrad.quant.gptq_refit import Refit
+from minigrad.quant.layers import layers_of
+from minigrad.quant.residual import residual_streams
+from minigrad.quant.rounding import Format, Grid, Groups
 from minigrad.quant.sensitivity import Sensitivity, spend_bits
 
 interpreted = pytest.mark.usefixtures("uncompiled")
@@ -51,6 +55,60 @@ def test_static_groups_match_the_textbook(size):
         rounded = np.clip(np.round((work[:, k] - low) / scale), 0, 15) * scale + low
         work[:, order] -= np.outer((work[:, k] - rounded) / upper[place, place], upper[place])
     assert np.mean(np.abs(values(layer.weight) - work) < 1e-4) > 0.98
+
+
+@interpreted
+@pytest.mark.parametrize("zero", ["float", "integer"])
+@pytest.mark.parametrize("size", [12, 28])
+def test_refitted_grids_are_the_least_squares_ones(zero, size):
+    weight, x, form = normal(6, 28), correlated(400, 28), Format(3, zero, dtypes.float32)
+    weight[0, :size] = 0  # a group whose scale has no effect
+    groups, root = Groups(weight.shape, size), np.linalg.cholesky(x.T.astype(np.float64) @ x)
+    grid = form.fit(groups.split(Tensor(weight)), 1)
+    codes = form.codes(Tensor(weight), Grid(*map(groups.spread, grid)))
+    given = Grid(*(each.reshape(6, -1) for each in grid))
+    found = Refit(groups, form)(Tensor(weight), codes, given, Tensor(x.T @ x))
+
+    def errors(grid):
+        spread = Grid(*(groups.spread(each.reshape(-1, 1)) for each in grid))
+        return np.square((weight - form.values(codes, spread).numpy()) @ root).sum(1)
+
+    members = np.arange(28)[:, None] // size == np.arange(given.scale.shape[1])
+    steps = (codes if zero == "float" else codes - groups.spread(grid.shift)).numpy()
+    for row, (before, after) in enumerate(zip(errors(given), errors(found), strict=True)):
+        basis = np.hstack([members * steps[row, :, None], members * (zero == "float")])
+        best = root.T @ basis @ np.linalg.lstsq(root.T @ basis, root.T @ weight[row])[0]
+        least = np.square(best - root.T @ weight[row]).sum()
+        assert after - least <= 0.02 * (before - least) + 1e-6
+
+
+@interpreted
+@pytest.mark.parametrize("kind, expected", [("llama", {"o_proj", "down_proj"}), ("gemma2", set())])
+def test_the_layers_of_the_residual_stream_are_found(kind, expected):
+    """Gemma normalizes what it adds."""
+    model = small(model_type=kind, head_dim=8)
+    layers = {n: layer for n, layer in layers_of(model).items() if isinstance(layer, nn.Linear)}
+    streams = residual_streams(lambda: model(ROWS[0]), layers.values())
+    names = [name.rpartition(".")[2] for name, layer in layers.items() if id(layer) in streams]
+    assert sorted(names) == sorted([*expected] * 2) and len(set(streams.values())) <= 1
+
+
+@interpreted
+def test_a_layer_cancels_the_error_of_those_it_is_added_to():
+    """Both read one input, so the second could cancel all of the first's error."""
+
+    class Sum:
+        def __init__(self):
+            self.coarse, self.fine = linear(normal(8, 16)), linear(normal(8, 16, seed=1) / 50)
+
+        def __call__(self, x):
+            return self.coarse(x) + self.fine(x)
+
+    model, rows = Sum(), [normal(1, 200, 16, seed=seed) for seed in (2, 3)]
+    coarse, total = values(model.coarse.weight), values(model.coarse.weight + model.fine.weight)
+    quantize_(model, TunedConfig(3, 16, calibration=rows, block_steps=0, distil_steps=0))
+    alone = np.linalg.norm(values(model.coarse.weight) - coarse)
+    assert np.linalg.norm(values(model.coarse.weight + model.fine.weight) - total) < 0.7 * alone
 
 
 @interpreted
@@ -220,9 +278,15 @@ def test_a_gpu_compiles_gptq_s_kernels_together(gpu, monkeypatch):
     weight, x = normal(24, 96), correlated(64, 96)
     layers = [linear(Tensor(weight, device)) for device in ("NUMPY", gpu)]
     quantize_(layers[0], GPTQConfig(4, 16, 32, calibration=x))
-    batches, prepare = [], Device[gpu].prepare
-    monkeypatch.setattr(Device[gpu], "prepare", lambda each: (batches.append(each), prepare(each)))
+    started, foreseen, prepare = set(), {}, Device[gpu].prepare
+
+    def needed(programs):
+        for program in programs:
+            foreseen.setdefault(program.source, program.source in started)
+        prepare(programs)
+
+    monkeypatch.setattr(Device[gpu], "start_compiling", lambda program: started.add(program.source))
+    monkeypatch.setattr(Device[gpu], "prepare", needed)
     quantize_(layers[1], GPTQConfig(4, 16, 32, calibration=x))
-    sources = [{program.source for program in batch} for batch in batches]
-    assert max(map(len, sources)) > 0.7 * len(set().union(*sources))
+    assert sum(foreseen.values()) > 0.7 * len(foreseen)
     assert np.mean(np.abs(values(layers[0].weight) - values(layers[1].weight)) < 1e-4) > 0.95
