@@ -64,7 +64,8 @@ def _in_buckets(
     rows: tuple[int, int],
 ) -> list[Tensor]:
     nodes = [_node(f"{exchange.__name__}_many", tensor) for tensor in tensors]
-    nodes = [x.reshape(x.shape or (1,)) if rows[0] != rows[1] else x for x in nodes]
+    if exchange.__name__ != "all_reduce":  # the others work along an axis, which a number lacks
+        nodes = [x.reshape(x.shape or (1,)) for x in nodes]
     results = buckets.in_buckets(
         nodes, lambda bucket: exchange(Tensor._computed(bucket)).node, most_bytes, rows
     )

@@ -117,8 +117,9 @@ def rank_everything():
         print(group.size, round(unused.item()))
 
 
-def test_values_gradients_replays_and_results_that_go_unused():
-    assert on_ranks(3, rank_everything, DEV="CPU").stdout == "3 9\n"
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_values_gradients_replays_and_results_that_go_unused(ranks):
+    assert on_ranks(ranks, rank_everything, DEV="CPU").stdout == f"{ranks} {3 * ranks}\n"
 
 
 def rank_fails(how):

@@ -38,8 +38,8 @@ def folders(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def quantized(folders):
+    from support.gguf_models import llama_as_gguf
     from support.llama import reference_model
-    from test_quant_checkpoints import llama_as_gguf
 
     root, wide = folders, {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1}
     llama_as_gguf(root / "blocks.gguf", reference_model(**{**SHAPE, **wide}), "Q4_K")

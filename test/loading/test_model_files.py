@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 from support.decoders import small_model
-from support.gguf_models import save_as_gguf
+from support.gguf_models import llama_as_gguf, save_as_gguf
 from support.llama import assert_close, edit_json, random_ids, reference_logits
 from support.quant import gguf_blocks, uncompiled, write_gguf  # noqa: F401
-from test_quant_checkpoints import llama_as_gguf
 
 from extra import cli
 from extra.models.llama import LlamaForCausalLM

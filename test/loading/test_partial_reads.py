@@ -5,6 +5,7 @@ from collections import defaultdict
 import numpy as np
 import pytest
 import torch
+from support.gguf_models import llama_as_gguf
 from support.llama import edit_json, reference_model, save_as_meta
 from support.quant import (  # noqa: F401
     BLOCK_TYPES,
@@ -17,7 +18,6 @@ from support.quant import (  # noqa: F401
     write_gguf,
 )
 from test_llama_checkpoint import save_as_bin
-from test_quant_checkpoints import llama_as_gguf
 
 from extra.loading.arrays import separate_pairs
 from extra.loading.quantized import join_layers

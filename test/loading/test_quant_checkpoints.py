@@ -11,6 +11,7 @@ import sentencepiece
 import torch
 import transformers
 from support.data import model_folder, shared_file
+from support.gguf_models import llama_as_gguf
 from support.llama import (
     assert_close,
     edit_json,
@@ -216,37 +217,6 @@ def test_damaged_and_unsupported_gguf_files(tmp_path):
         path.write_bytes(whole[:length])
         with pytest.raises(CheckpointError, match="a.gguf"):
             gguf_load(path)
-
-
-def llama_as_gguf(path, model, block=None, extra=(), metadata=()):
-    import gguf
-
-    config, tensors, kind = model.config, dict(extra), model.config.model_type
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for seed, (name, weight) in enumerate(model.state_dict().items()):
-        data = weight.numpy()
-        if block and weight.ndim == 2:
-            data, expected = gguf_blocks("Q6_K" if "embed" in name else block, *weight.shape, seed)
-            weight.copy_(torch.tensor(expected))
-        if kind == "llama" and ("q_proj" in name or "k_proj" in name):
-            data = (
-                data.reshape(-1, 2, config.head_dim // 2, data.shape[1])
-                .swapaxes(1, 2)
-                .reshape(data.shape)
-            )
-        stored = ("Q6_K" if "embed" in name else block, data) if data.dtype == np.uint8 else data
-        tensors[names.get_name(name, (".weight", ".bias"))] = stored
-    keys = {
-        "block_count": config.num_hidden_layers,
-        "context_length": config.max_position_embeddings,
-        "embedding_length": config.hidden_size,
-        "feed_forward_length": config.intermediate_size,
-        "attention.head_count": config.num_attention_heads,
-        "attention.head_count_kv": config.num_key_value_heads,
-        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
-    }
-    keys = {f"{kind}.{key}": value for key, value in keys.items()} | dict(metadata)
-    return write_gguf(path, tensors, keys, kind)
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2"])

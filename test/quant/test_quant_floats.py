@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from support.llama import assert_close
-from support.quant import normal, uncompiled, values  # noqa: F401
+from support.quant import normal, on_the_host, uncompiled, values  # noqa: F401
 
 from minigrad import Context, Tensor
 from minigrad.nn.state import safe_load, safe_save
@@ -59,7 +59,7 @@ def test_zeros_stay_zeros(spec):
     assert not (Tensor.zeros(3, 70) @ weight.T).numpy().any() and not values(weight).any()
 
 
-@interpreted
+@pytest.mark.usefixtures("on_the_host")
 @pytest.mark.parametrize(
     "spec, size, input_size",
     [("fp8", 80, 80), ("fp8:g32:inputs=group", 32, 32), ("fp8:g32:inputs=float", 32, 0)],

@@ -5,7 +5,7 @@ import re
 import gguf
 import numpy as np
 import torch
-from support.quant import gguf_blocks
+from support.quant import gguf_blocks, write_gguf
 
 NAMES = {"mixtral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
 
@@ -89,3 +89,32 @@ def save_as_gguf(model, path, block=None, parts=1):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def llama_as_gguf(path, model, block=None, extra=(), metadata=()):
+    config, tensors, kind = model.config, dict(extra), model.config.model_type
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for seed, (name, weight) in enumerate(model.state_dict().items()):
+        data = weight.numpy()
+        if block and weight.ndim == 2:
+            data, expected = gguf_blocks("Q6_K" if "embed" in name else block, *weight.shape, seed)
+            weight.copy_(torch.tensor(expected))
+        if kind == "llama" and ("q_proj" in name or "k_proj" in name):
+            data = (
+                data.reshape(-1, 2, config.head_dim // 2, data.shape[1])
+                .swapaxes(1, 2)
+                .reshape(data.shape)
+            )
+        stored = ("Q6_K" if "embed" in name else block, data) if data.dtype == np.uint8 else data
+        tensors[names.get_name(name, (".weight", ".bias"))] = stored
+    keys = {
+        "block_count": config.num_hidden_layers,
+        "context_length": config.max_position_embeddings,
+        "embedding_length": config.hidden_size,
+        "feed_forward_length": config.intermediate_size,
+        "attention.head_count": config.num_attention_heads,
+        "attention.head_count_kv": config.num_key_value_heads,
+        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+    }
+    keys = {f"{kind}.{key}": value for key, value in keys.items()} | dict(metadata)
+    return write_gguf(path, tensors, keys, kind)
