@@ -67,7 +67,7 @@ class _Fuser(Grouping):
             return "read by a kernel that sums other runs of rows"
         if runs and Op.REDUCE in ops and columns > _WIDEST_ROW_WITH_CHUNKS:
             return "rows too wide to sum both ways in one kernel"
-        for stage in members.intersection(self.victims):
+        for stage in self.victims.keys() & members:
             later = large.children | small.children
             if any(
                 self.group[r] in later and r not in members
