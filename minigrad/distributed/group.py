@@ -64,8 +64,6 @@ def _in_buckets(
     rows: tuple[int, int],
 ) -> list[Tensor]:
     nodes = [_node(f"{exchange.__name__}_many", tensor) for tensor in tensors]
-    if exchange.__name__ != "all_reduce":  # the others work along an axis, which a number lacks
-        nodes = [x.reshape(x.shape or (1,)) for x in nodes]
     results = buckets.in_buckets(
         nodes, lambda bucket: exchange(Tensor._computed(bucket)).node, most_bytes, rows
     )
@@ -133,7 +131,9 @@ class Group:
         self, tensors: Sequence[Tensor], bucket_bytes: int = buckets.DEFAULT_BYTES
     ) -> list[Tensor]:
         """The same for `all_gather` along the first axis."""
-        return _in_buckets(self.all_gather, tensors, bucket_bytes // self.size, (1, self.size))
+        nodes = [_node("all_gather_many", tensor) for tensor in tensors]
+        with_axis = [Tensor._computed(x.reshape(x.shape or (1,))) for x in nodes]
+        return _in_buckets(self.all_gather, with_axis, bucket_bytes // self.size, (1, self.size))
 
     def barrier(self) -> None:
         """Runs the collectives written so far, then waits for every rank."""
