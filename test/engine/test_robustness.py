@@ -109,8 +109,9 @@ def test_ten_times_the_graph_takes_at_most_twelve_times_the_calls(graph):
 @pytest.mark.slow
 @pytest.mark.parametrize("graph", GRAPHS)
 def test_ten_times_the_graph_takes_at_most_twelve_times_as_long(graph):
-    small = np.median([schedule_afresh(graph, 300) for _ in range(5)])
-    assert any(schedule_afresh(graph, 3000) <= 12 * small for _ in range(3))
+    """The smaller one must not fit in the processor's cache either."""
+    small = np.median([schedule_afresh(graph, 1000) for _ in range(3)])
+    assert any(schedule_afresh(graph, 10_000) <= 12 * small for _ in range(3))
 
 
 def test_very_deep_chains():

@@ -75,6 +75,8 @@ def test_ctrl_c_stops_a_jitted_loop_every_time():
     for _ in range(3):
         x = step(x)
     gc.collect()
+    callbacks = gc.callbacks.copy()
+    gc.callbacks.clear()  # hypothesis leaves one, in which Python would swallow an interrupt
     previous, lost = signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT)), 0
     try:
         for delay in np.random.default_rng(0).uniform(1e-4, 1e-3, 1000):
@@ -88,6 +90,7 @@ def test_ctrl_c_stops_a_jitted_loop_every_time():
                 pass
     finally:
         signal.signal(signal.SIGALRM, previous)
+        gc.callbacks.extend(callbacks)
     assert not lost and step(x).item() == 5
 
 
