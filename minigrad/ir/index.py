@@ -127,15 +127,26 @@ def _span(terms: Terms, offset: int) -> tuple[int, int]:
     return low, high
 
 
+def _undivided(digit: Expr) -> tuple[Expr, int]:
+    """Its index and divisor. A digit of `whole + x // n` is also one of `whole * n + x`."""
+    (index,), divisor = digit.sources, digit.arg[0]
+    for atom, k in terms_of(index)[0].items():
+        if k == 1 and atom.op is Op.DIGIT and not atom.arg[1]:
+            return (index - atom) * atom.arg[0] + atom.sources[0], atom.arg[0] * divisor
+    return index, divisor
+
+
 def linear(terms: Terms, offset: int) -> Expr:
     terms = {atom: k for atom, k in terms.items() if k}
     digits = [atom for atom in terms if atom.op is Op.DIGIT]
     for lower in digits:
-        divisor, modulus = lower.arg
+        modulus = lower.arg[1]
         for upper in digits if modulus else ():
-            adjacent = upper.sources == lower.sources and upper.arg[0] == divisor * modulus
-            if adjacent and terms[upper] == terms[lower] * modulus:
-                joined = lower.sources[0] // divisor
+            if terms[upper] != terms[lower] * modulus:
+                continue
+            index, divisor = _undivided(lower)
+            if _undivided(upper) == (index, divisor * modulus):
+                joined = index // divisor
                 if upper.arg[1]:
                     joined %= upper.arg[1] * modulus
                 others = [(atom, k) for atom, k in terms.items() if atom not in (lower, upper)]

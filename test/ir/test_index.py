@@ -4,6 +4,7 @@ import itertools
 import math
 import operator
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -90,3 +91,11 @@ def test_splitting_and_joining_cancel(shape):
     assert flatten(unflatten(index, shape), shape) is index
     axes = tuple(variable(f"axis{axis}", size) for axis, size in enumerate(shape))
     assert unflatten(flatten(axes, shape), shape) == axes
+
+
+@pytest.mark.parametrize("parts", [2, 7, 14, 32])
+def test_they_cancel_for_an_index_that_is_itself_a_sum(parts):
+    shape = 64, 56, 56
+    length = math.prod(shape) // parts
+    index = variable("part", parts) * length + variable("k", length)
+    assert flatten(unflatten(index, shape), shape) is index
