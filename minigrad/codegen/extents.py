@@ -94,5 +94,5 @@ def live_depth(*operands: tuple[Expr, Expr]) -> Expr | None:
     It may depend on the batch, and may lie outside K at either end.
     """
     shared = set.intersection(*(_zeros_from(value, k) for value, k in operands))
-    usable = (each for each in shared if is_loaded(each) and each.names <= {"batch"})
-    return min(usable, key=lambda each: each.rank, default=None)
+    usable = (each for each in shared if each.op is not Op.CONSTANT and each.names <= {"batch"})
+    return min(usable, key=lambda each: (not is_loaded(each), each.rank), default=None)

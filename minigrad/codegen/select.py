@@ -20,7 +20,7 @@ from minigrad.codegen.cuda import rows as cuda_rows
 from minigrad.codegen.cuda import squares, thin_dot
 from minigrad.codegen.cuda import vector as cuda_vector
 from minigrad.codegen.extents import live_rows
-from minigrad.codegen.hopper import backward, forward
+from minigrad.codegen.hopper import backward, forward, wide_backward
 from minigrad.codegen.hopper import dot as hopper_dot
 from minigrad.codegen.program import Program, Target
 from minigrad.codegen.triton import attention as triton_attention
@@ -103,7 +103,8 @@ def _gpu_attention(kernel: Kernel, options: list[Any], target: Target, copies: i
     for own in (
         forward.Forward(128 if looped > 64 else 64),
         forward.Forward(64),
-        *map(backward.Backward, (False, True)),
+        backward.Backward(),
+        wide_backward.WideBackward(),
     ):
         if own in options and held > 32:
             return own
@@ -173,7 +174,9 @@ _FAMILIES = {
     ("cuda", "rows"): _Family([cuda_rows, squares], _gpu_rows),
     ("cuda", "vector"): _Family([cuda_vector], _gpu_vector),
     ("cuda", "matmul"): _Family([hopper_dot, triton_dot, thin_dot], _gpu_dot),
-    ("cuda", "attention"): _Family([forward, backward, triton_attention], _gpu_attention),
+    ("cuda", "attention"): _Family(
+        [forward, backward, wide_backward, triton_attention], _gpu_attention
+    ),
     ("cuda", "scan"): _Family([scan], _gpu_scan),
     ("cuda", "sort"): _Family([sort], _gpu_sort),
 }

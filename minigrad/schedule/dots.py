@@ -97,10 +97,10 @@ def _aligned(operand: Node) -> Node:
     return rows if along_depth else rows.swap()
 
 
-def _split(operand: Node, parts: int) -> Node:
+def _split(operand: Node, parts: int, length: int) -> Node:
     batch, lines, depth = operand.shape
-    operand = operand.reshape((batch, lines, parts, depth // parts)).swap(1, 2)
-    return operand.reshape((batch * parts, lines, depth // parts))
+    operand = operand.pad_axis(2, 0, parts * length - depth).reshape((batch, lines, parts, length))
+    return operand.swap(1, 2).reshape((batch * parts, lines, length))
 
 
 def _dealt(operand: Node, span: int) -> Node:
@@ -168,8 +168,9 @@ def to_matmul(node: Node, order: Sequence[int], copies: int, target: Target) -> 
         if dot.packed and hopper_tiles(dot, target) and not is_thin(dot, target):
             first = _dealt(first, unpacking_span(dot)).mark(Op.CONTIGUOUS)
             second = _dealt(second, unpacking_span(dot))
+        if splits > 1:
+            first, second = (_split(each, splits, dot.shape[3]) for each in (first, second))
     dtype = node.dtype if splits == 1 else accumulator(left.dtype)
-    first, second = _split(first, splits), _split(second, splits)
     if target.kind == "cuda" and sizes[2] % 8 and sizes[2] >= LONG_ROW:  # so that stores are wide
         second = second.pad_axis(1, 0, -sizes[2] % 64)
     result = Node(Op.MATMUL, dtype, (*first.shape[:2], second.shape[1]), (first, second))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from minigrad.dtype import DType
-from minigrad.helpers import ALLOW_TF32, ceil_div, next_power_of_two
+from minigrad.helpers import ALLOW_TF32, ceil_div, next_power_of_two, round_up
 from minigrad.ir.packed import RUN
 from minigrad.schedule.target import Target
 
@@ -24,8 +24,10 @@ class Dot(NamedTuple):
     direct: bool = False  # whether its one right operand is plain, in aligned lines along K
 
     def split(self, parts: int) -> Dot:
+        """With K in parts of whole steps. Zeros fill up the last."""
         batch, rows, columns, depth = self.shape
-        return self._replace(shape=(batch * parts, rows, columns, depth // parts))
+        depth = round_up(ceil_div(depth, parts), 1 if self.packed else 64)
+        return self._replace(shape=(batch * parts, rows, columns, depth))
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ _HOPPER_TILES = (
     *(HopperTile(width, side, True) for side, own in _WIDTHS.items() for width in own),
 )
 _MOST_PLAIN_ROWS, _LEAST_PLAIN_SIDE = 8, 2048
-_MOST_THIN_ROWS, _SPLITS = 16, (1, 2, 3, 4, 6, 8, 16, 32)
+_MOST_THIN_ROWS, _SPLITS = 16, (*range(1, 13), 14, 16, 22, 32)
 
 # For one multiprocessor of an H100, in nanoseconds. Only their ratios matter.
 _OPERATIONS = 6900
@@ -127,13 +129,14 @@ def hopper_tiles(dot: Dot, target: Target) -> list[HopperTile]:
         return [tile for tile in _HOPPER_TILES if tile.swapped and not dot.shape[3] % 64]
     if dot.dtype.is_fp8:  # its sums are held twice
         return [tile for tile in _HOPPER_TILES if tile.width <= 192 or tile.width == 256]
-    # A transposed operand comes in strips of 64.
-    return [t for t in _HOPPER_TILES if not (dot.transposed[not t.swapped] and t.width % 64)]
+    return list(_HOPPER_TILES)
 
 
 def time_of(tile: Tile, dot: Dot, target: Target) -> float:
     (batch, rows, columns, depth), itemsize = dot.shape, dot.dtype.itemsize
     lines = min(tile.rows, rows) + min(tile.columns, columns) / (4 if dot.packed else 1)
+    if isinstance(tile, HopperTile) and dot.transposed[not tile.swapped] and tile.width % 64:
+        lines += round_up(tile.width, 64) * _STRADDLING - tile.width  # it comes in strips of 64
     area = tile.rows * tile.columns * (2 if isinstance(tile, TritonTile) and tile.rows < 64 else 1)
     if depth * itemsize % _LINE and not all(dot.transposed):  # each fetch straddles two lines
         lines *= _STRADDLING
@@ -176,8 +179,10 @@ def fastest_tile(tiles: Sequence[Tile], dots: list[Dot], target: Target) -> Tile
 def choose_splits(dot: Dot, target: Target) -> int:
     """Into how many parts to cut K, so that a dot with few tiles still fills the GPU."""
     batch, rows, columns, depth = dot.shape
-    unit = 128 if dot.packed or dot.dtype.is_fp8 else 8
-    options = [n for n in _SPLITS if n == 1 or depth % (unit * n) == 0]
+    if dot.packed or dot.dtype.is_fp8:  # their scales and words cannot be padded
+        options = [n for n in _SPLITS if n == 1 or depth % (128 * n) == 0]
+    else:
+        options = [n for n in _SPLITS if n == 1 or (n - 1) * dot.split(n).shape[3] < depth]
 
     def cost(splits: int) -> float:
         parts = dot.split(splits)

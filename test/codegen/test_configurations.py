@@ -64,7 +64,8 @@ def with_gradients(new, output, *inputs):
 @case("GPU", "dot", 11, 40, 1152, "nt", dtype="bfloat16", every=7)
 @case("GPU", "dot", 72, 96, 136, "nt", dtype="float32")
 @case("GPU", "dot", 136, 320, 36, "nt", dtype="float32", every=6, ALLOW_TF32=1)
-@case("GPU", "split K", 19, 24, 768 * 3, "nt")
+@case("GPU", "split K", 19, 24, 2008, "nn")
+@case("GPU", "split K", 24, 40, 333, "tn", dtype="bfloat16")
 @case("CPU", "dot", 13, 53, 149, "nt", dtype="float32")
 @case("CPU", "dot", 37, 48, 401, "tn")
 def dot(new, rows, columns, depth, layout):
@@ -184,6 +185,7 @@ def attention(new, queries, keys, depth):
 @case("GPU", "attention", 70, 139, 24, 24, every=3)
 @case("GPU", "backward kernels", 133, 150, 200, 136, dtype="bfloat16")
 @case("GPU", "backward kernels", 70, 139, 256, 64)
+@case("GPU", "backward kernels", 139, 133, 72, 168)
 @case("CPU", "attention", 3, 70, 16, 16, dtype="float32")
 def capped_attention(new, queries, keys, depth, width):
     inputs = [new(2, queries, depth), new(2, keys, depth), new(2, keys, width)]

@@ -109,21 +109,20 @@ class Attention:
         self.out.channel(name, stages, sum(each.nbytes for each in boxes), WARPS * lanes, lanes)
         return Stream(name, boxes, loaded)
 
-    def index(self, part: str, row: Expr, feature: Expr) -> Expr:
-        node, place = self.results[part][1], (*self.batch, row, feature)
+    def index(self, part: str, row: Expr, feature: Expr, batch: str = "batch") -> Expr:
+        outer = unflatten(variable(batch, self.batches), self.sources[ALLOWED].shape[:-2])
+        node, place = self.results[part][1], (*outer, row, feature)
         return flatten([place[axis] for axis in node.arg.order], node.shape)
 
-    def store(self, part: str, sums: str, room: str, features: range = range(256)) -> None:
-        """A warp's rows of a result, or those of their `features` that there are."""
+    def store(self, part: str, sums: str, room: str) -> None:
+        """A warp's rows of a result."""
         if part not in self.results:
             return
         out, (place, node), row = self.out, self.results[part], variable("row", self.height)
-        if (count := min(node.shape[-1], features.stop) - features.start) > 0:
-            stride = stride_of(self.index(part, row, ZERO), row)
-            corner = out(self.index(part, ZERO, ZERO) + features.start)
-            first = f"out{place} + {corner} + (i64)own_top * {stride}"
-            store = f"store_rows<{kind_of(self.dtype)}, {count}>"
-            out.line(f"{store}({first}, {stride}, {self.held} - own_top, {room}, {sums});")
+        stride = stride_of(self.index(part, row, ZERO), row)
+        first = f"out{place} + {out(self.index(part, ZERO, ZERO))} + (i64)own_top * {stride}"
+        store = f"store_rows<{kind_of(self.dtype)}, {node.shape[-1]}>"
+        out.line(f"{store}({first}, {stride}, {self.held} - own_top, {room}, {sums});")
 
     def cap(self) -> None:
         if self.arg.squeeze:
@@ -142,6 +141,9 @@ class Attention:
         out.define("batch", "int batch = before + at % together;")
         block = "at / together" if self.by_key else f"{self.down - 1} - at / together"
         out.line(f"int top = ({block}) * {self.height};")
+
+    def claim(self, stream: Stream) -> None:
+        self.out.line(f"{stream.name}.claim();")
 
     def _fill(self, stream: Stream, first: str) -> None:
         out, arrival = self.out, f"{stream.name}.arrival()"
@@ -175,11 +177,11 @@ class Attention:
             loop = f"for (int start = first; start == first || start < end; start += {self.step})"
             with out.block(f"#pragma unroll 1\n{loop}"):
                 with self.holes.staging():
-                    out.line(f"{first.name}.claim();")
+                    self.claim(first)
                     self.next_columns()
                 self._fill(first, "start")
                 for stream in others:
-                    out.line(f"{stream.name}.claim();")
+                    self.claim(stream)
                     self._fill(stream, "start")
         out.line(f"{held}.claim();")
         with out.block("if (!own)"):

@@ -52,6 +52,9 @@ def _operands(kernel: Kernel) -> list[Matrix | Runs | None]:
         value_at, axes = functools.partial(_value, kernel, side), _axes(kernel, side)
         sizes = source.shape[1], source.shape[2]
         matrix = matrix_of(value_at(*axes), axes, sizes)
+        if matrix and sizes[1] * matrix.dtype.itemsize % LINE == 0:  # no step crosses the end of K
+            others = [each for each in matrix.limits[1] if each is not number(sizes[1])]
+            matrix = matrix._replace(limits=(matrix.limits[0], others))
         found.append(matrix or runs_of(value_at, sizes, dot_of(dot).dtype.itemsize))
     return found
 

@@ -10,7 +10,7 @@ from minigrad.codegen.program import TensorMap
 from minigrad.dtype import DType
 from minigrad.helpers import ceil_div, round_up
 from minigrad.ir import scalar
-from minigrad.ir.index import TRUE, ZERO, Expr, alignment, number, stride_of
+from minigrad.ir.index import TRUE, ZERO, Expr, alignment, number, stride_of, terms_of
 from minigrad.ir.ops import Op
 
 T = TypeVar("T")
@@ -32,12 +32,12 @@ class Matrix(NamedTuple):
     start: Expr
     present: Expr  # otherwise it is all zeros
     limits: tuple[list[Expr], list[Expr]]  # on each axis, run-time places where it turns to zeros
-    first_line: Expr = ZERO  # of the taller matrix that `sizes` and `start` describe
+    corner: tuple[Expr, Expr] = (ZERO, ZERO)  # in a larger one, which `sizes` and `start` describe
 
     @property
     def is_indirect(self) -> bool:
         """Whether finding it takes a load."""
-        return any(map(is_loaded, (self.start, self.present, self.first_line)))
+        return any(map(is_loaded, (self.start, self.present, *self.corner)))
 
 
 def matrix_of(value: Expr, axes: tuple[Expr, Expr], sizes: tuple[int, int]) -> Matrix | None:
@@ -64,24 +64,30 @@ def matrix_of(value: Expr, axes: tuple[Expr, Expr], sizes: tuple[int, int]) -> M
         return None
     stride, whole = max(first, second), (ends[0], ends[1])
     matrix = Matrix(value.arg, value.dtype, second != 1, whole, stride, start, present, limits)
-    return _within_table(matrix)
+    return _within_larger(_within_larger(matrix, 0), 1)
 
 
-def _within_table(matrix: Matrix) -> Matrix:
-    """Lines that start at a run-time place and stop where their table does. The copy engine is
-    given the table, so that it reads nothing past the end."""
-    axis = int(matrix.transposed)
+def _within_larger(matrix: Matrix, axis: int) -> Matrix:
+    """A matrix may start anywhere on an axis of a larger one, and stop where that does: an expert's
+    rows, or a part of K. The copy engine is given the larger, so that it reads nothing past it."""
+
+    def on_axis(pair: tuple[T, T], value: T) -> tuple[T, T]:
+        return (pair[0], value) if axis else (value, pair[1])
+
+    stride = matrix.stride if axis == matrix.transposed else 1
     for limit in matrix.limits[axis]:
-        end, height = matrix.start + limit * matrix.stride, matrix.sizes[axis]
-        if end.op is Op.CONSTANT and end.arg > 0 and end.arg % matrix.stride == 0:
-            lines = end.arg // matrix.stride
+        size, offset = limit.high, number(limit.high) - limit
+        start = matrix.start - offset * stride
+        aligned = alignment(offset * stride) * matrix.dtype.itemsize % 16 == 0
+        cancels = terms_of(start)[0].keys().isdisjoint(terms_of(offset)[0])
+        if cancels and aligned and size > 0 <= start.low:
             others = [each for each in matrix.limits[axis] if each is not limit]
-            others += [number(height)] * (height < lines)
+            others += [number(matrix.sizes[axis])] * (matrix.sizes[axis] < size)
             return matrix._replace(
-                sizes=as_stored((lines, matrix.sizes[1 - axis]), matrix.transposed),
-                start=ZERO,
-                limits=as_stored((others, matrix.limits[1 - axis]), matrix.transposed),
-                first_line=number(lines) - limit,
+                sizes=on_axis(matrix.sizes, size),
+                start=start,
+                limits=on_axis(matrix.limits, others),
+                corner=on_axis(matrix.corner, offset),
             )
     return matrix
 
@@ -109,9 +115,11 @@ class Boxes:
 
     def _boxes(self, first: str, second: str) -> list[str]:
         out, start, present = self.out, self.matrix.start, self.matrix.present
+        first, second = (
+            own if offset is ZERO else f"{own} + (int){out(offset)}"
+            for own, offset in zip((first, second), self.matrix.corner, strict=True)
+        )
         line, along = as_stored((first, second), self.transposed)
-        if self.matrix.first_line is not ZERO:
-            line += f" + (int){out(self.matrix.first_line)}"
         layer = out(start // self.unit)
         layer = layer if present is TRUE else f"{out(present)} ? {layer} : -1"
         return [

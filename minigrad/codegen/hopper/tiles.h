@@ -64,16 +64,13 @@ template <Kind kind, int N> INLINE void round_sums(u32 (&pairs)[N], const f32 *s
     EACH(i, N) pairs[i] = round_pair<kind == BF16>(sums[2 * i], sums[2 * i + 1]);
 }
 
-// A thread has a pair in each eight columns of a row. For two such eights, an even thread gets four
-// neighbours in the first and an odd one in the second, so that memory sees half as many requests.
-INLINE Pack<f32, 4> trade_pairs(const f32 *sums) {
-    Pack<f32, 4> four;
-    bool odd = threadIdx.x % 2;
-    EACH(i, 2) {
-        f32 got = __shfl_xor_sync(~0u, odd ? sums[i] : sums[4 + i], 1);
-        four.at[i] = odd ? got : sums[i], four.at[2 + i] = odd ? sums[4 + i] : got;
+// A warp's 16 rows of sums become its part of boxes of floats, which lie `apart` bytes apart.
+template <int apart, int N> INLINE void stage_boxes(char *first, const f32 (&sums)[N], f32 scale) {
+    int line = threadIdx.x % 32 / 4, byte = threadIdx.x % 4 * 8;
+    EACH(i, N / 2) {
+        char *to = first + i / 8 * apart + swizzled(line + i % 2 * 8, i / 2 % 4 * 32 + byte);
+        *(Pack<f32, 2> *)to = {{sums[2 * i] * scale, sums[2 * i + 1] * scale}};
     }
-    return four;
 }
 
 // A warp's 16 rows of sums go to shared memory, rounded to halves. They are rows there too, unless
