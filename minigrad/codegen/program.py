@@ -52,4 +52,6 @@ class Program:
     # If not 0, the most blocks for each multiprocessor. Blocks that start early go wherever there
     # is room, so without a limit they crowd onto the multiprocessors that finish first.
     resident: int = 0
+    # Whether it takes one more pointer, to what runtime/cuda/seats.py makes for so many blocks.
+    seated: bool = False
     maps: tuple[TensorMap, ...] = ()

@@ -30,6 +30,7 @@ from minigrad.ir.attention import kernel_of
 from minigrad.ir.node import accumulator
 from minigrad.ir.ops import Op
 from minigrad.schedule import tiles
+from minigrad.schedule.dot_times import fastest_tile
 from minigrad.schedule.kernel import Kernel, usual_depth
 from minigrad.schedule.lines import SIDE_BY_SIDE
 from minigrad.schedule.packed import dot_of
@@ -86,12 +87,14 @@ def _gpu_dot(kernel: Kernel, options: list[Any], target: Target, copies: int) ->
     own = next(
         filter(None, ([each for each in options if isinstance(each, kind)] for kind in kinds))
     )
+    if isinstance(own[0], tiles.HopperTile):
+        dot = hopper_dot.as_fetched(dot, kernel) or dot
     # If the rows are counted at run time, a tile must suit any number of them, and not only
     # the round ones that fill its waves.
     (batch, rows, columns, _), depth = dot.shape, usual_depth(kernel.stages_of(Op.MATMUL)[0])
     counts = [ceil_div(rows * n, 128) for n in range(35, 128, 6)] if live_rows(kernel) else [rows]
     dots = [dot._replace(shape=(batch, count, columns, depth)) for count in counts]
-    return tiles.fastest_tile(own, dots, target)
+    return fastest_tile(own, dots, target)
 
 
 def _gpu_attention(kernel: Kernel, options: list[Any], target: Target, copies: int) -> Any:
@@ -102,6 +105,7 @@ def _gpu_attention(kernel: Kernel, options: list[Any], target: Target, copies: i
     held, looped = (max(next_power_of_two(each), 16) for each in (held, looped))
     for own in (
         forward.Forward(128 if looped > 64 else 64),
+        forward.Forward(96 if looped > 64 else 64),
         forward.Forward(64),
         backward.Backward(),
         wide_backward.WideBackward(),

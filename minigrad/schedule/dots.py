@@ -12,9 +12,10 @@ from minigrad.ir.index import stride_of, variable
 from minigrad.ir.lower import Lowering
 from minigrad.ir.node import Node, accumulator, inverse, toposort
 from minigrad.ir.ops import ELEMENTWISE, VIEWS, Op
+from minigrad.schedule.dot_times import choose_splits
 from minigrad.schedule.packed import FUSED, VECTOR, multiplied_as, unpacking_of
 from minigrad.schedule.target import Target
-from minigrad.schedule.tiles import Dot, choose_splits, hopper_tiles, is_thin, unpacking_span
+from minigrad.schedule.tiles import Dot, hopper_tiles, is_thin, unpacking_span
 
 # From this length on, padding a row to whole 16-byte packs costs next to nothing.
 LONG_ROW = 4096
@@ -162,7 +163,10 @@ def to_matmul(node: Node, order: Sequence[int], copies: int, target: Target) -> 
     if target.kind == "cuda":
         flips = strides_of(first)[1] == 1, not any(fused) and strides_of(second)[1] == 1
         shape, direct = (copies * sizes[0], *sizes[1:]), are_direct((first, second))
-        dot = Dot(shape, multiplied_as(left), any(fused), flips, direct)
+        copied = left.dtype.is_half and any(None in strides_of(each) for each in (first, second))
+        copied = copied and not any(map(unpacking_of, node.sources))
+        wide = node.dtype.itemsize > 2
+        dot = Dot(shape, multiplied_as(left), any(fused), flips, direct, copied, wide)
         splits = choose_splits(dot, target)
         dot = dot.split(splits)
         if dot.packed and hopper_tiles(dot, target) and not is_thin(dot, target):

@@ -117,4 +117,6 @@ def dot_of(matmul: Node, copies: int = 1) -> Dot:
     """For so many copies of a MATMUL, which share a launch."""
     (batch, rows, columns), (left, right, *_) = matmul.shape, matmul.sources
     shape = batch * copies, rows, columns, sum(each.shape[2] for each in matmul.sources[::2])
-    return Dot(shape, multiplied_as(left), unpacking_of(right) == FUSED)
+    return Dot(
+        shape, multiplied_as(left), unpacking_of(right) == FUSED, wide=matmul.dtype.itemsize > 2
+    )

@@ -64,8 +64,9 @@ def with_gradients(new, output, *inputs):
 @case("GPU", "dot", 11, 40, 1152, "nt", dtype="bfloat16", every=7)
 @case("GPU", "dot", 72, 96, 136, "nt", dtype="float32")
 @case("GPU", "dot", 136, 320, 36, "nt", dtype="float32", every=6, ALLOW_TF32=1)
-@case("GPU", "split K", 19, 24, 2008, "nn")
-@case("GPU", "split K", 24, 40, 333, "tn", dtype="bfloat16")
+@case("GPU", "seats", 200, 328, 72, "nt")
+@case("GPU", "split K", 19, 24, 5992, "nn")
+@case("GPU", "split K", 24, 40, 1357, "tn", dtype="bfloat16")
 @case("CPU", "dot", 13, 53, 149, "nt", dtype="float32")
 @case("CPU", "dot", 37, 48, 401, "tn")
 def dot(new, rows, columns, depth, layout):
@@ -175,7 +176,7 @@ def matrix_vector(new, rows, columns):
 @case("GPU", "attention_queries", 39, 71, 24)
 @case("GPU", "attention", 48, 48, 32, dtype="float32")
 @case("GPU", "backward kernels", 133, 290, 80)
-@case("GPU", "attention", 40, 70, 136, every=4)
+@case("GPU", "attention", 40, 107, 136)
 @case("CPU", "attention", 71, 139, 24, dtype="float32")
 def attention(new, queries, keys, depth):
     inputs = [new(2, length, depth) for length in (queries, keys, keys)]

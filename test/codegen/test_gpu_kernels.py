@@ -17,7 +17,8 @@ from minigrad.ir.interpreter import evaluate
 from minigrad.runtime.cuda.backend import check_resources
 from minigrad.runtime.cuda.compiler import compile_cubins
 from minigrad.runtime.cuda.triton_worker import unpair_integers
-from minigrad.schedule.tiles import Dot, fastest_tile, hopper_tiles
+from minigrad.schedule.dot_times import fastest_tile
+from minigrad.schedule.tiles import Dot, hopper_tiles
 
 TOLERANCE = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}  # of the largest element
 WIDE_LOAD = r"ld\.global\S*\.(v4\.[bsuf]32|v2\.[bsu]64)|cp\.async"

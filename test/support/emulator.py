@@ -23,6 +23,7 @@ from minigrad.runtime.backend import Call, LaunchList, check_arguments
 from minigrad.runtime.buffer import Buffer
 from minigrad.runtime.cuda.backend import MOST_POINTERS, check_resources
 from minigrad.runtime.cuda.compiler import compile_cubins
+from minigrad.runtime.cuda.seats import seating
 from minigrad.runtime.errors import DeviceError
 from minigrad.runtime.host import HostBackend
 
@@ -50,7 +51,7 @@ class Emulator(HostBackend):
         self.ran = collections.deque(maxlen=100_000)
         self._starts, self._ends = [], {}  # of the live buffers
         self._quarantine, self._quarantined_bytes = collections.deque(), 0
-        self._compiled = set()
+        self._compiled, self._seatings = set(), {}
         super().__init__(name, target)
         self.allocator.pooled, self.allocator.idle_limit = False, 0
 
@@ -127,6 +128,10 @@ class Emulator(HostBackend):
         check_arguments(program, addresses)
         self._check_limits(program)
         self.prepare([program])
+        if program.seated:
+            if (blocks := program.grid[0]) not in self._seatings:
+                self._seatings[blocks] = seating(self, blocks, [range(0, blocks, 2)])
+            addresses = (*addresses, self._seatings[blocks].address)
         lowest = {}  # by the end of a buffer, the lowest pointer into it
         for address in sorted(addresses):
             lowest.setdefault(self._end_of_buffer(program.name, address), address)

@@ -71,7 +71,9 @@ class _KernelCompiler(_Compiler):
     def _for_host(program):
         own = r"\2 *const \3 = (\2 *)emulator_dynamic_shared"
         body, words = _DYNAMIC_SHARED.sub(own, program.source), 16 * len(program.maps)
-        export = f"EMULATOR_EXPORT({program.name}, {words + len(program.parameters)})"
+        export = (
+            f"EMULATOR_EXPORT({program.name}, {words + len(program.parameters) + program.seated})"
+        )
         shim = _SHIM + _HOPPER * ("struct Channel" in program.source)
         return dataclasses.replace(program, source=f"{shim}\n#line 1\n{body}\n{export}\n")
 

@@ -29,6 +29,7 @@ void emulator_finish_products(int left);
 #ifndef EMULATOR_RUNTIME
 
 inline void arrive(Word *barrier) { arrive_expecting(barrier, 0); }
+inline unsigned multiprocessor() { return 1 + blockIdx.x * 2 / 3; }  // some are shared
 inline void publish() {}
 inline void prefetch_map(const TensorMap &) {}
 inline void prefetch_box(const TensorMap &, int, int, int) {}

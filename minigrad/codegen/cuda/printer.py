@@ -36,6 +36,7 @@ class CUDAPrinter(CPrinter):
         super().__init__(parameter_names(kernel))
         self.kernel, self.width, self.lane = kernel, width, variable("lane", width)
         self.early_reads: set[int] = set()  # the parameters that are read before the wait
+        self.seats = 0  # if not 0, so many blocks learn their work, and their copy, from a seat
 
     def pack(self, dtype: DType) -> str:
         return f"Pack<{c_type(dtype)}, {self.width}>"
@@ -136,27 +137,37 @@ class CUDAPrinter(CPrinter):
         """What comes before the kernel's body."""
         return f'extern "C" __global__ void __launch_bounds__({bounds}) {name}({arguments})'
 
+    def _types(self) -> list[str]:
+        nodes, written = self.kernel.parameters, len(self.kernel.outputs)
+        return [f"{'const ' * (i >= written)}{c_type(n.dtype)} *" for i, n in enumerate(nodes)]
+
+    def own_pointers(self, copy: str, copies: int) -> list[str]:
+        """Lines that take them from the table. It has all copies' outputs, then their inputs."""
+        written, lines = len(self.kernel.outputs), []
+        read = len(self.parameters) - written
+        for i, (kind, name) in enumerate(zip(self._types(), self.parameters, strict=True)):
+            step, first = (written, i) if i < written else (read, (copies - 1) * written + i)
+            lines.append(f"{kind}{name} = ({kind})table.at[{step} * {copy} + {first}];")
+        return lines
+
     def program(
         self, name: str, blocks: int, threads: int, copies: int, target: Target, resident: int = 0
     ) -> Program:
-        """`copies` of the kernel share the launch. Their outputs come first, then their inputs.
+        """`copies` of the kernel share the launch.
 
         No pointer is `__restrict__`: that would let loads move ahead of `wait_for_previous`.
         """
         nodes, written = self.kernel.parameters, len(self.kernel.outputs)
-        types = [f"{'const ' * (i >= written)}{c_type(n.dtype)} *" for i, n in enumerate(nodes)]
-        declared = [kind + each for kind, each in zip(types, self.parameters, strict=True)]
-        header, arguments, opening = "", ", ".join(declared), ""
+        declared = [kind + each for kind, each in zip(self._types(), self.parameters, strict=True)]
+        header, arguments = "", ", ".join(declared + ["u64 *seats"] * bool(self.seats))
         if copies > 1:
-            read = len(nodes) - written
-            header = f"struct Table {{ void *at[{copies * len(nodes)}]; }};\n"
+            header = f"struct Table {{ void *at[{copies * len(nodes) + bool(self.seats)}]; }};\n"
             arguments = "const __grid_constant__ Table table"
-            for i, (kind, each) in enumerate(zip(types, declared, strict=True)):
-                step, first = (written, i) if i < written else (read, (copies - 1) * written + i)
-                opening += f"    {each} = ({kind})table.at[{step} * blockIdx.y + {first}];\n"
+            if not self.seats:
+                self.scopes[0].lines[:0] = self.own_pointers("blockIdx.y", copies)
         fitting = resident or self.together
         signature = self.frame(name, f"{threads}" + f", {fitting}" * bool(fitting), arguments)
-        code = f"{header}{signature} {{\n{opening}{self.text()}}}\n"
+        code = f"{header}{signature} {{\n{self.text()}}}\n"
         kinds = [node.dtype for node in nodes]
         places = [*range(written)] * copies + [*range(written, len(nodes))] * copies
         return Program(
@@ -164,9 +175,10 @@ class CUDAPrinter(CPrinter):
             "cuda",
             with_prelude(code, *self.headers),
             (*kinds[:written] * copies, *kinds[written:] * copies),
-            (blocks, copies, 1),
+            (self.seats, 1, 1) if self.seats else (blocks, copies, 1),
             threads,
             dependent_launch=target.capability >= 90,
             early_reads=tuple(i for i, place in enumerate(places) if place in self.early_reads),
-            resident=resident,
+            resident=1 if self.seats else resident,
+            seated=bool(self.seats),
         )

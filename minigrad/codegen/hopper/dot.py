@@ -16,20 +16,18 @@ from minigrad.codegen.extents import live_batches, live_depth, live_rows, read_v
 from minigrad.codegen.hopper.copied import Copies, Runs, runs_of
 from minigrad.codegen.hopper.epilogue import write_epilogue
 from minigrad.codegen.hopper.operands import Boxes, Matrix, descriptor, matrix_of, slice_offset
+from minigrad.codegen.hopper.order import order_of
 from minigrad.codegen.hopper.printer import GROUP, LINE, HopperPrinter, kind_of
 from minigrad.codegen.hopper.scaled import Scaled, has_room, taken_apart
 from minigrad.codegen.hopper.unpacked import Unpacked
 from minigrad.codegen.program import Program, Target
-from minigrad.helpers import ceil_div
+from minigrad.helpers import ceil_div, round_up
 from minigrad.ir.index import Expr, number, variable
 from minigrad.ir.ops import Op
 from minigrad.schedule.kernel import Kernel
 from minigrad.schedule.packed import dot_of
-from minigrad.schedule.tiles import HopperTile, hopper_tiles, unpacking_span
+from minigrad.schedule.tiles import Dot, HopperTile, hopper_tiles, unpacking_span, wants_seats
 
-# Rows that are worked through together, so that they share the L2 cache. Half as many do if the
-# other operand is small enough to stay there.
-_BAND, _STAYING_BYTES = 2048, 8 << 20
 _BARRIER_BYTES, _MOST_STAGES = 512, 16
 _STARTS = ("first_row", "first_column")
 
@@ -59,14 +57,20 @@ def _operands(kernel: Kernel) -> list[Matrix | Runs | None]:
     return found
 
 
+def as_fetched(dot: Dot, kernel: Kernel) -> Dot | None:
+    """With how its operands lie, if this skeleton can fetch them."""
+    operands = _operands(kernel)
+    copied = not all(isinstance(each, Matrix) for each in operands)
+    if not all(operands) or operands[2:] and copied:
+        return None
+    left, right = (any(each and each.transposed for each in operands[side::2]) for side in (0, 1))
+    return dot._replace(transposed=(left, right), copied=copied)
+
+
 def configurations(kernel: Kernel, target: Target) -> list[HopperTile]:
     dot = dot_of(kernel.stages_of(Op.MATMUL)[0])
-    if not hopper_tiles(dot, target) or not all(operands := _operands(kernel)):
-        return []
-    if operands[2:] and not all(isinstance(each, Matrix) for each in operands):
-        return []
-    flips = [any(each and each.transposed for each in operands[side::2]) for side in (0, 1)]
-    tiles = hopper_tiles(dot._replace(transposed=(flips[0], flips[1])), target)
+    fetched = hopper_tiles(dot, target) and as_fetched(dot, kernel)
+    tiles = hopper_tiles(fetched, target) if fetched else []
     return [tile for tile in tiles if has_room(kernel.stages_of(Op.MATMUL)[0], tile)]
 
 
@@ -76,7 +80,9 @@ class _Dot:
         sizes = dot_of(self.dot)
         (batches, rows, columns, _), self.dtype = sizes.shape, sizes.dtype
         self.warps = 4 * tile.groups
-        self.out = out = HopperPrinter(kernel, min(columns & -columns, 8), copies)
+        # Neighbours' stores must touch, or each fills only half of its sectors.
+        pack = 8 if any(node.dtype.itemsize < 4 for node in kernel.outputs) else 4
+        self.out = out = HopperPrinter(kernel, min(columns & -columns, pack), copies)
         self.step, self.sides = LINE // self.dtype.itemsize, (tile.rows, tile.columns)
         feeds: list[Boxes | Copies] = []
         for side, operand in zip(itertools.cycle((0, 1)), _operands(kernel)):
@@ -98,9 +104,8 @@ class _Dot:
         self.down = ceil_div(rows, tile.rows)
         self.across = ceil_div(columns, tile.columns)
         self.tiles = batches * self.down * self.across
-        stays = copies * columns * sizes.shape[3] * self.dtype.itemsize <= _STAYING_BYTES
-        self.band = (_BAND >> stays) // tile.rows
         self.share_memory(target, copies)
+        self.order = order_of(tile, sizes, copies, out.seats)
 
     def take_term(self, term: int) -> None:
         """The code that follows is for this pair of operands."""
@@ -126,7 +131,7 @@ class _Dot:
         finished = tile.rows * self.pitch
         stage = max(sum(feed.nbytes for feed in feeds) for feeds in self.terms)
         overrun = max(
-            self.sides[side] * LINE - feed.nbytes
+            round_up(self.sides[side], 64 if feed.transposed else 8) * LINE - feed.nbytes
             for feeds in self.terms
             for side, feed in enumerate(feeds)
         )
@@ -135,7 +140,11 @@ class _Dot:
         # Narrow blocks that unpack share a multiprocessor, so that more loads are in flight.
         shares = self.unpacked and tile.width <= 64
         self.persistent = self.blocks < self.tiles and room - finished >= 3 * stage and not shares
-        self.blocks = self.blocks if self.persistent else self.tiles
+        one_each = self.persistent or self.tiles <= self.blocks  # block, on each multiprocessor
+        if one_each and copies <= target.processors and not self.unpacked:
+            wanted = wants_seats(tile, dot_of(self.dot, copies), target)
+            out.seats = target.processors * target.choose("seats", [False, True], wanted)
+        self.blocks = self.blocks if self.persistent or out.seats else self.tiles
         # Unpacking beside many sums takes the registers that a feeding warpgroup can spare.
         self.lends = (
             bool(self.unpacked) and tile.groups == 2 and tile.width > 128 and not self.copied
@@ -164,14 +173,9 @@ class _Dot:
     def locate(self, serial: str) -> None:
         """From a tile's number to its batch, top and left. One that would cross an edge is moved
         back from it, which spares the copy engine making up lines."""
-        out, tile, band = self.out, self.tile, self.band
+        out = self.out
         out.define("batch", f"int batch = {serial} / (down * {self.across});")
-        out.line(
-            f"u32 at = {serial} % (down * {self.across}), within = at % {band * self.across};",
-            f"u32 above = at / {band * self.across} * {band}, tall = min(down - above, {band}u);",
-            f"int top = (above + within % tall) * {tile.rows};",
-            f"int left = within / tall * {tile.columns};",
-        )
+        self.order.locate(out, f"{serial} % (down * {self.across})", self.tile, self.across)
         for side, own in enumerate(("top", "left")):
             feeds = [feed for feeds in self.terms for feed in feeds[side:][:1]]
             last = self.dot.shape[1 + side] - self.sides[side]
@@ -180,10 +184,13 @@ class _Dot:
             moves = moves and not (last % 8 and any(each.transposed for each in feeds))
             out.line(f"int {_STARTS[side]} = {f'min({own}, {last})' if moves else own};")
 
+    def first_tile(self, tiles: int | str) -> str:
+        return f"first_tile(seat, {self.blocks}, {tiles})" if self.out.seats else "blockIdx.x"
+
     @contextlib.contextmanager
     def each_tile(self, spare: int = 0) -> Iterator[None]:
         more = f"tile + {spare * self.blocks} < tiles"
-        loop = f"for (u32 tile = blockIdx.x; {more}; tile += {self.blocks})"
+        loop = f"for (u32 tile = {self.first_tile('tiles')}; {more}; tile += {self.blocks})"
         with self.out.block(f"#pragma unroll 1\n{loop}"):
             self.locate("tile")
             yield
@@ -312,8 +319,9 @@ class _Dot:
                 self.locate("blockIdx.x")
                 self.unpacked.prefetch_start("left")
         elif isinstance(right, Boxes) and not right.matrix.is_indirect:
-            with out.block(f"if (threadIdx.x == {32 * self.warps})"):
-                self.locate("blockIdx.x")
+            first = self.first_tile(self.tiles)
+            with out.block(f"if (threadIdx.x == {32 * self.warps} && {first} < {self.tiles})"):
+                self.locate(first)
                 end = min(self.depth, self.stages * self.step)
                 with out.block(f"for (int k = 0; k < {end}; k += {self.step})"):
                     right.prefetch("first_column", "k")
@@ -321,8 +329,8 @@ class _Dot:
     def write(self, name: str, target: Target) -> Program:
         out, warps = self.out, self.warps
         out.line(f"u32 parity = 0, down = {self.down};")
-        read_variables(out, self.kernel)
         out.open_channels()
+        read_variables(out, self.kernel)
         self.prefetch_weights()
         out.line("wait_for_previous();")
         if strips := live_rows(self.kernel, self.tile.rows):

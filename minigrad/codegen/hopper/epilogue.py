@@ -14,12 +14,14 @@ from minigrad.helpers import ceil_div
 from minigrad.ir.index import Expr, placeholder, variable
 from minigrad.ir.node import toposort
 from minigrad.ir.ops import Op
-from minigrad.schedule.tiles import Tile
+from minigrad.schedule.tiles import HopperTile
 
 _ROWS_AT_ONCE, _HELD_BYTES = 4, 384  # of a thread's loads; more would not fit in registers
 
 
-def write_epilogue(out: HopperPrinter, tile: Tile, pitch: int, thread: str, threads: int) -> None:
+def write_epilogue(
+    out: HopperPrinter, tile: HopperTile, pitch: int, thread: str, threads: int
+) -> None:
     """The tile at `finished` starts at `first_row` and `first_column`, but only its part from `top`
     and `left` on is its own."""
     (dot,), width = out.kernel.stages_of(Op.MATMUL), out.width
@@ -34,7 +36,8 @@ def write_epilogue(out: HopperPrinter, tile: Tile, pitch: int, thread: str, thre
         return Work(out.kernel, batch * rows + variable(row, rows), column, columns, product)
 
     loaded = width * sum(load.dtype.itemsize for load in _row_loads(work_on("row", 0), "row"))
-    most = min(max(_HELD_BYTES // max(loaded, 1), 1), _ROWS_AT_ONCE)
+    held = _HELD_BYTES // (1 if tile.groups <= 2 else 2)
+    most = min(max(held // max(loaded, 1), 1), _ROWS_AT_ONCE)
     steps = range(min(most, ceil_div(min(tile.rows, rows), down)))
     works = [work_on(f"row{step}", step) for step in steps]
     out.line(

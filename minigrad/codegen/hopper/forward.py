@@ -40,7 +40,8 @@ def configurations(kernel: Kernel, target: Target) -> list[Forward]:
         return []
     if not (found := matrices(kernel, target, QUERY, KEY, VALUE)):
         return []
-    return [Forward(64)] + [Forward(128)] * all(each.features <= 128 for each in found)
+    widest = max(each.features for each in found)
+    return [Forward(64), *[Forward(128 if widest <= 128 else 96)] * (widest <= 192)]
 
 
 class _Forward(Attention):
@@ -132,7 +133,9 @@ class _Forward(Attention):
                 out.line("pass(2 - group, 256);", "finish_products<1>();")
                 self.weigh()
                 out.line("finish_products<0>();", "pin(result), pin(weights), values.release();")
-                out.line(rounding, f"EACH(i, {count}) result[i] *= fade[i / 2 % 2];")
+                out.line(rounding)
+                with out.block("if (__any_sync(~0u, fade[0] != 1 || fade[1] != 1))"):
+                    out.line(f"EACH(i, {count}) result[i] *= fade[i / 2 % 2];")
             out.line(self.held_stream.release())
             self.mix()
             self.store_statistics()

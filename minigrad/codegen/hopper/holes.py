@@ -131,14 +131,18 @@ class Holes:
         """A warp works out a step's columns, and after the block stores them at `columns`."""
         out, count = self.out, self.step // 32
         names = {expr: out.fresh("staged") for expr in self.staged}
-        out.line(*(f"Pack<{c_type(e.dtype)}, {count}> {name};" for e, name in names.items()))
+        size = count & -count  # of a pack, which is a power of two
+        packs = count // size
+        out.line(*(f"Pack<{c_type(e.dtype)}, {size}> {n}[{packs}];" for e, n in names.items()))
         out.line("bool all_open = true;")
         with out.block(f"EACH(i, {count})"):
             self._define_column(edges.steps("own", 32) * count + edges.steps("i", count))
-            out.line(*(f"{name}.at[i] = {out(expr)};" for expr, name in names.items()))
+            for expr, name in names.items():
+                out.line(f"{name}[i / {size}].at[i % {size}] = {out(expr)};")
             out.line(f"all_open &= {out(self.open)};")
         yield
-        out.line(*(f"{self._array(expr, count)}[own] = {name};" for expr, name in names.items()))
+        for expr, name in names.items():
+            out.line(f"EACH(i, {packs}) {self._array(expr, size)}[own * {packs} + i] = {name}[i];")
         if self.open is not TRUE:
             out.line("all_open = __all_sync(~0u, all_open);", "if (!own) *columns = all_open;")
 

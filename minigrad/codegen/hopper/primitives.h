@@ -5,6 +5,12 @@ struct __align__(64) TensorMap { u64 opaque[16]; };
 
 INLINE u32 shared_address(const void *at) { return (u32)__cvta_generic_to_shared(at); }
 
+INLINE u32 multiprocessor() {
+    u32 number;
+    asm volatile("mov.u32 %0, %%smid;" : "=r"(number));
+    return number;
+}
+
 // A barrier in shared memory. A phase ends when `count` arrivals and all expected bytes have come.
 INLINE void make_barrier(u64 *barrier, int count) {
     PTX("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(barrier)), "r"(count));

@@ -108,9 +108,31 @@ class HopperPrinter(CUDAPrinter):
             self.reserve(f"{name}_barriers", 16 * stages, 8, "u64")
             self.line(f"Channel<{stages}, {nbytes}> {name}({name}_room, {name}_barriers);")
         with self.block("if (threadIdx.x == 0)"):
-            self.line(*(f"prefetch_map({self._map(i)});" for i in range(len(self.maps))))
+            for place in range(len(self.maps)):
+                self.line(f"EACH(i, {self.copies}) prefetch_map(maps.at[{place}][i]);")
             self.line(*self.openings, "publish();")
-        self.line("__syncthreads();")
+        if self.seats:
+            self.take_seat()
+        else:
+            self.line("__syncthreads();", *["u32 copy = blockIdx.y;"] * (self.copies > 1))
+
+    def take_seat(self) -> None:
+        """Defines `seat`, among those of the block's copy."""
+        table = f"(u64 *)table.at[{self.copies * len(self.parameters)}]"
+        seats, each = table if self.copies > 1 else "seats", self.seats // self.copies
+        self.reserve("seat_room", 4, 4, "u32")
+        self.line(
+            f"if (threadIdx.x == 32) *seat_room = take_seat({seats}, {self.seats});",
+            "__syncthreads();",
+            "u32 seat = __shfl_sync(~0u, *seat_room, 0);",
+        )
+        if self.copies > 1:
+            self.line(
+                f"u32 copy = seat / {each};",
+                f"if (copy >= {self.copies}) return wait_for_previous();",
+                f"seat %= {each};",
+                *self.own_pointers("copy", self.copies),
+            )
 
     def roles(
         self,
@@ -134,10 +156,7 @@ class HopperPrinter(CUDAPrinter):
 
     def tensor_map(self, description: TensorMap) -> str:
         self.maps.append(description)
-        return self._map(len(self.maps) - 1)
-
-    def _map(self, place: int) -> str:
-        return f"maps.at[{place}][{'blockIdx.y' if self.copies > 1 else 0}]"
+        return f"maps.at[{len(self.maps) - 1}][{'copy' if self.copies > 1 else 0}]"
 
     def multiply(
         self,

@@ -36,6 +36,30 @@ template <int stages, int bytes> struct Channel : Ring<stages> {
     MEMBER void release_loaded() { arrive(vacant + this->slot), this->advance(); }
 };
 
+// Gives each of a launch's `count` blocks a different number, which is that of its multiprocessor's
+// seat unless another block has been there. A seat's word has the number in its low half, and counts
+// launches in its high half. One more word counts blocks. No block may let the next launch start first.
+INLINE u32 take_seat(u64 *seats, u32 count) {
+    constexpr u64 one = 1ull << 32;
+    u32 place = multiprocessor() % count;
+    u64 word = atomicAdd(seats + place, one);
+    u32 launch = atomicAdd(seats + count, 1ull) / count;
+    while (word >> 32 != launch) {
+        atomicAdd(seats + place, -one), __threadfence();
+#pragma unroll 12
+        for (u32 i = place + count, own = place; i > own; i--)
+            if (((volatile u64 *)seats)[i % count] >> 32 == launch) place = i % count;
+        word = atomicAdd(seats + place, one);
+    }
+    return word;
+}
+
+// Too few tiles are spread evenly over the seats. A seat that is left without gets `tiles`.
+INLINE u32 first_tile(u32 seat, u32 seats, u32 tiles) {
+    u32 busy = min(tiles, seats), own = seat * busy / seats;
+    return (seat + 1) * busy / seats > own ? own : tiles;
+}
+
 // How the tensor cores name a tile in shared memory, whose lines are 128 bytes and swizzled. Adding
 // n moves it by 16 n bytes. Those of a transposed tile go on `across` bytes later.
 INLINE u64 tile_at(const char *at, u32 across = 16) {

@@ -24,6 +24,7 @@ from minigrad.runtime.buffer import Buffer
 from minigrad.runtime.cuda.compiler import Cubin, CUDACompiler, nvrtc_version, triton_release
 from minigrad.runtime.cuda.driver import Driver, Handle, KernelCall, library
 from minigrad.runtime.cuda.pycuda_driver import PyCUDADriver
+from minigrad.runtime.cuda.seats import find_clusters, seating
 from minigrad.runtime.cuda.tensor_maps import (
     MAP_PADDING,
     MAP_WORDS,
@@ -117,6 +118,7 @@ class CUDABackend(Backend):
         self._compiler = CUDACompiler(capability)
         self._kernels = Loader(self._compiler, self._load)
         self._arguments, self._scratch = _SharedArguments(MOST_POINTERS), Buffer(self, 0)
+        self._seatings: dict[int, Buffer] = {}  # by the number of blocks
         # By size, idle pinned memory for `read_ahead`, each piece with an event.
         self._landings: dict[int, list[tuple[int, Handle]]] = defaultdict(list)
 
@@ -225,6 +227,10 @@ class CUDABackend(Backend):
         """The call, whose arguments are valid until this thread's next `bind`."""
         check_arguments(program, addresses)
         function, threads, shared_bytes, _ = self._kernels[program]
+        if program.seated:
+            if (blocks := program.grid[0]) not in self._seatings:
+                self._seatings.setdefault(blocks, seating(self, blocks, find_clusters(self)))
+            addresses = (*addresses, self._seatings[blocks].address)
         maps = [
             encoded(self.driver, each, program.parameters[each[0]].itemsize, addresses[each[0]])
             for each in program.maps
