@@ -65,6 +65,7 @@ def with_gradients(new, output, *inputs):
 @case("GPU", "dot", 72, 96, 136, "nt", dtype="float32")
 @case("GPU", "dot", 136, 320, 36, "nt", dtype="float32", every=6, ALLOW_TF32=1)
 @case("GPU", "seats", 200, 328, 72, "nt")
+@case("GPU", "split K", 19, 24, 768 * 3, "nt")
 @case("GPU", "split K", 19, 24, 5992, "nn")
 @case("GPU", "split K", 24, 40, 1357, "tn", dtype="bfloat16")
 @case("CPU", "dot", 13, 53, 149, "nt", dtype="float32")
