@@ -44,15 +44,16 @@ def strides_of(node: Node) -> list[int | None]:
     return [None if index is None else stride_of(index, axis) for axis in axes]
 
 
-def is_strided(operand: Node) -> bool:
-    """Whether a MATMUL's operand lies in aligned lines, either way round."""
+def is_strided(operand: Node, axes: Sequence[int] = (1, 2)) -> bool:
+    """Whether a MATMUL's operand lies in aligned lines along one of `axes`."""
     strides, unit = strides_of(operand), 16 // operand.dtype.itemsize
-    return 1 in strides[1:] and all(n is not None and (n == 1 or n % unit == 0) for n in strides)
+    aligned = all(n is not None and (n == 1 or n % unit == 0) for n in strides)
+    return aligned and any(strides[axis] == 1 for axis in axes)
 
 
 def are_direct(operands: Sequence[Node]) -> bool:
     """As `Dot.direct` has it."""
-    return len(operands) == 2 and is_strided(operands[1]) and strides_of(operands[1])[2] == 1
+    return len(operands) == 2 and is_strided(operands[1], axes=(2,))
 
 
 def _plain_vector(vector: Node) -> Node:
@@ -111,6 +112,17 @@ def _dealt(operand: Node, span: int) -> Node:
     return pairs.swap(1, 2).reshape(operand.shape)
 
 
+def _likely_dot(node: Node, first: Node, second: Node, copies: int) -> Dot:
+    """Judged from strides, to split K by. The tile is chosen later, from the kernel's own loads."""
+    (batch, rows, depth), left, wide = first.shape, node.sources[0], node.dtype.itemsize > 2
+    unpacking, strides = [*map(unpacking_of, node.sources)], [*map(strides_of, (first, second))]
+    packed = FUSED in unpacking
+    flips = strides[0][1] == 1, not packed and strides[1][1] == 1
+    copied = left.dtype.is_half and not any(unpacking) and None in strides[0] + strides[1]
+    shape, direct = (copies * batch, rows, second.shape[1], depth), are_direct((first, second))
+    return Dot(shape, multiplied_as(left), packed, flips, direct, copied, wide)
+
+
 def to_matmul(node: Node, order: Sequence[int], copies: int, target: Target) -> Node:
     """So many `copies` of it are likely to share a launch."""
     left, right = node.sources
@@ -161,12 +173,7 @@ def to_matmul(node: Node, order: Sequence[int], copies: int, target: Target) -> 
     first, second = operand(first, rows, sizes[2]), operand(second, columns, sizes[1])
     splits = 1
     if target.kind == "cuda":
-        flips = strides_of(first)[1] == 1, not any(fused) and strides_of(second)[1] == 1
-        shape, direct = (copies * sizes[0], *sizes[1:]), are_direct((first, second))
-        copied = left.dtype.is_half and any(None in strides_of(each) for each in (first, second))
-        copied = copied and not any(map(unpacking_of, node.sources))
-        wide = node.dtype.itemsize > 2
-        dot = Dot(shape, multiplied_as(left), any(fused), flips, direct, copied, wide)
+        dot = _likely_dot(node, first, second, copies)
         splits = choose_splits(dot, target)
         dot = dot.split(splits)
         if dot.packed and hopper_tiles(dot, target) and not is_thin(dot, target):

@@ -32,7 +32,7 @@ inline void arrive(Word *barrier) { arrive_expecting(barrier, 0); }
 inline unsigned multiprocessor() { return 1 + blockIdx.x * 2 / 3; }  // some are shared
 inline void publish() {}
 inline void prefetch_map(const TensorMap &) {}
-inline void prefetch_box(const TensorMap &, int, int, int) {}
+constexpr auto stream_box = fetch_box;
 template <bool> void finish_boxes() { emulator_finish_boxes(); }
 inline void begin_products() {}
 template <int left> void finish_products() { emulator_finish_products(left), __syncwarp(); }

@@ -249,9 +249,12 @@ class _Rows:
         read_variables(out, out.kernel)
         out.line("let_next_start();", "wait_for_previous();")
         out.line(f"int x = threadIdx.x % {self.across}, y = threadIdx.x / {self.across};")
-        out.line(f"{integer} first_row = ({integer})(blockIdx.x / {self.tiles}) * {self.run};")
+        # Backwards: what a dot wrote last is still in the L2 cache, and the next starts at the top.
+        # But blocks past a run-time length should not hold up those that have work.
+        block = "blockIdx.x" if out.kernel.live else f"({self.blocks - 1}u - blockIdx.x)"
+        out.line(f"{integer} first_row = ({integer})({block} / {self.tiles}) * {self.run};")
         if self.tiles > 1:
-            out.line(f"{integer} left = ({integer})(blockIdx.x % {self.tiles}) * {self.span};")
+            out.line(f"{integer} left = ({integer})({block} % {self.tiles}) * {self.span};")
         turns: int | str = ceil_div(self.run, self.down)
         first = f"first_row * {self.columns}" + f" + left * {out.width}" * (self.tiles > 1)
         in_one_row = self.rows == 1 and self.tiles > 1

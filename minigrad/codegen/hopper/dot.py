@@ -29,6 +29,7 @@ from minigrad.schedule.packed import dot_of
 from minigrad.schedule.tiles import Dot, HopperTile, hopper_tiles, unpacking_span, wants_seats
 
 _BARRIER_BYTES, _MOST_STAGES = 512, 16
+_FEW_ROWS = 128
 _STARTS = ("first_row", "first_column")
 
 
@@ -184,13 +185,11 @@ class _Dot:
             moves = moves and not (last % 8 and any(each.transposed for each in feeds))
             out.line(f"int {_STARTS[side]} = {f'min({own}, {last})' if moves else own};")
 
-    def first_tile(self, tiles: int | str) -> str:
-        return f"first_tile(seat, {self.blocks}, {tiles})" if self.out.seats else "blockIdx.x"
-
     @contextlib.contextmanager
     def each_tile(self, spare: int = 0) -> Iterator[None]:
         more = f"tile + {spare * self.blocks} < tiles"
-        loop = f"for (u32 tile = {self.first_tile('tiles')}; {more}; tile += {self.blocks})"
+        first = f"first_tile(seat, {self.blocks}, tiles)" if self.out.seats else "blockIdx.x"
+        loop = f"for (u32 tile = {first}; {more}; tile += {self.blocks})"
         with self.out.block(f"#pragma unroll 1\n{loop}"):
             self.locate("tile")
             yield
@@ -213,6 +212,14 @@ class _Dot:
                 self.feed_stage()
         self.out.line("let_next_start();")
 
+    def streams(self, right: Matrix) -> bool:
+        """Whether it looks like weights that few rows read once. With a transposed left operand it
+        would be activations, which the next kernels may want."""
+        wanted = self.dot.sources[2 * self.term + 1].size  # a split's padding included
+        shared = 2 * self.kernel.parameters[right.parameter].size <= wanted  # between batches
+        few = self.down == 1 and self.dot.shape[1] <= _FEW_ROWS
+        return few and not (shared or self.feeds[0].transposed)
+
     def feed_stage(self) -> None:
         out, sides = self.out, list(enumerate(self.feeds))
         boxes = [(side, feed) for side, feed in sides if isinstance(feed, Boxes)]
@@ -220,7 +227,8 @@ class _Dot:
         with out.block(f"if (threadIdx.x == {32 * self.warps})" * self.copied):
             out.line(f"arrive_expecting(ring.arrival(), {sum(b.fetched for _, b in boxes)});")
             for side, each in boxes:
-                each.fetch(self.in_stage(side), _STARTS[side], "k", "ring.arrival()")
+                streamed = side == 1 and self.streams(each.matrix)
+                each.fetch(self.in_stage(side), _STARTS[side], "k", "ring.arrival()", streamed)
         for side, feed in sides:
             if isinstance(feed, Copies):
                 feed.fetch(self.in_stage(side), _STARTS[side], "k")
@@ -310,21 +318,11 @@ class _Dot:
                 self.help()
 
     def prefetch_weights(self) -> None:
-        """With few rows the time goes on the right operand, so that is asked for early."""
-        out, right = self.out, self.feeds[-1]
-        if self.dot.shape[1] > 256:
-            return
-        if self.unpacked:
-            with out.block(f"if (warp < {self.warps})"):
+        """A box that is prefetched only delays the small kernel before, so words alone are."""
+        if self.unpacked and self.dot.shape[1] <= 2 * _FEW_ROWS:
+            with self.out.block(f"if (warp < {self.warps})"):
                 self.locate("blockIdx.x")
                 self.unpacked.prefetch_start("left")
-        elif isinstance(right, Boxes) and not right.matrix.is_indirect:
-            first = self.first_tile(self.tiles)
-            with out.block(f"if (threadIdx.x == {32 * self.warps} && {first} < {self.tiles})"):
-                self.locate(first)
-                end = min(self.depth, self.stages * self.step)
-                with out.block(f"for (int k = 0; k < {end}; k += {self.step})"):
-                    right.prefetch("first_column", "k")
 
     def write(self, name: str, target: Target) -> Program:
         out, warps = self.out, self.warps

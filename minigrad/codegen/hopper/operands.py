@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple, TypeVar
 
-from minigrad.codegen.extents import is_loaded, limit_on
+from minigrad.codegen.extents import limit_on
 from minigrad.codegen.hopper.printer import LINE, HopperPrinter
 from minigrad.codegen.program import TensorMap
 from minigrad.dtype import DType
@@ -33,11 +33,6 @@ class Matrix(NamedTuple):
     present: Expr  # otherwise it is all zeros
     limits: tuple[list[Expr], list[Expr]]  # on each axis, run-time places where it turns to zeros
     corner: tuple[Expr, Expr] = (ZERO, ZERO)  # in a larger one, which `sizes` and `start` describe
-
-    @property
-    def is_indirect(self) -> bool:
-        """Whether finding it takes a load."""
-        return any(map(is_loaded, (self.start, self.present, *self.corner)))
 
 
 def matrix_of(value: Expr, axes: tuple[Expr, Expr], sizes: tuple[int, int]) -> Matrix | None:
@@ -126,12 +121,10 @@ class Boxes:
             f"{self.map}, {along} + {i * self.wide}, {line}, {layer}" for i in range(self.strips)
         ]
 
-    def prefetch(self, first: str, second: str) -> None:
-        self.out.line(*(f"prefetch_box({box});" for box in self._boxes(first, second)))
-
-    def fetch(self, to: str, first: str, second: str, barrier: str) -> None:
+    def fetch(self, to: str, first: str, second: str, barrier: str, streamed: bool = False) -> None:
+        call = "stream_box" if streamed else "fetch_box"
         for i, box in enumerate(self._boxes(first, second)):
-            self.out.line(f"fetch_box({to} + {i * self.strip_bytes}, {box}, {barrier});")
+            self.out.line(f"{call}({to} + {i * self.strip_bytes}, {box}, {barrier});")
 
     def add(self, source: str, first: str, second: str) -> None:
         for i, box in enumerate(self._boxes(first, second)):

@@ -41,16 +41,19 @@ INLINE void publish() { PTX("fence.proxy.async.shared::cta;" ::); }
 
 INLINE void prefetch_map(const TensorMap &map) { PTX("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-INLINE void prefetch_box(const TensorMap &map, int x, int y, int z) {
-    PTX("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(x),
-        "r"(y), "r"(z));
-}
-
 // What lies past an edge arrives as zeros.
 INLINE void fetch_box(char *to, const TensorMap &map, int x, int y, int z, u64 *barrier) {
     PTX("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(to)), "l"(&map), "r"(x), "r"(y),
         "r"(z), "r"(shared_address(barrier)));
+}
+
+// The same, but the L2 cache drops these bytes first, and so keeps the kernels' code and activations.
+INLINE void stream_box(char *to, const TensorMap &map, int x, int y, int z, u64 *barrier) {
+    PTX("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+        " cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3, %4}], [%5], policy; }" ::"r"(shared_address(to)), "l"(&map), "r"(x),
+        "r"(y), "r"(z), "r"(shared_address(barrier)));
 }
 
 // Adds a box of floats to memory. What lies past an edge is dropped.

@@ -36,9 +36,11 @@ template <int stages, int bytes> struct Channel : Ring<stages> {
     MEMBER void release_loaded() { arrive(vacant + this->slot), this->advance(); }
 };
 
-// Gives each of a launch's `count` blocks a different number, which is that of its multiprocessor's
-// seat unless another block has been there. A seat's word has the number in its low half, and counts
-// launches in its high half. One more word counts blocks. No block may let the next launch start first.
+// Gives each of a launch's `count` blocks a different seat, and returns that seat's number.
+// A seat's word holds its number in the low half, and how often it was taken in the high half. One
+// more word counts blocks, and so tells which launch this is: a seat is free if it was taken once
+// for each launch before. A block tries its own multiprocessor's, and then looks for any free one.
+// So no block may let the next launch start before it is seated.
 INLINE u32 take_seat(u64 *seats, u32 count) {
     constexpr u64 one = 1ull << 32;
     u32 place = multiprocessor() % count;
