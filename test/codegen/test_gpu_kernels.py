@@ -239,6 +239,28 @@ def test_a_large_dots_tiles_fill_most_of_their_waves(rows, columns):
     assert rows * columns >= 0.75 * room
 
 
+@pytest.mark.parametrize(
+    "left, right, streamed",
+    [
+        ((17, 200), (264, 200), True),
+        ((3, 17, 200), (3, 264, 200), True),
+        ((3, 72, 200), (264, 200), False),  # too many rows
+        ((2, 3, 40, 200), (3, 264, 200), False),  # two batches read each
+    ],
+)
+def test_weights_that_are_read_once_leave_the_cache_first(gpu, left, right, streamed):
+    if Device[gpu].target.capability != 90:
+        pytest.skip("needs Hopper")
+    random = np.random.default_rng(0)
+    x, weight = (random.integers(-3, 4, shape).astype(np.float16) for shape in (left, right))
+    with targeting(gpu, H100):
+        product = Tensor(x) @ Tensor(weight).transpose(-1, -2)
+        (step,) = schedule = Schedule([product._cell])
+        assert ("stream_box" in step.program.source) == streamed
+        schedule.run()
+    np.testing.assert_array_equal(product.numpy(), x @ weight.swapaxes(-1, -2))
+
+
 @pytest.mark.gpu
 def test_a_replay_multiplies_by_the_matrix_that_it_has_just_written():
     matrix, x = Tensor.zeros(4096, 4096).contiguous().realize(), Tensor.ones(4096).contiguous()
