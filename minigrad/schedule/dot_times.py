@@ -64,6 +64,9 @@ def _fetching_time(tile: HopperTile, dot: Dot, target: Target) -> float:
     waiting = 1 + 0.06 * min(ceil_div(rows, tile.rows) - 1, 2) * (not dot.transposed[1])
     moved = batch * ((rows + waiting * columns) * depth + rows * columns) * itemsize
     streaming = moved / (21.4 * target.processors) / (1 + 2 * dot.copied)  # windows overlap
+    if rows <= 32 and batch * columns <= 128 * target.processors:
+        # Among a step's other kernels, a small dot streams sooner in wide tiles that fill the GPU.
+        streaming *= 1.04 - 0.04 * share / waves * min(tile.columns / max(tile.rows, 64), 1)
 
     # Its result is turned round; it has fewer registers; its ring is three short stages.
     slower = 0.005 * tile.swapped + 0.015 * (tile.groups == 3 and waves > 1)

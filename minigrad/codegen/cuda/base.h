@@ -30,11 +30,14 @@ INLINE void prefetch(const void *address) {
 #endif
 }
 
-// For a warp that reads a little of many rows. It spares the L1 cache, and has L2 take 256 bytes.
+// For a warp that reads a little of many rows. It spares the L1 cache, and has L2 take 256 bytes
+// and drop them first.
 INLINE Pack<unsigned, 4> load_once(const void *address) {
 #ifdef __CUDA_ARCH__
     Pack<unsigned, 4> words;
-    asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+    asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+                 " ld.global.L1::no_allocate.L2::cache_hint.L2::256B.v4.u32"
+                 " {%0, %1, %2, %3}, [%4], policy; }"
                  : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
                  : "l"(__cvta_generic_to_global(address)));
     return words;

@@ -103,7 +103,7 @@ def render(kernel: Kernel, strip: Strip, name: str, target: Target, copies: int)
         return found
 
     inputs, weights = runs_of(0, "row", "top", tall), runs_of(1, "column", "left", wide)
-    stream = Stream(out, flatten(weights), "run", reader="" if packed else "load_once")
+    stream = Stream(out, flatten(weights), "run", reader="load_once")
     first = edges.clamped(edges.steps("warp", warps) * 4 + edges.steps("t", 4), runs)
     stream.start(first)
     out.line("wait_for_previous();", f"f32 sums[{wide // 16}][{tall // 8}][4] = {{}};")
