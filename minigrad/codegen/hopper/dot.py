@@ -318,7 +318,7 @@ class _Dot:
                 self.help()
 
     def prefetch_weights(self) -> None:
-        """A box that is prefetched only delays the small kernel before, so words alone are."""
+        """Quantized ones are asked for early. Plain ones would hold up the kernel before."""
         if self.unpacked and self.dot.shape[1] <= 2 * _FEW_ROWS:
             with self.out.block(f"if (warp < {self.warps})"):
                 self.locate("blockIdx.x")
